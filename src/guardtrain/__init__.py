@@ -1,0 +1,54 @@
+"""Keeps a Lightning run alive through NaNs, and says why it broke.
+
+The names below are the public interface. They load on first use, so that the command line starts
+without torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from guardtrain.faults.fault import Fault as Fault
+    from guardtrain.guards.base import Detector as Detector
+    from guardtrain.guards.base import Finding as Finding
+    from guardtrain.guards.base import GuardHalt as GuardHalt
+    from guardtrain.guards.blowup import BlowupGuard as BlowupGuard
+    from guardtrain.guards.defaults import default_guards as default_guards
+    from guardtrain.guards.diagnosis import Diagnosis as Diagnosis
+    from guardtrain.guards.divergence import DivergenceProbe as DivergenceProbe
+    from guardtrain.guards.drift import DriftGuard as DriftGuard
+    from guardtrain.guards.monitor import GradNormMonitor as GradNormMonitor
+    from guardtrain.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
+    from guardtrain.guards.recovery import Recovery as Recovery
+    from guardtrain.guards.reenact import replay as replay
+    from guardtrain.guards.spike import SpikeGuard as SpikeGuard
+    from guardtrain.guards.validation import ValidationGuard as ValidationGuard
+
+_HOMES = {
+    "BlowupGuard": "guards.blowup",
+    "Detector": "guards.base",
+    "Diagnosis": "guards.diagnosis",
+    "DivergenceProbe": "guards.divergence",
+    "DriftGuard": "guards.drift",
+    "Fault": "faults.fault",
+    "Finding": "guards.base",
+    "GradNormMonitor": "guards.monitor",
+    "GuardHalt": "guards.base",
+    "NonFiniteGuard": "guards.nonfinite",
+    "Recovery": "guards.recovery",
+    "SpikeGuard": "guards.spike",
+    "ValidationGuard": "guards.validation",
+    "default_guards": "guards.defaults",
+    "replay": "guards.reenact",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'guardtrain' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"guardtrain.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

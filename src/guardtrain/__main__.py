@@ -1,0 +1,3 @@
+from guardtrain.cli.main import main
+
+main()

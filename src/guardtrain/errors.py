@@ -1,0 +1,15 @@
+"""The error for mistakes that a user can put right."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Bad input or a broken installation. The message names the cause and the fix."""
+
+
+def choices(wrong: str, options: Iterable[str]) -> str:
+    """The tail of a message about a mistyped name: the nearest option, then all of them."""
+    names = sorted(options)
+    near = difflib.get_close_matches(wrong, names, n=1)
+    return (f"Did you mean {near[0]}? " if near else "") + f"Choices: {', '.join(names)}."

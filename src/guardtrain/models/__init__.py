@@ -1,0 +1,1 @@
+"""One Llama, with native or Transformer Engine blocks."""

@@ -1,0 +1,87 @@
+"""The shape of a Llama. Imports no torch, so that a mistake is reported at once."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+Rate = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Section(BaseModel):
+    """A part of the config, which refuses unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class RopeScaling(Section):
+    """Llama 3's stretch of the low RoPE frequencies, with Hugging Face's names."""
+
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+
+
+class ModelConfig(Section):
+    backend: Literal["native", "te"] = "native"
+    pretrained: str | None = None
+    vocab_size: PositiveInt = 256
+    dim: PositiveInt = 128
+    n_layers: PositiveInt = 4
+    n_heads: PositiveInt = 4
+    n_kv_heads: PositiveInt = 2
+    head_dim: PositiveInt | None = None
+    ffn_dim: PositiveInt = 384
+    norm_eps: PositiveFloat = 1e-5
+    rope_base: PositiveFloat = 10000.0
+    rope_scaling: RopeScaling | None = None
+    tie_embeddings: bool = False
+    qk_norm: bool = False
+    logit_cap: PositiveFloat | None = None
+    dropout: Rate = 0.0
+    attention_dropout: Rate = 0.0
+    init_std: PositiveFloat = 0.02
+    loss_chunk_tokens: PositiveInt | None = None
+    activation_checkpointing: bool = False
+    fp8: Literal["current", "delayed"] | None = None
+    te_kwargs: dict[str, Any] = {}
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.dim // self.n_heads
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        """The rows of the fused weight that make queries, keys and values."""
+        return [n * self.head_size for n in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
+
+    def architecture(self) -> dict[str, Any]:
+        """The settings that decide which weights exist and their shapes."""
+        names = ("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_size", "ffn_dim")
+        return {name: getattr(self, name) for name in (*names, "tie_embeddings", "qk_norm")}
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.head_dim is None and self.dim % self.n_heads:
+            raise ValueError(
+                f"model.n_heads={self.n_heads} does not divide model.dim={self.dim}. "
+                f"Choices: {_divisors(self.dim)}."
+            )
+        if self.n_heads % self.n_kv_heads:
+            raise ValueError(
+                f"model.n_kv_heads={self.n_kv_heads} does not divide model.n_heads={self.n_heads}. "
+                f"Choices: {_divisors(self.n_heads)}."
+            )
+        if self.head_size % 2:
+            raise ValueError(
+                f"RoPE needs an even head size, not {self.head_size}. Change model.dim or model.n_heads."
+            )
+        if self.fp8 and self.backend != "te":
+            raise ValueError("model.fp8 needs model.backend=te. For native blocks, set model.fp8=null.")
+        if self.fp8 and any(size % 16 for size in (self.dim, self.ffn_dim, *self.qkv_sizes)):
+            raise ValueError("FP8 needs model.dim, model.ffn_dim and the attention widths in multiples of 16.")
+        return self
+
+
+def _divisors(number: int) -> str:
+    return ", ".join(str(n) for n in range(1, min(number, 128) + 1) if number % n == 0)

@@ -1,0 +1,40 @@
+"""Layers that compute in the dtype of their input, whatever the dtype of their weights."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_CPU_HAS_FAST_BF16 = (
+    torch.backends.mkldnn.is_available()
+    and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    and torch.cpu._is_avx512_bf16_supported()
+)
+
+
+def at_least_fp32(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def for_matmul(x: Tensor) -> Tensor:
+    """Without bf16 instructions torch's bf16 matmul is 9 times slower than widening to fp32.
+
+    The result is the same but for summation order: bf16 operands, fp32 sums, one rounding.
+    """
+    return x.float() if x.dtype == torch.bfloat16 and x.is_cpu and not _CPU_HAS_FAST_BF16 else x
+
+
+class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+
+    def reset_parameters(self) -> None:
+        """Weights come from `models.weights`, so that they do not depend on the order of building."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(for_matmul(x), for_matmul(self.weight.to(x.dtype))).to(x.dtype)
+
+
+class RMSNorm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        wide = at_least_fp32(x)
+        return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)

@@ -1,0 +1,67 @@
+"""A Llama block in plain PyTorch.
+
+Q, K and V share one weight, and so do gate and up, in the order that TE uses. The mapping between the
+backends is therefore a renaming.
+
+Shape suffixes: B batch, T tokens, D model width, H heads, K head size.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from guardtrain.models.config import ModelConfig
+from guardtrain.models.layers import Linear, RMSNorm, at_least_fp32, for_matmul
+from guardtrain.models.rope import Rope
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
+        self.dropout = config.attention_dropout
+        self.rope = Rope(config)
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.qkv = Linear(config.dim, sum(config.qkv_sizes))
+        self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
+        self.out = Linear(config.qkv_sizes[0], config.dim)
+
+    def forward(self, x_BTD: Tensor) -> Tensor:
+        qkv_BTHK = self.qkv(self.norm(x_BTD)).unflatten(-1, (sum(self.heads), -1))
+        q_BTHK, k_BTHK, v_BTHK = qkv_BTHK.split(self.heads, dim=2)
+        q_BTHK, k_BTHK = self._rotate(self.q_norm(q_BTHK)), self._rotate(self.k_norm(k_BTHK))
+        q_BHTK, k_BHTK, v_BHTK = (for_matmul(t).transpose(1, 2) for t in (q_BTHK, k_BTHK, v_BTHK))
+        y_BHTK = F.scaled_dot_product_attention(
+            q_BHTK, k_BHTK, v_BHTK, dropout_p=self.dropout * self.training, is_causal=True, enable_gqa=True
+        )
+        return self.out(y_BHTK.to(x_BTD.dtype).transpose(1, 2).flatten(2))
+
+    def _rotate(self, x_BTHK: Tensor) -> Tensor:
+        cos_TK, sin_TK = self.rope.cos_sin(x_BTHK.shape[1], x_BTHK.device)
+        wide = at_least_fp32(x_BTHK)
+        swapped = wide.roll(wide.shape[-1] // 2, -1)
+        return (wide * cos_TK[:, None] + swapped * sin_TK[:, None]).to(x_BTHK.dtype)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.norm = RMSNorm(config.dim, config.norm_eps)
+        self.gate_up = Linear(config.dim, 2 * config.ffn_dim)
+        self.down = Linear(config.ffn_dim, config.dim)
+
+    def forward(self, x_BTD: Tensor) -> Tensor:
+        gate, up = self.gate_up(self.norm(x_BTD)).chunk(2, -1)
+        return self.down(F.silu(gate) * up)
+
+
+class NativeBlock(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.dropout = config.dropout
+        self.attention = Attention(config)
+        self.mlp = MLP(config)
+
+    def forward(self, x_BTD: Tensor) -> Tensor:
+        x_BTD = x_BTD + F.dropout(self.attention(x_BTD), self.dropout, self.training)
+        return x_BTD + F.dropout(self.mlp(x_BTD), self.dropout, self.training)

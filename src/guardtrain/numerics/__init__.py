@@ -1,0 +1,1 @@
+"""Plain torch: norms, the spike test, snapshots, tracing and comparison against noise."""

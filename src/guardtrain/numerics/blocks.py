@@ -1,0 +1,89 @@
+"""Finding the blocks of any model, and hooking into them without changing what they compute."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+_CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+
+
+def plain_name(name: str) -> str:
+    """A qualified name without the levels that compilation and checkpointing wrappers add."""
+    return ".".join(p for p in name.split(".") if p not in ("_orig_mod", "_checkpoint_wrapped_module"))
+
+
+def named_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by plain name. Of a wrapper and what it wraps, the wrapper is kept."""
+    found: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        found.setdefault(plain_name(name), module)
+    return found
+
+
+def matches(pattern: str, name: str) -> bool:
+    """A glob over qualified names, in which `*` stops at a dot."""
+    return re.fullmatch(re.escape(pattern).replace(r"\*", "[^.]*").replace(r"\?", "[^.]"), name) is not None
+
+
+def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """Cut a model into the members of its lists and sequences, and the parts around them."""
+
+    def size(module: nn.Module) -> int:
+        return sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
+
+    total = size(model)
+    blocks: dict[str, nn.Module] = {}
+
+    def visit(prefix: str, parent: nn.Module) -> None:
+        for name, child in parent.named_children():
+            is_member = isinstance(parent, _CONTAINERS) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            holds_blocks = not is_member and any(isinstance(m, _CONTAINERS) for m in child.modules())
+            if any(True for _ in child.children()) and (holds_blocks or size(child) > 0.9 * total):
+                visit(f"{prefix}{name}.", child)
+            else:
+                blocks[plain_name(prefix + name)] = child
+
+    visit("", model)
+    return blocks
+
+
+def block_of(name: str, blocks: dict[str, Any]) -> str | None:
+    """The block that holds the module or parameter `name`."""
+    while name and name not in blocks:
+        name = name.rpartition(".")[0]
+    return name or None
+
+
+def is_compiled(model: nn.Module) -> bool:
+    """Whether a module, or the forward of one, has been given to `torch.compile`."""
+    return getattr(model, "_compiler_ctx", None) is not None or any(
+        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+        for module in model.modules()
+    )
+
+
+def has_compiled() -> bool:
+    """Whether this process has compiled anything, which may be a function that no module shows."""
+    return counters["stats"]["unique_graphs"] > 0
+
+
+class Hook:
+    """A module hook that stays out of compiled graphs and out of copies of the module.
+
+    Inside a graph it would change what is fused, and so the run's rounding.
+    """
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function and torch.compiler.disable(function)
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling() or self._function is None:
+            return None
+        return self._function(*args)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hook, ()

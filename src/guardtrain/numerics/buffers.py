@@ -1,0 +1,83 @@
+"""A model's buffers and FP8 scaling state: everything but weights that a pass can change."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from guardtrain.numerics.blocks import plain_name
+from guardtrain.numerics.shards import local
+
+_FP8_START = {"scale": 1.0, "amax_history": 0.0}
+
+
+def fp8_state(module: nn.Module) -> dict[str, Tensor]:
+    """The delayed-scaling state of a Transformer Engine module, which TE keeps outside its buffers."""
+    meta = vars(module).get("fp8_meta", {})
+    return {
+        f"fp8_meta.{direction}.{field}": getattr(meta[direction], field)
+        for direction in ("scaling_fwd", "scaling_bwd")
+        if hasattr(meta.get(direction), "amax_history")
+        for field in _FP8_START
+    }
+
+
+@dataclass
+class Saved:
+    value: Tensor
+    source: "weakref.ref[Tensor]"
+    """The buffer itself, to tell a change in place from a new tensor under the same name."""
+
+
+class Buffers:
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = [(f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()]
+        self._fp8_modules = [(prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)]
+        self.saved: dict[str, Saved] = {}
+
+    def live(self) -> dict[str, Tensor]:
+        tensors = {
+            prefix + name: buffer
+            for prefix, module in self._modules
+            if module._buffers
+            for name, buffer in module._buffers.items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer)
+        }
+        for prefix, module in self._fp8_modules:
+            tensors |= {prefix + name: tensor for name, tensor in fp8_state(module).items()}
+        return tensors
+
+    @torch.no_grad()
+    def save(self) -> None:
+        """Keep a copy of every buffer. Versions cannot spare this: batch norm does not count its writes."""
+        live, before = self.live(), self.saved
+        self.saved = {}
+        for name, buffer in live.items():
+            part, old = local(buffer), before.get(name)
+            fits = old is not None and (old.value.shape, old.value.dtype) == (part.shape, part.dtype)
+            value = old.value.copy_(part) if old and fits else part.clone()
+            self.saved[name] = Saved(value, weakref.ref(buffer))
+
+    @torch.no_grad()
+    def restore(self, saved: dict[str, Saved] | None = None) -> None:
+        """Put back the saved values.
+
+        A buffer that is new or has changed shape is taken for a cache and left alone, because its owner
+        probably keeps its size in a Python attribute, which does not go back.
+        """
+        saved = self.saved if saved is None else saved
+        owners = dict(self._modules)
+        for name, buffer in self.live().items():
+            path, _, field = name.rpartition(".")
+            old = saved.get(name)
+            if old is None:
+                if "fp8_meta." in name:
+                    buffer.fill_(_FP8_START[field])
+            elif old.value.shape != local(buffer).shape:
+                continue
+            elif old.source() is buffer or "fp8_meta." in name:
+                if not torch.equal(local(buffer), value := old.value.to(buffer.device)):
+                    local(buffer).copy_(value)
+            else:
+                owners[f"{path}.".lstrip(".")]._buffers[field] = old.value.to(buffer.device, copy=True)

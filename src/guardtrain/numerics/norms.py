@@ -1,0 +1,80 @@
+"""Norms of many tensors in one sweep, and a closer look at one that is out of range."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+ABSURD = 1e12
+"""No weight, gradient or activation of a working model comes near this."""
+LISTED = 8
+"""How many rows, samples or positions a diagnosis lists."""
+
+_WIDE = (torch.float32, torch.float64)
+
+
+def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """The L2 norm of each tensor, as one fp32 vector on `device`, with no wait for the device.
+
+    Squares overflow above 1.8e19, so an infinite norm means values that are infinite or merely huge.
+    """
+    if not tensors:
+        return torch.zeros(0, device=device)
+    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
+    for index, tensor in enumerate(dense):
+        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+    with torch.no_grad():
+        parts = [_norms_of_one_kind([dense[i] for i in indices]) for indices in groups.values()]
+    parts = [part.to(device, torch.float32, non_blocking=device.type == "cuda") for part in parts]
+    if len(parts) == 1:
+        return parts[0]
+    found = dict(zip((i for indices in groups.values() for i in indices), torch.cat(parts), strict=True))
+    return torch.stack([found[i] for i in range(len(dense))])
+
+
+def _norms_of_one_kind(tensors: list[Tensor]) -> Tensor:
+    first = tensors[0]
+    if first.dtype in _WIDE or first.is_complex():
+        return torch.stack(torch._foreach_norm(tensors))
+    if first.dtype not in (torch.bfloat16, torch.float16):
+        tensors = [tensor.float() for tensor in tensors]
+    return torch.stack(torch._foreach_norm(tensors, 2, torch.float32))
+
+
+def floats(tree: Any) -> list[Tensor]:
+    """The dense floating-point tensors in a tree of containers."""
+    leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
+    return [t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and t.layout == torch.strided]
+
+
+def peak(tensor: Tensor) -> float:
+    """The element of largest magnitude, or NaN if there is one."""
+    if tensor.is_sparse:
+        tensor = tensor.coalesce().values()
+    if tensor.numel() == 0:
+        return 0.0
+    if tensor.is_complex() or tensor.element_size() == 1:
+        tensor = tensor.abs() if tensor.is_complex() else tensor.float()
+    low, high = (value.item() for value in torch.aminmax(tensor.detach()))
+    return low if -low > high else high
+
+
+def all_sound(tree: Any) -> bool:
+    return all(abs(peak(tensor)) < ABSURD for tensor in floats(tree))
+
+
+def out_of_range(tensor: Tensor, limit: float = ABSURD) -> Tensor:
+    return ~(tensor.detach().abs().float() < limit)
+
+
+def indices_along(mask: Tensor, dim: int) -> list[int]:
+    """The first few indices along `dim` at which `mask` has anything set."""
+    return mask.movedim(dim, 0).reshape(mask.shape[dim], -1).any(1).nonzero().flatten()[:LISTED].tolist()
+
+
+def spell(value: float) -> str:
+    return "NaN" if math.isnan(value) else f"{value:.3g}"

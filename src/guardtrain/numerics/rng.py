@@ -1,0 +1,40 @@
+"""The global random streams: torch's on the CPU and on the device, Python's and NumPy's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+RngState = dict[str, Any]
+
+
+def capture(device: torch.device) -> RngState:
+    state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
+    if device.type != "cpu":
+        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def restore(state: RngState, device: torch.device) -> None:
+    torch.set_rng_state(state["cpu"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if device.type != "cpu" and device.type in state:
+        torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def has_moved(since: RngState, device: torch.device) -> bool:
+    """Whether torch has drawn random numbers for `device`."""
+    return not torch.equal(since[device.type], capture(device)[device.type])
+
+
+@contextmanager
+def forked(device: torch.device) -> Iterator[None]:
+    state = capture(device)
+    try:
+        yield
+    finally:
+        restore(state, device)

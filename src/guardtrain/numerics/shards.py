@@ -1,0 +1,71 @@
+"""Tensors that may be sharded over ranks, and talking to the other ranks."""
+
+import math
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+T = TypeVar("T")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def full(tensor: Tensor) -> Tensor:
+    """The whole tensor. For a sharded one, all ranks call this."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def offset(tensor: Tensor) -> tuple[int, ...]:
+    """Where this rank's part starts in the whole."""
+    if not isinstance(tensor, DTensor):
+        return (0,) * tensor.ndim
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+@torch.no_grad()
+def copy_shard(tensor: Tensor, whole: Tensor) -> None:
+    local(tensor).copy_(whole[window(offset(tensor), local(tensor).shape)])
+
+
+def shard_count(tensor: Tensor) -> int:
+    """How many different parts the ranks hold."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    return math.prod(tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if not p.is_replicate())
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop gathered weights. FSDP keeps the root's after validation, and they would hide a change."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank."""
+    if world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * world_size()
+    dist.all_gather_object(values, value)
+    return values

@@ -1,0 +1,137 @@
+"""Always-on taps at block boundaries. They leave small tensors on the device, read only on failure.
+
+A transient fault is gone on replay, so these are the only evidence of it.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from guardtrain.numerics.blocks import Hook, plain_name
+from guardtrain.numerics.norms import ABSURD, floats, out_of_range, peak
+from guardtrain.numerics.origin import Origin
+from guardtrain.numerics.shards import local
+
+_JUMP = 5.0
+"""A finite reading is suspect at this many times its size in the last healthy step."""
+
+
+class _Reading(NamedTuple):
+    micro_batch: int
+    side: str  # "output", "gradient" (of the output) or "weight" (a weight's gradient)
+    name: str
+    size: Tensor
+
+
+class Taps:
+    def __init__(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
+        self._model, self._blocks = model, blocks
+        self._readings: list[_Reading] = []
+        self._healthy: list[_Reading] = []
+        self._handles: list[tuple[nn.Module, int]] = []
+        self._tapped_weights = WeakIdKeyDictionary()
+        self.micro_batch: int | None = None
+        """The micro-batch that is running, or None to record nothing."""
+
+    @contextmanager
+    def attached(self, weight_gradients: bool) -> Iterator[None]:
+        """With `weight_gradients`, also tap each gradient before it is averaged with the other ranks'."""
+        with ExitStack() as hooks:
+            for name, block in self._blocks.items():
+                handle = block.register_forward_hook(Hook(partial(self._on_output, name)))
+                self._handles.append((block, hooks.enter_context(handle).id))
+            if weight_gradients:
+                self._tap_weights(hooks, "", self._model)
+                for name, module in self._model.named_modules():
+                    if isinstance(module, FSDPModule):
+                        self._tap_gathered_weights(hooks, name, module)
+            yield
+
+    def finish_step(self, healthy: bool) -> None:
+        if healthy:
+            self._healthy = self._readings
+        self._readings = []
+
+    def go_last(self) -> None:
+        """A hook that someone has added to a block since counts as part of that block."""
+        for block, key in self._handles:
+            block._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
+
+    def origin(self, loss_is_bad: bool, finite: bool) -> Origin | None:
+        """Where this rank's pass went wrong. With `finite`, look for a jump and not for absurd values."""
+        usual = {(r.side, r.name): peak(r.size) for r in self._healthy} if finite else {}
+        for micro_batch in sorted({reading.micro_batch for reading in self._readings}):
+            readings = [r for r in self._readings if r.micro_batch == micro_batch]
+            limits = [min(ABSURD, _JUMP * usual.get((r.side, r.name), ABSURD) or ABSURD) for r in readings]
+            bad = [not abs(peak(r.size)) < limit for r, limit in zip(readings, limits, strict=True)]
+            if (found := self._first_cause(readings, bad, loss_is_bad or finite, loss_is_bad)) is not None:
+                index, phase, where = found
+                origin = Origin(phase, where, peak(readings[index].size), micro_batch)
+                if readings[index].side == "output":
+                    origin.locate(out_of_range(readings[index].size, limits[index]))
+                return origin
+        return None
+
+    @staticmethod
+    def _first_cause(
+        readings: list[_Reading], bad: list[bool], blame_forward: bool, loss_is_bad: bool
+    ) -> tuple[int, str, str | None] | None:
+        outputs = [i for i, reading in enumerate(readings) if reading.side == "output"]
+        for position, index in enumerate(outputs):
+            # An infinity that the next block absorbs, such as a mask, is no fault.
+            spreads = bad[outputs[position + 1]] if position + 1 < len(outputs) else loss_is_bad
+            if bad[index] and (math.isnan(peak(readings[index].size)) or (blame_forward and spreads)):
+                return index, "forward", readings[index].name
+        entered = None  # the block whose backward is running
+        for index, reading in enumerate(readings):
+            if reading.side == "output":
+                continue
+            if bad[index] and loss_is_bad:
+                return index, "loss", None
+            if bad[index]:
+                return index, "backward", reading.name if reading.side == "weight" else entered or reading.name
+            if reading.side == "gradient":
+                entered = reading.name
+        return None
+
+    def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self.micro_batch is None:
+            return
+        for tensor in floats(output)[:1]:
+            self._record("output", name, tensor)
+            if tensor.requires_grad and not tensor.is_leaf:
+                tensor.register_hook(partial(self._record, "gradient", name))
+
+    def _record(self, side: str, name: str, tensor: Tensor | None) -> None:
+        if self.micro_batch is None or tensor is None or tensor.layout != torch.strided or tensor.is_nested:
+            return
+        tensor = local(tensor).detach()
+        # One norm for each token of [sample, position, width], or else for each sample.
+        dims = None if side != "output" or tensor.ndim < 2 else [2] if tensor.ndim == 3 else [*range(1, tensor.ndim)]
+        dtype = torch.float32 if tensor.dtype == torch.float16 else None
+        size = torch.linalg.vector_norm(tensor, dim=dims, dtype=dtype)
+        self._readings.append(_Reading(self.micro_batch, side, name, size))
+
+    def _tap_weights(self, hooks: ExitStack, prefix: str, module: nn.Module) -> None:
+        for name, weight in module.named_parameters(prefix):
+            tappable = weight.requires_grad and not isinstance(weight, DTensor) and not nn.parameter.is_lazy(weight)
+            if tappable and weight not in self._tapped_weights:
+                self._tapped_weights[weight] = True
+                hooks.enter_context(weight.register_hook(Hook(partial(self._record, "weight", plain_name(name)))))
+
+    def _tap_gathered_weights(self, hooks: ExitStack, name: str, module: nn.Module) -> None:
+        """FSDP makes the gathered weights in its first forward pass, and reuses them ever after."""
+
+        def once(module: nn.Module, args: Any) -> None:
+            self._tap_weights(hooks, name, module)
+            handle.remove()
+
+        handle = hooks.enter_context(module.register_forward_pre_hook(Hook(once)))

@@ -1,0 +1,28 @@
+"""Events on the terminal. Everything is printed as plain text, since names come from users."""
+
+import re
+import textwrap
+from typing import Any
+
+import rich
+from rich.text import Text
+
+from guardtrain.records.event import label
+
+_STYLES = {"retry": "cyan", "skip": "yellow", "rollback": "magenta", "halt": "bold red", "log": "bold yellow"}
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Text in which neither markup nor terminal escapes have any effect."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text)), style)
+
+
+def print_event(record: dict[str, Any]) -> None:
+    console = rich.get_console()
+    head = Text.assemble(f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]]))
+    message = plain(record["message"])
+    if console.is_terminal:
+        # Wrap between words only, so that a path or a command can be copied.
+        lines = textwrap.wrap(message.plain, max(console.width - len(head), 30), break_long_words=False, break_on_hyphens=False)
+        message = Text(("\n" + " " * len(head)).join(lines))
+    console.print(head + message, soft_wrap=True)

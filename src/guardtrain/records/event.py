@@ -1,0 +1,44 @@
+"""The event: one thing that a guard saw, and what was done about it."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence"]
+Phase = Literal["init", "data", "forward", "loss", "backward", "optimizer", "validation"]
+Cause = Literal["transient", "batch", "state", "precision", "implementation", "unknown"]
+Action = Literal["log", "retry", "skip", "rollback", "halt"]
+
+DONE: dict[str, str] = {"retry": "retried", "skip": "skipped", "rollback": "rolled back", "halt": "halted"}
+EVENTS_TABLE = "guards/event_table"
+"""The key under which W&B gets the events."""
+COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
+
+
+@dataclass(kw_only=True)
+class Event:
+    step: int
+    """`trainer.global_step` when the step began."""
+    kind: Kind
+    phase: Phase | None = None
+    """Where in the step it was born."""
+    where: str | None = None
+    """The qualified name of a module, parameter or buffer."""
+    ranks: list[int] | None = None
+    """The ranks it came from, not those it spread to."""
+    cause: Cause | None = None
+    action: Action = "log"
+    restored_step: int | None = None
+    """The updates from this step through `step` are gone."""
+    message: str = ""
+    details: dict[str, Any] = field(default_factory=dict)
+    """Further fields, which the record holds beside the others."""
+
+    def record(self) -> dict[str, Any]:
+        fields = asdict(self)
+        details = fields.pop("details")
+        return fields | {key: value for key, value in details.items() if key not in fields}
+
+
+def label(record: dict[str, Any]) -> str:
+    """One word or two for an event record: what was done, or else what was seen."""
+    return DONE.get(record["action"], record["kind"])

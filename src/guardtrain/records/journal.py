@@ -1,0 +1,92 @@
+"""Records as strict JSON with a format version: single documents, and journals of one per line."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from guardtrain.errors import InputError
+from guardtrain.files import atomic, write_text
+
+FORMAT_VERSION = 1
+Record = dict[str, Any]
+
+
+def strict(value: Any) -> Any:
+    """`value` with null for each NaN and infinity, which JSON cannot hold."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: strict(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict(item) for item in value]
+    return value
+
+
+def encode(record: Record, indent: int | None = None) -> str:
+    versioned = {"format_version": FORMAT_VERSION, **strict(record)}
+    return json.dumps(versioned, allow_nan=False, indent=indent, default=str) + "\n"
+
+
+def check_version(record: Any, source: object) -> Record:
+    version = record.get("format_version") if isinstance(record, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{source} is not a guardtrain record: it has no format_version.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade guardtrain."
+        )
+    return record
+
+
+def write_document(path: Path, record: Record) -> None:
+    write_text(path, encode(record, indent=2))
+
+
+def read_document(path: Path) -> Record:
+    try:
+        record = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    return check_version(record, path)
+
+
+class Journal:
+    """An append-only file of records, each handed to the operating system as it is written."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def append(self, record: Record) -> None:
+        with self.path.open("a", encoding="utf-8") as file:
+            file.write(encode(record))
+
+    def __iter__(self) -> Iterator[Record]:
+        """Every record. A missing file has none, and a last line torn by a crash is left out."""
+        if not self.path.exists():
+            return
+        with self.path.open(encoding="utf-8-sig", errors="replace") as file:
+            for number, line in enumerate(file, 1):
+                if line.isspace():
+                    continue
+                try:
+                    record = json.loads(line)
+                except (ValueError, RecursionError):
+                    if not file.read().strip():
+                        return
+                    raise InputError(f"{self.path}, line {number}, is not JSON. Delete that line.") from None
+                yield check_version(record, f"{self.path}, line {number},")
+
+    def keep_only(self, keep: Callable[[Record], bool]) -> None:
+        """Move the other records to `NAME.superseded.jsonl`, and drop a torn last line."""
+        if not self.path.exists():
+            return
+        superseded = Journal(self.path.with_suffix(".superseded.jsonl"))
+        with atomic(self.path) as scratch, scratch.open("w", encoding="utf-8") as kept:
+            for record in self:
+                if keep(record):
+                    kept.write(encode(record))
+                else:
+                    superseded.append(record)
