@@ -1,0 +1,1 @@
+"""Planted faults, for fire drills. No guard imports this package: they see only tensors."""

@@ -1,0 +1,1 @@
+"""Lightning callbacks, one per file, and the step they share."""

@@ -1,0 +1,204 @@
+"""Logs the step, block and tensor at which a module leaves its reference implementation."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from guardtrain.errors import InputError, choices
+from guardtrain.guards.base import Guard, Incident, Purpose, options
+from guardtrain.guards.measurement import Measurement
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import block_of, matches, named_modules
+from guardtrain.numerics.capture import Call, capturing
+from guardtrain.numerics.compare import Comparison, Settings, Verdict, WeightMap
+from guardtrain.numerics.modes import MatmulFormat
+from guardtrain.numerics.norms import all_sound, floats
+from guardtrain.records.event import Event
+
+
+@options
+class DivergenceProbe(Guard):
+    modules: str | Sequence[str] = Field(kw_only=False)
+    """Globs over module names, in which `*` stops at a dot."""
+    reference: Callable[[nn.Module], nn.Module] | None = Field(None, kw_only=False)
+    """Builds the trusted twin of a live module. By default, the module itself, uncompiled."""
+    every_n_steps: PositiveInt = 200
+    """The first step and every retried step are probed as well."""
+    mapping: Mapping[str, str] | WeightMap | None = None
+    """From the live module's parameter names to the twin's, or a function that rearranges the tensors."""
+    device: str | None = None
+    """Where the twin runs. By default, beside the live module."""
+    threshold: Annotated[float, Field(gt=1)] = 20.0
+    """The error, in units of the twin's own rounding error, that counts as a divergence."""
+    fp32_every_probe: bool = False
+    """Compare in fp32 at every probe, not only at the first and at suspect ones."""
+    matmul: MatmulFormat | None = None
+    """Allow for `tf32` or `fp8` matrix products where the probe cannot tell by itself."""
+    memory_budget_gb: PositiveFloat = 2.0
+    """For the activations of higher-precision passes, which take part of the input to stay in it."""
+    audit: Callable[[nn.Module], Sequence[str]] | None = None
+    """Returns a sentence for each setting that makes a live module differ from its twin."""
+    halt: bool = False
+
+    def __post_init__(self) -> None:
+        self._reported: set[str] = set()
+        self._last_agreed: dict[str, int] = {}
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(modules=self.modules)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        found = named_modules(self.supervisor.trainer.lightning_module)
+        patterns = [self.modules] if isinstance(self.modules, str) else self.modules
+        for pattern in patterns:
+            if not any(matches(pattern, name) for name in found if name):
+                shallow = [name for name in found if name and name.count(".") <= max(pattern.count("."), 1)]
+                raise InputError(f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}")
+        self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in patterns)}
+        self._settings = Settings(
+            self.threshold,
+            int(self.memory_budget_gb * 1e9),
+            _renaming(self.mapping) if isinstance(self.mapping, Mapping) else self.mapping or dict,
+            torch.device(self.device) if self.device else None,
+            self.matmul,
+        )
+        self._verdicts: dict[str, Verdict] | None = None
+        self._is_first = True
+        yield
+
+    @contextmanager
+    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
+        is_due = self._is_first or self.supervisor.trainer.global_step % self.every_n_steps == 0
+        with ExitStack() as stack:
+            if purpose == "retry" or (purpose == "training" and is_due):
+                if micro_batch == 0 or self._verdicts is None:
+                    self._verdicts = {}  # a retry's results replace those of the pass that failed
+                for name, module in self._live.items():
+                    stack.enter_context(capturing(module, self.supervisor.device, partial(self._compare, name)))
+            yield
+
+    def _compare(self, name: str, call: Call) -> None:
+        assert self._verdicts is not None
+        live, worst = self._live[name], self._verdicts.get(name)
+        if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
+            return
+        with self.supervisor.recorder.unbreakable(f"Probing {name}"):
+            comparison = Comparison(live, self.reference(live) if self.reference else live, call, self._settings)
+            is_known = name in self._reported or (worst is not None and worst.cause is not None)
+            verdict = comparison.verdict(thorough=self._is_first or self.fp32_every_probe, explain=not is_known)
+            if worst is None or (verdict.cause is not None, verdict.ratio) > (worst.cause is not None, worst.ratio):
+                self._verdicts[name] = verdict
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        mine, self._verdicts = self._verdicts, None
+        if mine is None or (incident and incident.finding.scope != "pass"):
+            return
+        recorder, step = self.supervisor.recorder, measurement.step
+        if self._is_first:
+            self._add_audit(mine)
+        by_rank = shards.gather(mine)
+        diverged: dict[str, dict[int, Verdict]] = {}
+        for name in self._live:
+            verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
+            if not verdicts:
+                if incident is None:
+                    recorder.notice(f"The probe saw no pass of {name}. Hooks do not run inside a compiled graph: compile each block's forward, or wrap each block with torch.compile.")
+                continue
+            recorder.row[f"divergence/{name}"] = max(verdict.ratio for verdict in verdicts.values())
+            for note in (n for v in verdicts.values() for n in v.notes if n.startswith("To fit")):
+                recorder.notice(f"{note}.")
+            if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
+                diverged[name] = bad
+            elif name not in self._reported:
+                self._last_agreed[name] = step
+        recorder.row_is_rare |= self.every_n_steps > 1
+        self._is_first = self._is_first and incident is not None
+        if incident and incident.event.kind != "spike":
+            # The incident's own event tells of its non-finite values.
+            diverged = {n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())}
+        if incident:
+            self._testify(incident, by_rank)
+        self._report(step, diverged)
+
+    def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
+        for name, module in self._live.items():
+            if self.audit and name not in self._reported and (findings := self.audit(module)):
+                verdict = verdicts.setdefault(name, Verdict(math.nan))
+                verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
+                verdict.notes = [*(n for n in verdict.notes if not n.startswith("Dropout")), *findings]
+
+    def _testify(self, incident: Incident, by_rank: list[dict[str, Verdict]]) -> None:
+        """Would the reference have survived where the live module failed?"""
+        block = block_of(incident.event.where or "", self._live)
+        verdicts = [each[block] for each in by_rank if block in each]
+        failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
+        if failed:
+            incident.experiments["reference"] = all(v.reference_is_sound for v in failed)
+
+    def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
+        fresh = {name: bad for name, bad in diverged.items() if name not in self._reported}
+        if not fresh:
+            return
+        name, bad = next(iter(fresh.items()))
+        verdict = next(iter(bad.values()))
+        self._reported |= {n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())}
+        agreed = self._last_agreed.get(name)
+        event = Event(
+            step=step,
+            kind="divergence",
+            phase=verdict.direction,
+            where=name,
+            ranks=list(bad),
+            cause=verdict.cause,
+            message=_message(name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None),
+            details={
+                "ratio": verdict.ratio,
+                "fp32_ratio": verdict.fp32_ratio,
+                "threshold": self.threshold,
+                "tensor": verdict.tensor,
+                "part": verdict.part,
+                "blocks": list(fresh),
+                "last_agreed_step": agreed,
+            },
+        )
+        if self.halt:
+            self.supervisor.halt_soon(event, save=True)
+        else:
+            self.supervisor.recorder.event(event)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"reported": sorted(self._reported), "last_agreed": dict(self._last_agreed)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._reported, self._last_agreed = set(state_dict["reported"]), dict(state_dict["last_agreed"])
+
+
+def _renaming(names: Mapping[str, str]) -> WeightMap:
+    def rename(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {names.get(name, name): tensor for name, tensor in tensors.items()}
+
+    return rename
+
+
+def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None) -> str:
+    sizes = [(verdict.ratio, "rounding noise"), (verdict.fp32_ratio or 0.0, "fp32 noise")]
+    size = " and ".join(f"{ratio:,.0f}x {unit}" for ratio, unit in sizes if 5 <= ratio < math.inf)
+    place = "; ".join(filter(None, [verdict.direction, verdict.part, verdict.tensor]))
+    sentences = [f"{name} differs from its reference{f' by {size}' if size else ''} ({place})"]
+    if verdict.cause == "precision":
+        sentences.append("They agree in fp32, so this is amplified rounding")
+    elif verdict.cause == "transient":
+        sentences.append("They agree when it is run again")
+    if others:
+        sentences.append(f"So {'do' if len(others) > 1 else 'does'} {', '.join(others[:4])}{', ...' * (len(others) > 4)}")
+    if agreed is not None:
+        sentences.append(f"They last agreed at step {agreed}")
+    return ". ".join([*sentences, *verdict.notes]) + "."

@@ -1,0 +1,179 @@
+"""Warns of slow trouble before it breaks a run. It looks at one step in `every_n_steps`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+from guardtrain.guards.base import Guard, Incident, Purpose, options
+from guardtrain.guards.measurement import Measurement
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import Hook, is_compiled
+from guardtrain.numerics.modes import AttentionWatch
+from guardtrain.numerics.norms import floats, norms
+from guardtrain.records.event import Event, Phase
+
+_SAMPLE = 4096
+"""How many elements of each weight show whether updates get through."""
+
+_Warning = tuple[str, Phase, str | None, str]  # topic, phase, where, message
+
+
+@options
+class DriftGuard(Guard):
+    """Each kind of drift is logged once."""
+
+    every_n_steps: PositiveInt = 50
+    attention_logit: PositiveFloat = 300.0
+    """Warn of an attention logit above this, if it is also twice the largest of the first look."""
+    lost_updates: PositiveFloat = 0.5
+    """Warn when rounding erases this share of the updates to 16-bit weights."""
+    range_share: PositiveFloat = 0.25
+    """Warn of a block output above this share of its dtype's largest value."""
+    max_elements: PositiveInt = 2**31
+    """Warn of a block output with this many elements, where kernels with 32-bit indices go wrong."""
+
+    def __post_init__(self) -> None:
+        self._warned: set[str] = set()
+        self._first_logit: float | None = None
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._logits: list[tuple[str | None, Tensor]] = []
+        self._outputs: list[tuple[str, torch.dtype, int, Tensor]] = []
+        self._before: dict[str, tuple[Tensor, Tensor]] = {}
+        self._is_sampling, self._block = False, None
+        yield
+
+    @contextmanager
+    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
+        trainer = self.supervisor.trainer
+        if purpose != "training" or micro_batch or trainer.global_step % self.every_n_steps:
+            yield
+            return
+        self._is_sampling = True
+        watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
+        with ExitStack() as stack:
+            for name, block in self.supervisor.blocks.items():
+                stack.enter_context(block.register_forward_pre_hook(Hook(partial(self._enter, name))))
+                stack.enter_context(block.register_forward_hook(Hook(partial(self._leave, name))))
+            for module in trainer.lightning_module.modules():
+                if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
+                    stack.enter_context(module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch))))
+            if not is_compiled(trainer.lightning_module):  # the mode would make it compile again
+                stack.enter_context(watch)
+            yield
+
+    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
+        self._block = name
+
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        self._block = None
+        for tensor in floats(output)[:1]:
+            part = shards.local(tensor).detach()
+            if part.numel() and not part.is_nested:
+                # Masks hold the lowest value by design.
+                largest = part.where(part > torch.finfo(part.dtype).min, 0).abs().amax()
+                self._outputs.append((name, part.dtype, part.numel(), largest))
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        if not self._is_sampling:
+            return
+        self._is_sampling = False
+        if incident is None:
+            self._report(measurement.step, [*self._check_logits(), *self._check_outputs(), *self._check_replicas()])
+            self._before = {
+                name: (_sample(p).clone(), _sample(p.grad) != 0)
+                for name, p in self.supervisor.meter.parameters.items()
+                if p.element_size() == 2 and p.grad is not None and not p.grad.is_sparse
+            }
+        self._logits, self._outputs = [], []
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        before, self._before = self._before, {}
+        if not before:
+            return
+        parameters = self.supervisor.meter.parameters
+        lost = {n: int(((_sample(parameters[n]) == old) & wanted).sum()) for n, (old, wanted) in before.items()}
+        wanted = sum(int(wanted.sum()) for _, wanted in before.values())
+        share, worst = sum(lost.values()) / max(wanted, 1), max(lost, key=lost.__getitem__)
+        message = (
+            f"Rounding to {str(parameters[worst].dtype)[6:]} erased {share:.0%} of the sampled updates, "
+            f"most in {worst}. Keep the weights in fp32, with mixed precision."
+        )
+        # When nothing moves at all, the update was left out or the learning rate is still zero.
+        is_lost = self.lost_updates < share and (share < 1 or trainer.global_step > 1)
+        self._report(trainer.global_step - 1, [("updates", "optimizer", worst, message)] if is_lost else [])
+
+    def _check_logits(self) -> Iterator[_Warning]:
+        if not self._logits:
+            return
+        logit, block = max(((value.item(), block) for block, value in self._logits), key=lambda pair: pair[0])
+        self.supervisor.recorder.row["drift/attention_logit"] = logit
+        first = self._first_logit = logit if self._first_logit is None else self._first_logit
+        if logit > max(self.attention_logit, 2 * first):
+            yield "logits", "forward", block, (
+                f"Attention logits in {block or 'the model'} have grown from {first:.3g} to {logit:.3g}. "
+                "Runs diverge this way. Lower the learning rate, or add QK norm."
+            )  # fmt: skip
+
+    def _check_outputs(self) -> Iterator[_Warning]:
+        for name, dtype, count, largest in self._outputs:
+            if self.range_share * torch.finfo(dtype).max < (value := largest.item()) < torch.inf:
+                limit = f"{str(dtype)[6:]} ends at {torch.finfo(dtype).max:.5g}"
+                yield "range", "forward", name, f"The output of {name} reaches {value:.5g}, and {limit}."
+            if count >= self.max_elements:
+                yield "size", "forward", name, (
+                    f"The output of {name} has {count:,} elements, and kernels with 32-bit indices fail "
+                    "silently at such sizes. Use a smaller micro-batch, or compute it in chunks."
+                )  # fmt: skip
+
+    def _check_replicas(self) -> Iterator[_Warning]:
+        meter, world = self.supervisor.meter, shards.world_size()
+        replicated = {n: p for n, p in meter.parameters.items() if shards.shard_count(p) < world}
+        if not replicated:
+            return
+        parts = [shards.local(p).detach() for p in replicated.values()]
+        sums = zip(norms(parts, meter.device).tolist(), (part.sum().item() for part in parts), strict=True)
+        mine = [(shards.offset(p), part.numel(), total) for p, part, total in zip(replicated.values(), parts, sums, strict=True)]
+        everyone = shards.gather(mine)
+        for index, name in enumerate(replicated):
+            first = next(each[index] for each in everyone if each[index][:2] == mine[index][:2])
+            if first != mine[index]:
+                yield "replicas", "optimizer", name, (
+                    f"Data-parallel replicas of {name} no longer agree. Something changes it, or its "
+                    "gradient, differently on each rank."
+                )  # fmt: skip
+                return
+
+    def _report(self, step: int, mine: list[_Warning]) -> None:
+        by_rank = shards.gather(mine)
+        for topic, phase, where, message in (warning for each in by_rank for warning in each):
+            if topic not in self._warned:
+                self._warned.add(topic)
+                ranks = [rank for rank, each in enumerate(by_rank) if any(w[0] == topic for w in each)]
+                event = Event(step=step, kind="drift", phase=phase, where=where, ranks=ranks, message=message)
+                event.details["topic"] = topic
+                self.supervisor.recorder.event(event)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"warned": sorted(self._warned), "first_logit": self._first_logit}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._warned, self._first_logit = set(state_dict["warned"]), state_dict["first_logit"]
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    return shards.local(tensor).detach().flatten()[:_SAMPLE]
+
+
+@torch.no_grad()
+def _show_te_attention(watch: AttentionWatch, module: Any, args: Any) -> None:
+    if len(args) >= 2 and args[0].ndim == 4 and args[0].is_cuda:
+        order = (1, 2, 0, 3) if module.qkv_format == "sbhd" else (0, 2, 1, 3)
+        watch.look_at(args[0].permute(order), args[1].permute(order))

@@ -1,0 +1,223 @@
+"""The one look at a step that all guards share: one collective, one read by the host."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import plain_name
+from guardtrain.numerics.buffers import Buffers
+from guardtrain.numerics.norms import floats, indices_along, norms, out_of_range, peak
+from guardtrain.numerics.shards import local
+
+CATEGORIES = ("weights", "optimizer", "buffers", "settings", "loss", "touched buffers", "gradients")
+_BOUNDED_SETTINGS = {"lr", "betas", "eps", "weight_decay", "momentum"}
+
+
+@dataclass
+class Suspect:
+    name: str
+    part: str | None
+    """Which of a parameter's optimizer states, or which hyperparameter."""
+    value: float
+    rows: list[int]
+    ranks: list[int]
+
+
+@dataclass
+class Measurement:
+    """A step before its update. Every rank holds the same numbers."""
+
+    step: int
+    loss: float | None
+    """The mean over micro-batches and ranks. None when only the state is measured, as before a save."""
+    grad_norm: float
+    """Before clipping, and without a GradScaler's scale."""
+    grad_norms: Mapping[str, float]
+    """By parameter name, as is `weight_norms`."""
+    weight_norms: Mapping[str, float]
+    signals: Mapping[str, float]
+    by_rank: Mapping[str, Sequence[float]] = field(repr=False)
+    """For each category of tensor, its norm on each rank."""
+    meter: "Meter" = field(repr=False)
+
+    def ranks_beyond(self, category: str, limit: float) -> list[int]:
+        return [rank for rank, size in enumerate(self.by_rank[category]) if not abs(size) < limit]
+
+
+class Meter:
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], device: torch.device) -> None:
+        shards.reshard(model)
+        self.optimizers, self.device = optimizers, device
+        self.buffers = Buffers(model)
+        self.parameters: dict[str, Tensor] = {plain_name(name): p for name, p in model.named_parameters()}
+        self._names = {id(parameter): name for name, parameter in self.parameters.items()}
+        for parameter in self._optimized().values():
+            if id(parameter) not in self._names:
+                name = self._names[id(parameter)] = f"optimizer.params.{len(self._names)}"
+                self.parameters[name] = parameter
+        # Each rank adds its squares, so a part that several ranks hold is counted several times.
+        self._shares = np.array([shards.shard_count(p) / shards.world_size() for p in self.parameters.values()])
+        self.masks: dict[tuple[str, torch.Size], bool] = {}
+        """Whether a buffer held infinities when it was first seen, which makes them part of its design."""
+        self._empty = torch.zeros(0, device=device)
+        self._has_passes = False
+
+    def measure(
+        self,
+        step: int,
+        losses: Sequence[Tensor] | None = None,
+        grad_scale: Tensor | None = None,
+        signals: Mapping[str, Tensor | float] | None = None,
+    ) -> Measurement:
+        """Without `losses`, measure only the state. All ranks call this together."""
+        self._has_passes, signals = losses is not None, signals or {}
+        count, world = len(self.parameters), shards.world_size()
+        weights, grads = self._weights(), self._gradients()
+        groups = [self._optimizer_state(), self._buffer_values("buffers"), self._buffer_values("touched buffers")]
+        sizes = norms([*weights, *grads, *(t for group in groups for t in group)], self.device)
+        weight_sizes, grad_sizes, *rest = sizes.split([count, count, *map(len, groups)])
+        if grad_scale is not None:
+            grad_sizes = grad_sizes / grad_scale
+        loss = torch.stack([x.float().reshape(()) for x in losses]).mean() if losses else 0.0
+        totals = [torch.linalg.vector_norm(part) for part in (weight_sizes, *rest, grad_sizes)]
+        mine = [*totals[:3], self._settings_size(), loss, *totals[3:]]
+
+        # Sums only: gloo's MAX can drop a NaN. Each rank fills its own row and leaves the others zero.
+        rows = torch.zeros(world, len(CATEGORIES), device=self.device)
+        rows[shards.rank()] = torch.stack([self._scalar(value) for value in mine])
+        extra = [self._scalar(value).view(1) for value in signals.values()]
+        packed = torch.cat([weight_sizes.square(), grad_sizes.square(), rows.flatten(), *extra])
+        if world > 1:
+            dist.all_reduce(packed)
+        values = np.array(packed.tolist())
+
+        squares = values[: 2 * count].reshape(2, count) * self._shares
+        weight_norms, grad_norms = (dict(zip(self.parameters, row, strict=True)) for row in np.sqrt(squares).tolist())
+        end = 2 * count + rows.numel()
+        by_rank = dict(zip(CATEGORIES, values[2 * count : end].reshape(world, -1).T.tolist(), strict=True))
+        return Measurement(
+            step=step,
+            loss=sum(by_rank["loss"]) / world if losses else None,
+            grad_norm=math.sqrt(squares[1].sum()),
+            grad_norms=grad_norms,
+            weight_norms=weight_norms,
+            signals=dict(zip(signals, (values[end:] / world).tolist(), strict=True)),
+            by_rank=by_rank,
+            meter=self,
+        )
+
+    def inspect(self, category: str, limit: float | Mapping[str, float]) -> list[Suspect]:
+        """The second look, after a failure: which tensors reach `limit`. All ranks call this together."""
+        found = []
+        for name, part, tensor in self._named(category):
+            bound = limit.get(name, math.inf) if isinstance(limit, Mapping) else limit
+            mine = local(tensor).detach()
+            if norms([mine], mine.device).item() < bound:
+                continue
+            value = peak(mine)
+            bad = out_of_range(mine.to_dense(), abs(value) / 1e3 if math.isfinite(value) else math.inf)
+            rows = [row + shards.offset(tensor)[0] for row in indices_along(bad, 0)] if mine.ndim else []
+            found.append(Suspect(name, part, value, rows, [shards.rank()]))
+        merged: dict[tuple[str, str | None], Suspect] = {}
+        for suspect in (suspect for each in shards.gather(found) for suspect in each):
+            first = merged.setdefault((suspect.name, suspect.part), suspect)
+            first.ranks, first.rows = sorted({*first.ranks, *suspect.ranks}), sorted({*first.rows, *suspect.rows})
+        return list(merged.values())
+
+    def _scalar(self, value: Tensor | float) -> Tensor:
+        if isinstance(value, Tensor):
+            return local(value).detach().reshape(()).to(self.device, torch.float32)
+        return torch.full((), value, device=self.device)  # unlike torch.tensor, this does not wait for a GPU
+
+    def _optimized(self) -> dict[int, Tensor]:
+        return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+
+    def _weights(self) -> list[Tensor]:
+        return [self._empty if nn.parameter.is_lazy(p) else local(p) for p in self.parameters.values()]
+
+    def _gradients(self) -> list[Tensor]:
+        """Only an optimizer's gradients count. Nothing clears the others, and they change nothing."""
+        optimized = self._optimized() if self._has_passes else {}
+        grads = (p.grad if id(p) in optimized else None for p in self.parameters.values())
+        return [self._empty if grad is None else local(grad) for grad in grads]
+
+    def _optimizer_state(self) -> list[Tensor]:
+        """With scalars, such as step counts, stacked: they would double the number of calls."""
+        tensors: list[Tensor] = []
+        scalars: dict[torch.device, list[Tensor]] = {}
+        for optimizer in self.optimizers:
+            for state in optimizer.state.values():
+                for value in state.values() if isinstance(state, dict) else [state]:
+                    for tensor in [local(value)] if isinstance(value, Tensor) else floats(value):
+                        (tensors if tensor.ndim else scalars.setdefault(tensor.device, [])).append(tensor)
+        return tensors + [torch.stack(group) for group in scalars.values()]
+
+    def _buffers(self, category: str) -> dict[str, Tensor]:
+        """`buffers` are those that the step began with, `touched buffers` what its passes made of them."""
+        if not self._has_passes:
+            found = self.buffers.live() if category == "buffers" else {}
+        elif category == "buffers":
+            found = {name: saved.value for name, saved in self.buffers.saved.items()}
+        else:
+            found = self.buffers.live()
+        return {name: self._without_mask(name, local(b)) for name, b in found.items() if b.is_floating_point()}
+
+    def _buffer_values(self, category: str) -> list[Tensor]:
+        return list(self._buffers(category).values())
+
+    def _without_mask(self, name: str, buffer: Tensor) -> Tensor:
+        key = (name, buffer.shape)
+        if key not in self.masks:
+            self.masks[key] = is_mask(buffer)
+        return torch.where(buffer.isnan().any(), math.nan, 0.0) if self.masks[key] else buffer
+
+    def _settings(self) -> list[tuple[str, str, Any]]:
+        return [
+            (f"optimizer.param_groups.{index}", key, value)
+            for optimizer in self.optimizers
+            for index, group in enumerate(optimizer.param_groups)
+            for key, values in group.items()
+            for value in (values if isinstance(values, tuple) else (values,))
+            if isinstance(value, float | Tensor)
+            # Another optimizer's setting may be infinite by design, as a limit that is turned off is.
+            and (key in _BOUNDED_SETTINGS or (isinstance(value, float) and math.isnan(value)))
+        ]
+
+    def _settings_size(self) -> Tensor | float:
+        values = [value for _, _, value in self._settings()]
+        size = sum(abs(value) for value in values if isinstance(value, float))
+        size = math.inf if size > torch.finfo().max else size
+        return sum((self._scalar(v.abs().sum()) for v in values if isinstance(v, Tensor)), size)
+
+    def _named(self, category: str) -> list[tuple[str, str | None, Tensor]]:
+        if category == "weights":
+            return [(name, None, p) for name, p in self.parameters.items() if not nn.parameter.is_lazy(p)]
+        if category == "gradients":
+            optimized = self._optimized()
+            return [(n, None, p.grad) for n, p in self.parameters.items() if p.grad is not None and id(p) in optimized]
+        if category == "optimizer":
+            return [
+                (self._names.get(id(parameter), "optimizer"), str(key), tensor)
+                for optimizer in self.optimizers
+                for parameter, state in optimizer.state.items()
+                for key, value in (state if isinstance(state, dict) else {parameter: state}).items()
+                for tensor in floats(value)
+            ]
+        if category == "settings":
+            return [(name, key, torch.as_tensor(v, dtype=torch.float64)) for name, key, v in self._settings()]
+        return [(name, None, buffer) for name, buffer in self._buffers(category).items()]
+
+
+def is_mask(buffer: Tensor) -> bool:
+    if buffer.is_meta or not buffer.is_floating_point():
+        return False
+    value = peak(buffer)
+    return math.isinf(value) or value <= -1e9

@@ -1,0 +1,112 @@
+"""The ladder, as a state machine that knows nothing of tensors: retry, skip, roll back, halt."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from guardtrain.records.event import COUNTERS, Action
+
+Scope = Literal["pass", "state", "settings"]
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """A failure that a retry did not cure."""
+
+    scope: Scope
+    where: str | None = None
+    may_be_new_normal: bool = False
+    weights_are_suspect: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    restore: int | None = None
+    """The step whose snapshot, or else checkpoint, to go back to."""
+    reason: str = ""
+
+
+@dataclass
+class Policy:
+    window: int
+    budgets: dict[str, int]
+    skips_in_a_row: int
+    snapshot_every: int
+
+    snapshots: list[int] = field(default_factory=list)
+    """The steps of the snapshots that may be restored, oldest first."""
+    _spent: dict[str, list[int]] = field(default_factory=lambda: {action: [] for action in COUNTERS})
+    _streak: int = 0
+    _rolled_back_in_streak: bool = False
+    _next_snapshot: int = 0
+    _last_rollback: tuple[int, str | None] | None = None
+
+    def allows(self, action: str, step: int) -> bool:
+        self._spent[action] = [past for past in self._spent[action] if past > step - self.window]
+        return len(self._spent[action]) < self.budgets[action]
+
+    def retried(self, step: int) -> None:
+        assert self.allows("retry", step)
+        self._spent["retry"].append(step)
+
+    def passed(self) -> None:
+        self._streak, self._rolled_back_in_streak = 0, False
+
+    @property
+    def has_skipped_enough(self) -> bool:
+        return self._streak >= self.skips_in_a_row
+
+    def snapshot_is_due(self, step: int) -> bool:
+        return step >= self._next_snapshot or step in self.snapshots
+
+    def trust(self, step: int, capacity: int) -> None:
+        """The state at the start of `step` measured healthy, and is kept if there is room."""
+        steps = sorted({*self.snapshots, step})
+        self.snapshots = steps[max(0, len(steps) - capacity) :]
+        self._next_snapshot = step + self.snapshot_every
+
+    def decide(self, step: int, trouble: Trouble, checkpoint: int | None = None) -> Decision:
+        """`checkpoint` is the step of the last one, for when there is no snapshot."""
+        newest = self.snapshots[-1] if self.snapshots else checkpoint
+        if trouble.scope == "state":
+            return self._roll_back(step, trouble, newest, "")
+        if self.has_skipped_enough:
+            streak = f"{self._streak + 1} steps in a row have failed. "
+            can_blame_weights = trouble.weights_are_suspect and not self._rolled_back_in_streak
+            if trouble.may_be_new_normal and not (can_blame_weights and newest is not None):
+                self.passed()
+                return Decision("log", reason="It has lasted, so it is taken as the new level.")
+            if trouble.scope == "settings":
+                return Decision("halt", reason=streak + "No rollback can cure a hyperparameter.")
+            if newest is not None:
+                return self._roll_back(step, trouble, newest, streak)
+        if not self.allows("skip", step):
+            return Decision("halt", reason=self._spent_budget("skip"))
+        self._spent["skip"].append(step)
+        self._streak += 1
+        return Decision("skip")
+
+    def _roll_back(self, step: int, trouble: Trouble, target: int | None, reason: str) -> Decision:
+        if target is None:
+            return Decision("halt", reason="There is no snapshot or checkpoint to go back to.")
+        if self._last_rollback == (target, trouble.where) and len(self.snapshots) > 1:
+            target = self.snapshots[-2]  # it came back from the same start, so its seed may be older
+        self.snapshots = [kept for kept in self.snapshots if kept <= target]
+        if not self.allows("rollback", step):
+            return Decision("halt", target, reason + self._spent_budget("rollback") + " No rollback cures it.")
+        self._spent["rollback"].append(step)
+        self._streak, self._rolled_back_in_streak = 0, True
+        self._last_rollback = (target, trouble.where)
+        self._next_snapshot = step + self.snapshot_every  # keep the older one until this has held
+        return Decision("rollback", target, reason.strip())
+
+    def _spent_budget(self, action: str) -> str:
+        return f"The budget of {self.budgets[action]} {COUNTERS[action]} in {self.window} steps is spent."
+
+    def state_dict(self) -> dict[str, Any]:
+        spent = {action: list(steps) for action, steps in self._spent.items()}
+        return {"spent": spent, "streak": self._streak, "rolled_back_in_streak": self._rolled_back_in_streak}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._spent = {action: list(steps) for action, steps in state["spent"].items()}
+        self._streak, self._rolled_back_in_streak = state["streak"], state["rolled_back_in_streak"]
