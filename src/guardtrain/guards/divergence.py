@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any
 
 import torch
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from guardtrain.errors import InputError, choices
@@ -30,6 +30,8 @@ class DivergenceProbe(Guard):
     """Builds the trusted twin of a live module. By default, the module itself, uncompiled."""
     every_n_steps: PositiveInt = 200
     """The first step and every retried step are probed as well."""
+    from_step: NonNegativeInt = 0
+    """Nothing before this step is probed."""
     mapping: Mapping[str, str] | WeightMap | None = None
     """From the live module's parameter names to the twin's, or a function that rearranges the tensors."""
     device: str | None = None
@@ -52,7 +54,7 @@ class DivergenceProbe(Guard):
 
     @property
     def state_key(self) -> str:
-        return self._generate_state_key(modules=self.modules)
+        return self._generate_state_key(modules=self.modules, device=self.device)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -76,7 +78,8 @@ class DivergenceProbe(Guard):
 
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        is_due = self._is_first or self.supervisor.trainer.global_step % self.every_n_steps == 0
+        step = self.supervisor.trainer.global_step
+        is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
                 if micro_batch == 0 or self._verdicts is None:

@@ -28,7 +28,7 @@ class Checkpoints(Protocol):
     def restore_latest(self) -> None:
         """Load the weights, optimizer state and buffers, and nothing else."""
 
-    def save_at_halt(self) -> Path: ...
+    def save_now(self) -> Path: ...
 
 
 class LightningCheckpoints:
@@ -60,7 +60,7 @@ class LightningCheckpoints:
         for group, kept in zip(groups, settings, strict=True):
             group.update(kept)
 
-    def save_at_halt(self) -> Path:
+    def save_now(self) -> Path:
         path = self._folder / f"halted-step={self._trainer.global_step}.ckpt"
         self._trainer.save_checkpoint(path, weights_only=False)
         return path

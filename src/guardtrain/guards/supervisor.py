@@ -344,7 +344,7 @@ class Supervisor(Callback):
         if save:
             try:
                 with replaced(self, "_is_saving", True):
-                    event.details["checkpoint"] = str(self.checkpoints.save_at_halt())
+                    event.details["checkpoint"] = str(self.checkpoints.save_now())
                 event.message += f" Healthy checkpoint: {event.details['checkpoint']}"
             except OSError as error:
                 event.message += f" The healthy state could not be saved: {error}"

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from guardtrain.guards.base import Guard
+from guardtrain.guards.base import Guard, options
 from guardtrain.guards.passes import Pass, off_the_record, replaced
 from guardtrain.guards.wording import place
 from guardtrain.numerics import shards
@@ -30,6 +30,7 @@ class _Failure:
     origin: Origin | None = None
 
 
+@options
 class ValidationGuard(Guard):
     """Watches what `validation_step` returns and what it gives to `self.log`."""
 

@@ -26,3 +26,7 @@ def print_event(record: dict[str, Any]) -> None:
         lines = textwrap.wrap(message.plain, max(console.width - len(head), 30), break_long_words=False, break_on_hyphens=False)
         message = Text(("\n" + " " * len(head)).join(lines))
     console.print(head + message, soft_wrap=True)
+
+
+def say(text: str, style: str = "") -> None:
+    rich.get_console().print(plain(text, style), soft_wrap=True)

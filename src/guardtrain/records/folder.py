@@ -1,5 +1,6 @@
 """The run folder: the one place where the names of its files are known."""
 
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -69,6 +70,7 @@ class RunFolder:
     def held(self) -> Iterator[None]:
         """Hold the folder against other runs. The lock dies with the process."""
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        is_new = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -82,6 +84,8 @@ class RunFolder:
             yield
         finally:
             lock.release()
+            if is_new and not self.is_run():  # it was refused before it began
+                shutil.rmtree(self.path, ignore_errors=True)
 
 
 def tally(events: Iterable[Record]) -> Record:

@@ -1,0 +1,94 @@
+# Every setting and its default. A recipe is laid over this, and the command line over the recipe.
+defaults:
+  - _self_
+  - guards: default
+  - optimizer: adamw
+  - recipe: te_llama
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+name: null          # by default, the recipe's
+seed: 0
+output_dir: null    # by default a new folder under runs/; a folder with checkpoints is resumed
+
+model:
+  backend: native   # native or te
+  pretrained: null  # a Hugging Face Llama, by name or folder; it sets the shape, down to tie_embeddings
+  vocab_size: 256
+  dim: 128
+  n_layers: 4
+  n_heads: 4
+  n_kv_heads: 2
+  head_dim: null    # by default dim / n_heads
+  ffn_dim: 384
+  norm_eps: 1.0e-5
+  rope_base: 10000.0
+  rope_scaling: null  # Llama 3's: {factor, low_freq_factor, high_freq_factor, original_max_position_embeddings}
+  tie_embeddings: false
+  qk_norm: false
+  logit_cap: null   # logits become cap * tanh(logits / cap)
+  dropout: 0.0
+  attention_dropout: 0.0
+  init_std: 0.02
+  loss_chunk_tokens: null  # compute the loss in chunks, so that the full logits never exist
+  activation_checkpointing: false
+  fp8: null         # current or delayed scaling, for TE blocks
+  te_kwargs: {}     # passed to TransformerLayer, over ours: ++model.te_kwargs.NAME=VALUE
+
+data:
+  path: null        # a file, folder or glob, or a list of them; by default Python's language reference
+  val_path: null    # by default the last val_fraction of the tokens is held out
+  field: text       # of JSON Lines and Parquet
+  encoding: null    # for text that is neither UTF-8 nor marked
+  tokenizer: null   # bytes, or a Hugging Face name, folder or tokenizer.json; by default the model's, or bytes
+  seq_len: 128
+  batch_size: 8     # sequences in one step, over all ranks and accumulated batches
+  val_fraction: 0.05
+  cache_dir: null   # for token stores; by default under $GUARDTRAIN_CACHE or the user's cache folder
+
+trainer:
+  max_steps: 300
+  stop_after_step: null  # stop early, on the schedule of max_steps
+  accelerator: auto # auto, cpu or cuda
+  devices: 1        # ranks on each node
+  num_nodes: 1
+  strategy: fsdp    # fsdp, ddp or single
+  replicas: 1       # above 1, hybrid sharding: this many full copies, each sharded over its own ranks
+  precision: bf16   # bf16 or fp32; master weights and gradient sums are always fp32
+  accumulate_grad_batches: 1
+  gradient_clip_val: 1.0
+  val_every_n_steps: 100
+  val_batches: 8
+  log_every_n_steps: 10  # for W&B; metrics.jsonl gets every step
+  timeout_minutes: 30    # how long a rank waits for the others
+
+schedule:           # a linear warm-up, then a cosine decay to trainer.max_steps
+  warmup_fraction: 0.1
+  final_lr_fraction: 0.1
+
+compile:
+  blocks: false
+  head: false
+  mode: default
+  backend: inductor # a name, or {_target_: ...} for a function that returns a backend
+
+checkpoint:
+  every_n_steps: 100  # null saves only at the end
+  keep: 3
+  resume_from: null   # another run's checkpoint, used when output_dir has none
+
+faults: []          # fire drills: each entry holds the arguments of guardtrain.Fault
+callbacks: []       # more Lightning callbacks, each as {_target_: ..., arguments}
+
+wandb:
+  mode: offline     # offline, online or disabled
+  project: guardtrain
+  entity: null
+  group: null       # in a sweep, the sweep folder's name
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${sweep_dir:${output_dir}}

@@ -1,0 +1,56 @@
+# Each section holds the arguments of one guard; docs/guards.md and docs/divergence.md explain them.
+enabled: true
+
+recovery:
+  replay: true
+  window: 300
+  max_retries: 60
+  max_skips: 30
+  max_rollbacks: 5
+  skips_in_a_row: 3
+  snapshot_every_n_steps: 20
+  snapshot_budget_gb: null
+
+blowup:
+  enabled: true
+  limit: 1.0e+12
+  growth: 100.0
+
+spike:
+  enabled: true
+  loss_rise: 0.5
+  grad_norm_rise: 9.0
+  spreads: 6.0
+  window: 100
+  warmup: 20
+
+diagnosis:
+  enabled: true
+  max_investigations: 5
+  bundle_budget_gb: 2.0
+  upload_bundles: false
+
+validation:
+  enabled: true
+
+drift:
+  enabled: true
+  every_n_steps: 50
+  attention_logit: 300.0
+  lost_updates: 0.5
+  range_share: 0.25
+  max_elements: 2147483648
+
+probe:
+  enabled: true
+  reference: native  # native or te; always uncompiled and without FP8
+  every_n_steps: 200
+  from_step: 0
+  device: null
+  threshold: 20.0
+  fp32_every_probe: false
+  matmul: null
+  memory_budget_gb: 2.0
+  halt: false
+
+extra: []  # your own detectors, each as {_target_: ..., arguments}

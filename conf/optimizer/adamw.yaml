@@ -1,0 +1,7 @@
+# The other keys are the target's arguments. Norm gains get no weight decay.
+_target_: torch.optim.AdamW
+lr: 3.0e-3
+betas: [0.9, 0.95]
+eps: 1.0e-8
+weight_decay: 0.1
+fused: true

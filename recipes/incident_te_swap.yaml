@@ -1,0 +1,10 @@
+# TransformerEngine#953: a swap to TE that keeps TE's defaults and adds output_layernorm
+defaults: [te_llama, _self_]
+model:
+  te_kwargs:
+    hidden_dropout: 0.1     # the report leaves both dropouts at TE's default
+    attention_dropout: 0.1
+    output_layernorm: true  # the lead from the thread
+guards:
+  probe:
+    halt: true

@@ -1,0 +1,1 @@
+"""The command line: Hydra entry, worker launch and subcommands."""

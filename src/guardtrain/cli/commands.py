@@ -1,0 +1,131 @@
+"""The subcommands. Each imports what it needs when it runs, to keep `--help` fast."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+from guardtrain.cli import exits
+from guardtrain.errors import InputError
+
+Parser = argparse.ArgumentParser
+
+
+def report(parser: Parser, arguments: list[str]) -> int:
+    """rebuild report.html for a finished, live or killed run"""
+    parser.add_argument("run", type=Path)
+    options = parser.parse_args(arguments)
+    from guardtrain.records.console import say
+    from guardtrain.reports.pages import write_report
+    from guardtrain.reports.run import Run
+
+    run = Run.load(options.run)
+    say(f"{run.verdict()}\nReport: {write_report(run)}")
+    return exits.FINISHED
+
+
+def compare(parser: Parser, arguments: list[str]) -> int:
+    """compare run folders, or the runs in sweep folders"""
+    parser.add_argument("runs", type=Path, nargs="+")
+    parser.add_argument("--html", type=Path, help="by default comparison.html, in the folder if only one is given")
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--csv", type=Path)
+    options = parser.parse_args(arguments)
+    from guardtrain.cli.views import show_comparison
+
+    home = options.runs[0] if len(options.runs) == 1 else Path()
+    comparison = show_comparison(options.runs, options.html or home / "comparison.html")
+    if options.json:
+        comparison.write_json(options.json)
+    if options.csv:
+        comparison.write_csv(options.csv)
+    return exits.FINISHED
+
+
+def dashboard(parser: Parser, arguments: list[str]) -> int:
+    """create a saved W&B workspace for guard events"""
+    parser.add_argument("--entity", help="your W&B user or team")
+    parser.add_argument("--project", default="guardtrain")
+    parser.add_argument("--dry-run", action="store_true", help="print the workspace; needs no account")
+    options = parser.parse_args(arguments)
+    from guardtrain.reports import workspace
+
+    if options.dry_run:
+        print(workspace.as_json(options.entity or "ENTITY", options.project))
+    elif options.entity:
+        print(workspace.save(options.entity, options.project))
+    else:
+        raise InputError("Name your W&B user or team with --entity, or see the workspace with --dry-run.")
+    return exits.FINISHED
+
+
+def replay(parser: Parser, arguments: list[str]) -> int:
+    """reproduce an incident from its bundle, or test a fix"""
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("overrides", nargs="*", help="such as model.backend=native trainer.precision=fp32 compile.head=false")
+    parser.add_argument("--trust", action="store_true", help="run code that the bundle names")
+    parser.add_argument("--json", action="store_true", help="print the new diagnosis as JSON")
+    options = parser.parse_intermixed_args(arguments)
+    from guardtrain.records.console import say
+    from guardtrain.records.journal import encode
+    from guardtrain.training.replay import replay_bundle
+    from guardtrain.training.run import quieten
+
+    quieten()
+    before, after = replay_bundle(options.bundle, options.overrides, options.trust)
+    same = after is not None and all(before[key] == after[key] for key in ("kind", "phase", "where", "cause"))
+    if options.json:
+        print(encode({"recorded": before, "replayed": after, "same": same}), end="")
+        return exits.FINISHED
+    say(f"recorded  step {before['step']}, cause {before['cause']}: {before['message']}")
+    if after is None:
+        say("replayed  The step passes" + (" with these overrides." if options.overrides else " here."), "green")
+    else:
+        say(f"replayed  step {after['step']}, cause {after['cause']}: {after['message']}")
+        say("Reproduced, with the same diagnosis." if same else "It fails here too, with another diagnosis.", "bold")
+    return exits.FINISHED
+
+
+def bisect(parser: Parser, arguments: list[str]) -> int:
+    """rerun from a checkpoint to pin the first step that diverged"""
+    parser.add_argument("run", type=Path)
+    options = parser.parse_args(arguments)
+    from guardtrain.cli.bisect import bisect_run
+
+    return bisect_run(options.run)
+
+
+def doctor(parser: Parser, arguments: list[str]) -> int:
+    """print versions, and check a device's arithmetic against float64"""
+    parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default the GPU if there is one")
+    options = parser.parse_args(arguments)
+    from guardtrain.cli.doctor import examine
+
+    return examine(options.device)
+
+
+def export(parser: Parser, arguments: list[str]) -> int:
+    """write a run's weights as a folder that transformers loads"""
+    parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
+    parser.add_argument("destination", type=Path, nargs="?", help="by default RUN/export")
+    options = parser.parse_args(arguments)
+    from guardtrain.records.console import say
+    from guardtrain.training.export import export as write
+    from guardtrain.training.run import quieten
+
+    quieten()
+    destination = options.destination or options.run / "export"
+    say(f"Exported {write(options.run, destination)} to {destination}")
+    return exits.FINISHED
+
+
+COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
+    command.__name__: command for command in (report, compare, dashboard, replay, bisect, doctor, export)
+}
+
+
+def run_command(arguments: list[str]) -> int:
+    command = COMMANDS[arguments[0]]
+    try:
+        return command(Parser(prog=f"guardtrain {arguments[0]}", description=command.__doc__), arguments[1:])
+    except OSError as error:
+        raise InputError(f"{error.strerror or error}: {error.filename}. Check the path and its permissions.") from None

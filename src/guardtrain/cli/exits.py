@@ -1,0 +1,16 @@
+"""Exit codes, and how an error reaches the user."""
+
+import sys
+from typing import Any
+
+FINISHED, CRASHED, BAD_INPUT, HALTED = 0, 1, 2, 3
+
+
+def for_summary(summary: dict[str, Any]) -> int:
+    if summary["status"] == "interrupted":
+        return 128 + summary["signal"]
+    return HALTED if summary["status"] == "halted" else FINISHED
+
+
+def report(error: object) -> None:
+    print(f"error: {error}", file=sys.stderr, flush=True)

@@ -1,0 +1,132 @@
+"""Composes configs with Hydra, and runs one job or a sweep."""
+
+import os
+import re
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from guardtrain.cli import exits, launch
+from guardtrain.cli.recipes import find_recipes
+from guardtrain.errors import InputError, choices
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.training.defaults import packaged, stored_config
+from guardtrain.training.job import prepare
+
+
+def run_hydra() -> int:
+    broken = _register_recipes()
+    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    OmegaConf.register_new_resolver("sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
+    sys.argv[1:] = [_quoted(argument) for argument in sys.argv[1:]]
+    codes: list[int] = []
+    sweep: list[Path] = []
+
+    @hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")
+    def job(config: DictConfig) -> None:
+        hydra_config = HydraConfig.get()
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        values["name"] = values["name"] or hydra_config.runtime.choices["recipe"]
+        if hydra_config.mode != RunMode.MULTIRUN:
+            if values["output_dir"] is None and launch.is_started_by_cluster():
+                raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
+            values["output_dir"] = str(Path(str(values["output_dir"] or _unused(f"{values['name']}-{stamp}"))).expanduser())
+            codes.append(launch.run(prepare(values)))
+        elif not codes or codes[-1] < 128:  # a signal ends the sweep
+            sweep.append(Path(hydra_config.sweep.dir) / str(hydra_config.sweep.subdir))
+            values["wandb"]["group"] = values["wandb"]["group"] or Path(hydra_config.sweep.dir).name
+            say(f"\nJob {hydra_config.job.num}: {' '.join(hydra_config.overrides.task)}", "bold")
+            codes.append(_run_in_sweep(values | {"output_dir": str(sweep[-1])}))
+
+    try:
+        job()
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise _translate(error, broken) from None
+    if sweep:
+        from guardtrain.cli.views import show_comparison
+
+        show_comparison(sweep, Path(os.path.commonpath([run.parent for run in sweep])) / "comparison.html")
+    return max(codes, default=exits.FINISHED)
+
+
+def _run_in_sweep(values: dict[str, Any]) -> int:
+    try:
+        return launch.run(prepare(values))
+    except InputError as error:
+        exits.report(error)
+        folder = RunFolder(values["output_dir"])
+        if not folder.is_run():
+            folder.write_config(values)
+            folder.write_summary({"name": values["name"], "status": "invalid", "error": str(error)})
+        return exits.BAD_INPUT
+
+
+def _register_recipes() -> dict[str, InputError]:
+    """A broken file is an error only for those who use it."""
+    broken = {}
+    for name, recipe in find_recipes().items():
+        try:
+            values = recipe.load()
+        except InputError as error:
+            broken[name] = error
+            continue
+        if isinstance(defaults := values.get("defaults"), list) and "_self_" not in defaults:
+            overrides = [entry for entry in defaults if isinstance(entry, dict) and str(*entry).startswith("override ")]
+            values["defaults"] = [*(entry for entry in defaults if entry not in overrides), "_self_", *overrides]
+        ConfigStore.instance().store(group="recipe", name=name, node=values, package="_global_")
+    return broken
+
+
+def _quoted(argument: str) -> str:
+    """Hydra's grammar refuses accents and brackets in a bare value, and paths have them."""
+    key, _, value = argument.partition("=")
+    is_path = key.lstrip("+").endswith(("path", "dir", "resume_from", "pretrained", "tokenizer"))
+    is_syntax = value == "null" or value.startswith(("[", "'", '"', "${")) or ("," in value and not Path(value).exists())
+    return "{}='{}'".format(key, value.replace("'", "\\'")) if is_path and value and not is_syntax else argument
+
+
+def _unused(name: str) -> Path:
+    path, attempt = Path("runs") / name, 1
+    while path.exists():
+        attempt += 1
+        path = path.with_name(f"{name}-{attempt}")
+    return path
+
+
+def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
+    text = str(error).strip()
+    if isinstance(error, InputError):
+        return error
+    if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+        group, _, name = error.missing_cfg_file.rpartition("/")
+        return broken.get(name) or InputError(f"There is no {group} named {name}. {choices(name, error.options or [])}")
+    if match := re.match(r"Could not override '([^']+)'", text):
+        return _unknown_key(match[1])
+    if isinstance(error, OverrideParseException):
+        return InputError(f"{error.override} is not an override. Write key=value, and quote a value with odd characters.")
+    if "To sweep over it, add --multirun" in text:
+        return InputError(f"{text.splitlines()[0]}. Add -m to sweep over the values, or quote them.")
+    return InputError(" ".join(text.splitlines()[:3]))
+
+
+def _unknown_key(key: str) -> InputError:
+    section: Any = stored_config({"name": "", "output_dir": ""}).model_dump() | {"recipe": None}
+    for part in key.split("."):
+        if section == {}:
+            return InputError(f"{key} is not set yet. To add it, write ++{key}=...")
+        if not isinstance(section, dict) or part not in section:
+            break
+        section = section[part]
+    options = choices(part, section) if isinstance(section, dict) else ""
+    return InputError(f"{key} is not a setting. {options}".strip())

@@ -1,0 +1,118 @@
+"""Starts a job's workers, watches them, and shows how it ended. This process never imports torch."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from guardtrain.cli import exits
+from guardtrain.cli.views import show_outcome
+from guardtrain.errors import InputError
+from guardtrain.records.folder import RunFolder, tally
+from guardtrain.training.job import Job
+
+
+def is_started_by_cluster() -> bool:
+    """Whether torchrun or srun has made this process one rank of several."""
+    in_job_step = "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1
+    return "TORCHELASTIC_RUN_ID" in os.environ or (in_job_step and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive"))
+
+
+def run(job: Job, show: bool = True) -> int:
+    folder = RunFolder(job.config.output_dir)
+    if is_started_by_cluster():
+        return _run_as_rank(job, folder)
+    if job.config.trainer.num_nodes > 1:
+        raise InputError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks.")
+    with folder.held(), tempfile.TemporaryDirectory(prefix="guardtrain-") as scratch:
+        code, failure = _supervise(job, Path(scratch))
+        if code == exits.BAD_INPUT:
+            raise InputError(failure)
+        if failure:
+            exits.report(failure)
+            status = "crashed" if code == exits.CRASHED else "interrupted"
+            steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
+            known = {"name": job.config.name} | folder.read_summary() | tally(folder.events)
+            folder.write_summary(known | {"status": status, "steps": steps, "error": failure})
+        if show:
+            show_outcome(folder)
+    return code
+
+
+def _run_as_rank(job: Job, folder: RunFolder) -> int:
+    from guardtrain.training.run import quieten, train
+
+    quieten()
+    ranks, settings = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]), job.config.trainer
+    if ranks != settings.world_size:
+        raise InputError(
+            f"{ranks} ranks were started, and trainer.devices x trainer.num_nodes is {settings.world_size}. "
+            "Set them to the ranks on each node and the number of nodes."
+        )
+    is_first = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
+    with folder.held() if is_first else contextlib.nullcontext():
+        summary = train(job)
+        if is_first:
+            show_outcome(folder)
+    return exits.for_summary(summary)
+
+
+def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
+    """The job's exit code, and what went wrong if the workers could not record it themselves."""
+    (scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
+    ranks = job.config.trainer.devices
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    environment = {"OMP_NUM_THREADS": str(max(cores // ranks, 1)), **os.environ, "WORLD_SIZE": str(ranks)}
+    workers: list[subprocess.Popen[bytes]] = []
+    received: list[int] = []
+
+    def forward(number: int, frame: Any) -> None:
+        received.append(number)
+        for worker in workers:
+            worker.send_signal(signal.SIGKILL if received.count(signal.SIGINT) > 1 else number)
+
+    handlers = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        for rank in range(ranks):
+            command = [sys.executable, "-m", "guardtrain.cli.worker", str(scratch)]
+            # A worker exits when its standard input closes, so none outlives a killed launcher.
+            place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            workers.append(subprocess.Popen(command, env=environment | place, stdin=subprocess.PIPE))
+        rank, code = _first_failure(workers)
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    if code == exits.BAD_INPUT:
+        return code, (scratch / f"error-{rank}").read_text(encoding="utf-8")
+    if _is_orderly(code):
+        return code, None
+    if received:
+        return 128 + received[0], "Stopped before it could save. The same command resumes from the last checkpoint."
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
+    return exits.CRASHED, f"Rank {rank} {how}. To resume from the last checkpoint, run again with output_dir={job.config.output_dir}"
+
+
+def _is_orderly(code: int) -> bool:
+    return code in (exits.FINISHED, exits.HALTED, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def _first_failure(workers: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
+    """Wait for a rank to fail, or for rank 0, which writes the records, to end. Returns the rank and its code."""
+    while True:
+        codes = [worker.poll() for worker in workers]
+        failed = [(code, rank) for rank, code in enumerate(codes) if code is not None and not _is_orderly(code)]
+        if failed:
+            # The others fail in turn with 1, as their collectives break.
+            code, rank = min(failed, key=lambda pair: pair[0] == exits.CRASHED)
+            return rank, code
+        if codes[0] is not None:
+            return 0, codes[0]
+        time.sleep(0.05)

@@ -1,0 +1,56 @@
+"""`guardtrain` and `python -m guardtrain`."""
+
+import sys
+
+from guardtrain.cli import exits
+from guardtrain.cli.commands import COMMANDS, run_command
+from guardtrain.cli.recipes import find_recipes
+from guardtrain.errors import InputError, choices
+
+_HELP = """\
+Trains a Llama with native or Transformer Engine blocks, keeps it alive through bad steps, and says
+why they happened.
+
+  guardtrain recipe=NAME [key=value ...]       train, or resume in the same output_dir
+  guardtrain -m recipe=A,B seed=0,1,2          run a sweep and compare its runs
+  guardtrain recipe=NAME --cfg job             print every setting
+  guardtrain COMMAND --help
+
+Recipes, with yours from ./recipes:
+{recipes}
+
+Commands:
+{commands}
+
+Often set: seed, output_dir, data.path, model.backend (native, te), ++model.te_kwargs.NAME,
+trainer.max_steps, trainer.devices, checkpoint.every_n_steps, guards=off, wandb.mode=online.
+
+Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard."""
+
+
+def main() -> None:
+    try:
+        sys.exit(_dispatch(sys.argv[1:]))
+    except InputError as error:
+        exits.report(error)
+        sys.exit(exits.BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments and arguments[0] in COMMANDS:
+        return run_command(arguments)
+    if not arguments or {"-h", "--help"} & set(arguments):
+        recipes = "\n".join(f"  {name:<26}{recipe.description}" for name, recipe in find_recipes().items())
+        commands = "\n".join(f"  {name:<26}{command.__doc__}" for name, command in COMMANDS.items())
+        print(_HELP.format(recipes=recipes, commands=commands))
+        return exits.FINISHED
+    first = arguments[0]
+    if "=" not in first and not first.startswith(("-", "~")):
+        if first in find_recipes():
+            raise InputError(f"To train with that recipe, write recipe={first}.")
+        raise InputError(f"{first} is neither a command nor a key=value override. {choices(first, COMMANDS)}")
+    from guardtrain.cli.hydra_app import run_hydra
+
+    return run_hydra()

@@ -1,0 +1,1 @@
+"""Readers, tokenisers, the token store and batches by cursor."""

@@ -1,0 +1,62 @@
+"""Bytes, or a Hugging Face tokenizer."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from guardtrain.errors import InputError
+from guardtrain.hub import fetch
+
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+
+class Tokenizer(Protocol):
+    vocab_size: int
+    separator: int | None
+    """The token that stands between documents."""
+    fingerprint: str
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]: ...
+
+
+class ByteTokenizer:
+    vocab_size, fingerprint = 256, "bytes"
+    separator: int | None = 0
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class HubTokenizer:
+    def __init__(self, name: str) -> None:
+        import tokenizers
+
+        path = Path(name) if Path(name).is_file() else fetch(name, "tokenizer.json", "data.tokenizer")
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(f"{path} is not a tokenizer.json ({error}). Set data.tokenizer.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
+        ids = (self._tokenizer.token_to_id(token) for token in (*_declared_end_token(name), *_END_TOKENS))
+        self.separator = next((token for token in ids if token is not None), None)
+        self.fingerprint = f"{hashlib.sha256(path.read_bytes()).hexdigest()}/{self.separator}"
+
+    def encode(self, texts: list[str]) -> list[np.ndarray]:
+        return [np.array(e.ids) for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def _declared_end_token(name: str) -> list[str]:
+    try:
+        token = json.loads(fetch(name, "tokenizer_config.json", "data.tokenizer").read_bytes()).get("eos_token")
+    except ValueError:
+        return []
+    return [token["content"] if isinstance(token, dict) else token] if token else []
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" else HubTokenizer(name)

@@ -1,0 +1,159 @@
+"""Plotly figures as plain data. Long runs are thinned in a way that keeps every spike."""
+
+import html
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from guardtrain.records.event import label
+from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.run import Run, Series
+
+Figure = dict[str, Any]
+
+PALETTE = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#0891b2", "#64748b"]
+ACTION_COLOURS = {"retry": "#0891b2", "skip": "#d97706", "rollback": "#9333ea", "halt": "#dc2626", "log": "#475569"}
+_POINTS = 120_000
+"""For all the lines of one figure together."""
+_MAX_BUCKETS = 4000
+_HEAT_COLUMNS = 800
+_MAX_MARKS = 3000
+
+
+def thin(series: Series, buckets: int) -> Series:
+    """Of each stretch, the lowest point, the highest, and the first that is not finite."""
+    size = -(-len(series.values) // buckets)
+    if size <= 2:
+        return series
+    rows = np.pad(series.values, (0, -len(series.values) % size), "edge").reshape(-1, size)
+    lost = np.isnan(rows)
+    picks = [np.where(lost, np.inf, rows).argmin(1), np.where(lost, -np.inf, rows).argmax(1)]
+    picks.append(np.where(lost.any(1), lost.argmax(1), picks[0]))
+    kept = np.unique(np.minimum(np.stack(picks) + np.arange(len(rows)) * size, len(series.values) - 1))
+    return Series(series.steps[kept], series.values[kept])
+
+
+def _numbers(values: np.ndarray) -> list[float | None]:
+    return [float(f"{value:.5g}") if np.isfinite(value) else None for value in values]
+
+
+def _line(name: str, series: Series, colour: str, lines: int = 1, **style: Any) -> Figure:
+    series = thin(series, max(50, min(_MAX_BUCKETS, _POINTS // (2 * lines))))
+    return {
+        "name": html.escape(name),  # Plotly renders tags and links in its labels
+        "x": series.steps.tolist(),
+        "y": _numbers(series.values),
+        "mode": "lines" if len(series.steps) > 20 else "lines+markers",
+        "line": {"color": colour, "width": 1.5},
+    } | style
+
+
+def _figure(traces: list[Figure], y_axis: Figure, height: int = 270, **layout: Any) -> Figure:
+    axis = {"gridcolor": "#eef1f5", "zeroline": False, "automargin": True}
+    return {
+        "data": traces,
+        "layout": {
+            "height": height,
+            "margin": {"l": 84, "r": 16, "t": 8, "b": 36},
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#334155"},
+            "xaxis": axis | {"title": {"text": "step", "standoff": 4}},
+            "yaxis": axis | {"exponentformat": "e"} | y_axis,
+            "showlegend": True,
+            "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"},
+        }
+        | layout,
+    }
+
+
+def _with_events(run: Run, figure: Figure) -> Figure:
+    """Marks along the top, since the value at an event is often not finite."""
+    kinds = defaultdict(list)
+    for event in run.events[-_MAX_MARKS:]:
+        kinds[label(event), event["action"]].append(event)
+    for (name, action), events in kinds.items():
+        figure["data"].append(
+            {
+                "name": html.escape(name),
+                "x": [event["step"] for event in events],
+                "y": [0.96] * len(events),
+                "yaxis": "y2",
+                "mode": "markers",
+                "marker": {"symbol": "triangle-down", "size": 10, "color": ACTION_COLOURS[action]},
+                "hovertext": [html.escape(f"step {e['step']}: {e['kind']} in {e['where']}") for e in events],
+                "hoverinfo": "text",
+            }
+        )
+    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": "#9333ea", "opacity": 0.1, "line": {"width": 0}}
+    undone = [event for event in run.events[-_MAX_MARKS:] if event["restored_step"] is not None]
+    figure["layout"] |= {
+        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
+        "shapes": [shade | {"x0": event["restored_step"], "x1": event["step"]} for event in undone],
+    }
+    return figure
+
+
+def _by_block(run: Run, prefix: str) -> dict[str, Series]:
+    return {k.removeprefix(prefix): s for k, s in run.series.items() if k.startswith(prefix) and k != f"{prefix}total"}
+
+
+def run_figures(run: Run) -> dict[str, Figure]:
+    figures, series = {}, run.series
+    if "train/loss" in series:
+        names = ["train/loss", *(key for key in series if "val" in key and "loss" in key and not key.startswith(("grad_norm/", "divergence/")))]
+        lines = [_line(name, series[name], PALETTE[i % len(PALETTE)]) for i, name in enumerate(names)]
+        figures["Loss"] = _with_events(run, _figure(lines, {}))
+    if "grad_norm/total" in series:
+        line = _line("before clipping", series["grad_norm/total"], PALETTE[0])
+        figures["Gradient norm"] = _with_events(run, _figure([line], {"type": "log"}, 220))
+    if blocks := _by_block(run, "grad_norm/"):
+        figures["Gradient norm by block (log10; a gap is not finite)"] = _heat_map(blocks)
+    if blocks := _by_block(run, "divergence/"):
+        thresholds = (event["threshold"] for event in run.events if "threshold" in event)
+        limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 20.0))
+        lines = [_line(name, s, PALETTE[i % len(PALETTE)], len(blocks)) for i, (name, s) in enumerate(blocks.items())]
+        band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.1, "y1": limit, "layer": "below"}
+        shapes = [band | {"fillcolor": "#059669", "opacity": 0.08, "line": {"width": 0}}]
+        title = "Divergence from the reference, in units of rounding noise (the band counts as noise)"
+        figures[title] = _figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
+    if "drift/attention_logit" in series:
+        line = _line("sampled", series["drift/attention_logit"], PALETTE[3])
+        figures["Largest attention logit"] = _figure([line], {"type": "log"}, 180)
+    return figures
+
+
+def _heat_map(blocks: dict[str, Series]) -> Figure:
+    steps = max((series.steps for series in blocks.values()), key=len)
+    starts = steps[:: -(-len(steps) // _HEAT_COLUMNS)]
+    rows = []
+    for series in blocks.values():
+        first = np.minimum(np.searchsorted(series.steps, starts), len(series.steps) - 1)
+        rows.append(_numbers(np.log10(np.maximum(np.maximum.reduceat(series.values, first), 1e-12))))
+    trace = {"type": "heatmap", "x": starts.tolist(), "y": [html.escape(name) for name in blocks], "z": rows}
+    trace |= {"colorscale": "Viridis", "colorbar": {"thickness": 10, "outlinewidth": 0}}  # type: ignore[dict-item]
+    return _figure([trace], {"autorange": "reversed", "type": "category"}, min(90 + 18 * len(blocks), 700), showlegend=False)
+
+
+def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
+    figures = {}
+    for title, key, axis in (
+        ("Training loss (a cross marks a failure)", "train/loss", {}),
+        ("Validation loss", "val/loss", {}),
+        ("Gradient norm", "grad_norm/total", {"type": "log"}),
+    ):
+        traces = []
+        for index, (group, labels) in enumerate(comparison.groups.items()):
+            colour = PALETTE[index % len(PALETTE)]
+            runs = {name: run for name in labels if key in (run := comparison.runs[name]).series}
+            for position, (name, run) in enumerate(runs.items()):
+                style = {"legendgroup": str(index), "showlegend": position == 0, "opacity": max(0.3, len(runs) ** -0.5)}
+                hover = {"hovertext": html.escape(f"run {name}"), "hoverinfo": "x+y+text"}
+                traces.append(_line(group, run.series[key], colour, len(comparison.runs), **style, **hover))
+                finite = np.flatnonzero(np.isfinite(run.series[key].values))
+                if key == "train/loss" and run.failure() and len(finite):
+                    end = Series(run.series[key].steps[finite[-1:]], run.series[key].values[finite[-1:]])
+                    cross = {"symbol": "x", "size": 8, "color": ACTION_COLOURS["halt"]}
+                    traces.append(_line(name, end, colour, mode="markers", marker=cross, showlegend=False, zorder=1, **hover))
+        if traces:
+            figures[title] = _figure(traces, axis, 320)
+    return figures

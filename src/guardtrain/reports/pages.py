@@ -1,0 +1,37 @@
+"""Self-contained HTML pages: they load nothing from the network."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+
+from guardtrain.files import write_text
+from guardtrain.records.event import label
+from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.figures import ACTION_COLOURS, comparison_figures, run_figures
+from guardtrain.reports.run import Run, shown
+
+_MAX_CARDS = 200
+
+
+def _render(template: str, path: Path, **context: Any) -> Path:
+    from plotly.offline import get_plotlyjs
+
+    environment = jinja2.Environment(loader=jinja2.PackageLoader("guardtrain.reports"), autoescape=True)
+    environment.filters |= {"shown": shown, "label": label}
+    write_text(path, environment.get_template(template).render(plotly=get_plotlyjs(), **context))
+    return path
+
+
+def write_report(run: Run) -> Path:
+    # The halt comes first, since it is what the reader came for.
+    cards = sorted(run.events, key=lambda event: event["action"] != "halt")[:_MAX_CARDS]
+    return _render("report.html", run.folder.report, run=run, cards=cards, colours=ACTION_COLOURS, figures=run_figures(run))
+
+
+def write_comparison(comparison: Comparison, path: Path) -> Path:
+    reports = {name: run.folder.report for name, run in comparison.runs.items() if run.folder.report.exists()}
+    links = {name: "./" + quote(os.path.relpath(report, path.parent.resolve())) for name, report in reports.items()}
+    return _render("comparison.html", path, comparison=comparison, links=links, figures=comparison_figures(comparison))

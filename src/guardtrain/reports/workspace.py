@@ -1,0 +1,65 @@
+"""The saved W&B workspace."""
+
+from typing import Any
+
+from guardtrain.errors import InputError
+from guardtrain.records.event import COUNTERS, EVENTS_TABLE
+
+_STEP = "trainer/global_step"
+
+
+def build(entity: str, project: str) -> Any:
+    try:
+        import wandb_workspaces.reports.v2 as panels
+        from wandb_workspaces import workspaces
+    except ImportError:
+        raise InputError("The dashboard needs wandb-workspaces. Install guardtrain's `dashboard` extra.") from None
+
+    def plot(title: str, *keys: str, **options: Any) -> Any:
+        return panels.LinePlot(title=title, x=_STEP, y=list(keys), **options)
+
+    sections = {
+        "Health": [
+            plot("Loss", "train/loss", "val/loss"),
+            plot("Gradient norm", "grad_norm/total", log_y=True),
+            plot("Gradient norm by block", metric_regex="^grad_norm/(?!total$)", log_y=True),
+            plot("Learning rate", "train/lr"),
+            plot("Tokens per second", "train/tokens_per_second"),
+            plot("Largest attention logit", "drift/attention_logit", log_y=True),
+        ],
+        "Guard events": [
+            panels.WeavePanelSummaryTable(table_name=EVENTS_TABLE),
+            plot("Actions so far", *(f"guards/{name}" for name in COUNTERS.values())),
+            plot("Events so far", "guards/events"),
+        ],
+        "TE against native": [plot("Error over rounding noise, by block", metric_regex="^divergence/", log_y=True)],
+        "Sweep comparison": [
+            plot("Validation loss by recipe", "val/loss", groupby="name", groupby_rangefunc="minmax"),
+            panels.BarPlot(title="Final validation loss", metrics=["val_loss"]),
+            panels.BarPlot(title="Actions", metrics=list(COUNTERS.values())),
+        ],
+    }
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="guardtrain",
+        sections=[workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
+    )
+
+
+def as_json(entity: str, project: str) -> str:
+    """The workspace as W&B's server would get it."""
+    return build(entity, project)._to_model().spec.model_dump_json(by_alias=True, exclude_none=True, indent=2)
+
+
+def save(entity: str, project: str) -> str:
+    """Returns the workspace's address."""
+    import wandb
+
+    workspace = build(entity, project)
+    try:
+        if not wandb.login(prompt=False):
+            raise RuntimeError("there is no API key")
+        return workspace.save().url
+    except Exception as error:  # the client has no common base for its errors
+        raise InputError(f"W&B did not save the workspace ({error}). Run `wandb login`, and check --entity.") from None

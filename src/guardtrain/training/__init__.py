@@ -1,0 +1,1 @@
+"""The Llama trainer: typed config, LightningModule, sharding, checkpoints and the run."""

@@ -1,0 +1,104 @@
+"""Moves weights, optimizer state and FP8 scales to and from a sharded checkpoint.
+
+Everything goes by native names, so a checkpoint loads under either backend and any number of ranks.
+"""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guardtrain.errors import InputError
+from guardtrain.files import sync
+from guardtrain.models.weights import canonical
+from guardtrain.numerics import shards
+from guardtrain.numerics.buffers import Buffers
+from guardtrain.records.journal import Record, write_document
+from guardtrain.training.checkpoint_files import MANIFEST, file_digest
+
+
+def _parameters(model: nn.Module) -> dict[str, Tensor]:
+    shards.reshard(model)
+    return {canonical(name): parameter for name, parameter in model.named_parameters()}
+
+
+def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
+    """All ranks call this together, and all get an OSError if any could not write."""
+    parameters = _parameters(model)
+    tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
+    tensors |= {f"buffers/{name}": buffer for name, buffer in Buffers(model).live().items()}
+    values: dict[str, Any] = {}
+    for name, parameter in parameters.items():
+        for key, value in optimizer.state.get(parameter, {}).items():
+            (tensors if isinstance(value, Tensor) else values)[f"optimizer/{name}/{key}"] = value
+    scratch = folder.with_name(f".{folder.name}.partial")
+    problem = None
+    try:
+        dcp.save(tensors, checkpoint_id=scratch, no_dist=not dist.is_initialized())
+        mine = sorted(scratch.iterdir())[shards.rank() :: shards.world_size()]
+        files = {name: digest for part in shards.gather({p.name: file_digest(p) for p in mine}) for name, digest in part.items()}
+        if shards.rank() == 0:
+            kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+            write_document(scratch / MANIFEST, manifest | {"optimizer": kind, "optimizer_values": values, "files": files})
+            _publish(scratch, folder)
+    except dcp.CheckpointException as error:
+        problem = str(next(iter(error.failures.values()))[0])
+    except OSError as error:
+        problem = str(error)
+    if problems := [text for text in shards.gather(problem) if text]:
+        shutil.rmtree(scratch, ignore_errors=True)
+        raise OSError(problems[0])
+
+
+def _publish(scratch: Path, folder: Path) -> None:
+    sync(scratch)
+    replaced = folder.with_name(f".{folder.name}.old.partial")
+    if folder.exists():
+        folder.rename(replaced)
+    scratch.rename(folder)
+    sync(folder.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+@torch.no_grad()
+def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
+    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    parameters = _parameters(model)
+    tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
+    wanted = {key: tensor.shape for key, tensor in tensors.items()}
+    if odd := wanted.items() ^ {key: meta.size for key, meta in stored.items() if key.startswith("weights/")}.items():
+        name = min(odd)[0].removeprefix("weights/")
+        raise InputError(f"The weights in {folder} do not fit this model, starting at {name}. Use the settings that it was saved with, or another output_dir.")
+    kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+    if kind != manifest["optimizer"]:
+        raise InputError(f"{folder} holds the state of {manifest['optimizer']}, not {kind}. Choose another output_dir.")
+    # Scales that the checkpoint lacks, as after a change of backend, start afresh.
+    tensors |= {key: b for name, b in Buffers(model).live().items() if (key := f"buffers/{name}") in stored}
+    optimizer.state.clear()
+    on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
+    for key in [*stored, *manifest["optimizer_values"]]:
+        if key.startswith("optimizer/"):
+            _, name, field = key.split("/", 2)
+            parameter, meta = parameters[name], stored.get(key)
+            if meta is None:
+                value = manifest["optimizer_values"][key]
+            elif meta.size == parameter.shape:
+                value = tensors[key] = torch.empty_like(parameter, dtype=meta.properties.dtype)
+            else:
+                device = parameter.device if on_device or field != "step" else "cpu"
+                value = tensors[key] = torch.empty(meta.size, dtype=meta.properties.dtype, device=device)
+            optimizer.state[parameter][field] = value
+    dcp.load(tensors, checkpoint_id=folder, no_dist=not dist.is_initialized())
+
+
+def read_weights(folder: Path) -> dict[str, Tensor]:
+    """The whole weights, by native name, in one process."""
+    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = {k: torch.empty(m.size, dtype=m.properties.dtype) for k, m in stored.items() if k.startswith("weights/")}
+    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    return {key.removeprefix("weights/"): tensor for key, tensor in tensors.items()}

@@ -1,0 +1,128 @@
+"""Saves a run as it goes, and resumes it from the newest sound checkpoint."""
+
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+
+from guardtrain.errors import InputError
+from guardtrain.guards.base import Guard
+from guardtrain.guards.progress import fast_forward
+from guardtrain.numerics import shards
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.records.journal import read_document
+from guardtrain.training import checkpoint_io
+from guardtrain.training.checkpoint_files import MANIFEST, folder_for, list_checkpoints, newest_sound, read_sound
+from guardtrain.training.config import RunConfig
+from guardtrain.training.loader import Loader
+
+
+class Checkpointer(Guard):
+    """It must be the first callback: it saves as a step begins, when the last one is validated and logged."""
+
+    def __init__(self, config: RunConfig, loader: Loader) -> None:
+        self._config, self._loader = config, loader
+        self._folder = RunFolder(config.output_dir)
+        self._latest: tuple[int, Path] | None = None
+        self._tried = 0
+        self.resumed_from_step: int | None = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainer = trainer
+        source, problem = None, None
+        if trainer.is_global_zero:
+            try:
+                source = self._choose_source()
+            except InputError as error:
+                problem = error
+        source, problem = shards.gather((source, problem))[0]
+        if problem:
+            raise problem
+        if source:
+            self._resume(source)
+        if trainer.is_global_zero:
+            self._folder.write_config(self._config.model_dump(mode="json"))
+
+    def _choose_source(self) -> Path | None:
+        root = self._folder.checkpoints
+        for abandoned in root.glob(".*.partial"):
+            shutil.rmtree(abandoned)
+
+        def set_aside(folder: Path, problem: str) -> None:
+            kept = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
+            say(f"The checkpoint {folder.name} is damaged: {problem}. It is kept as {kept}, and not used.")
+
+        given = self._config.checkpoint.resume_from
+        source = newest_sound(root, set_aside) or (Path(given) if given else None)
+        if source is None:
+            return None
+        manifest = read_sound(source) if source.parent != root else read_document(source / MANIFEST)
+        for key, value in self._config.model.architecture().items():
+            if manifest["architecture"][key] != value:
+                raise InputError(
+                    f"model.{key} is {value}, and {source} was saved with {manifest['architecture'][key]}. "
+                    "Keep the model's shape to resume, or choose another output_dir."
+                )
+        return source
+
+    def _resume(self, source: Path) -> None:
+        trainer, manifest = self._trainer, read_document(source / MANIFEST)
+        self._latest = (manifest["step"], source)
+        self.restore_latest()
+        fast_forward(trainer, manifest["step"])
+        self._tried = self.resumed_from_step = manifest["step"]
+        self._loader.cursor = manifest["cursor"]
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            if state := manifest["callbacks"].get(callback.state_key):
+                callback.load_state_dict(state)
+        if trainer.is_global_zero:
+            say(f"Resuming from step {manifest['step']}.")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        every = self._config.checkpoint.every_n_steps
+        if every and trainer.global_step % every == 0:
+            self._save_and_go_on()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save_and_go_on()
+
+    def _save_and_go_on(self) -> None:
+        if self._tried == self._trainer.global_step:
+            return
+        self._tried = self._trainer.global_step
+        self.supervisor.secure_state()
+        try:
+            self.save_now()
+        except OSError as error:
+            if self._trainer.is_global_zero:
+                say(f"The checkpoint of step {self._tried} could not be saved ({error}). The earlier ones are kept.")
+
+    def save_now(self) -> Path:
+        trainer, config, root = self._trainer, self._config, self._folder.checkpoints
+        step = trainer.global_step
+        states = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}  # type: ignore[attr-defined]
+        manifest = {
+            "step": step,
+            "cursor": self._loader.cursor + (step - (self.resumed_from_step or 0)) * config.data.batch_size,
+            "architecture": config.model.architecture(),
+            "config": config.model_dump(mode="json"),
+            "callbacks": {key: state for key, state in states.items() if state},
+        }
+        folder = folder_for(root, step)
+        checkpoint_io.save(folder, trainer.lightning_module, trainer.optimizers[0], manifest)
+        self._latest = (step, folder)
+        if trainer.is_global_zero:
+            for old in list(list_checkpoints(root).values())[: -config.checkpoint.keep]:
+                shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))
+        return folder
+
+    def latest_step(self) -> int | None:
+        return self._latest[0] if self._latest else None
+
+    def restore_latest(self) -> None:
+        assert self._latest is not None
+        folder, trainer = self._latest[1], self._trainer
+        checkpoint_io.load(folder, trainer.lightning_module, trainer.optimizers[0], read_document(folder / MANIFEST))

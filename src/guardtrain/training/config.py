@@ -1,0 +1,171 @@
+"""The typed config of a run. `conf/config.yaml` has the defaults and says what each key does."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from guardtrain.errors import InputError, choices
+from guardtrain.models.config import ModelConfig, Section
+
+Spec = dict[str, Any]
+"""Keyword arguments, with the import path of what takes them under `_target_`."""
+
+
+class DataConfig(Section):
+    path: str | list[str] | None
+    val_path: str | list[str] | None
+    field: str
+    encoding: str | None
+    tokenizer: str | None
+    seq_len: PositiveInt
+    batch_size: PositiveInt
+    val_fraction: Annotated[float, Field(gt=0, lt=1)]
+    cache_dir: str | None
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "".encode(name or "utf-8")
+        except LookupError:
+            raise ValueError(f"data.encoding={name} is no text encoding. Try utf-8, utf-16-le or cp1252.") from None
+        return name
+
+
+class TrainerConfig(Section):
+    max_steps: PositiveInt
+    stop_after_step: NonNegativeInt | None
+    accelerator: Literal["auto", "cpu", "cuda", "gpu"]
+    devices: PositiveInt
+    num_nodes: PositiveInt
+    strategy: Literal["fsdp", "ddp", "single"]
+    replicas: PositiveInt
+    precision: Literal["bf16", "fp32"]
+    accumulate_grad_batches: PositiveInt
+    gradient_clip_val: PositiveFloat | None
+    val_every_n_steps: PositiveInt
+    val_batches: PositiveInt
+    log_every_n_steps: PositiveInt
+    timeout_minutes: PositiveFloat
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.num_nodes
+
+
+class ScheduleConfig(Section):
+    warmup_fraction: Annotated[float, Field(ge=0, le=1)]
+    final_lr_fraction: NonNegativeFloat
+
+
+class CompileConfig(Section):
+    blocks: bool
+    head: bool
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
+    backend: str | Spec
+
+
+class CheckpointConfig(Section):
+    every_n_steps: NonNegativeInt | None
+    keep: PositiveInt
+    resume_from: str | None
+
+
+class GuardsConfig(Section):
+    """Each guard's own class checks its options."""
+
+    enabled: bool
+    recovery: Spec
+    blowup: Spec
+    spike: Spec
+    diagnosis: Spec
+    validation: Spec
+    drift: Spec
+    probe: Spec
+    extra: list[Spec]
+
+
+class WandbConfig(Section):
+    mode: Literal["offline", "online", "disabled"]
+    project: str
+    entity: str | None
+    group: str | None
+
+
+class RunConfig(Section):
+    name: str
+    seed: NonNegativeInt
+    output_dir: str
+    model: ModelConfig
+    data: DataConfig
+    trainer: TrainerConfig
+    optimizer: Spec
+    schedule: ScheduleConfig
+    compile: CompileConfig
+    checkpoint: CheckpointConfig
+    guards: GuardsConfig
+    faults: list[Spec]
+    callbacks: list[Spec]
+    wandb: WandbConfig
+
+    @property
+    def micro_batch_size(self) -> int:
+        return self.data.batch_size // (self.trainer.world_size * self.trainer.accumulate_grad_batches)
+
+    @property
+    def tokenizer(self) -> str:
+        return self.data.tokenizer or self.model.pretrained or "bytes"
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        trainer = self.trainer
+        parts = trainer.world_size * trainer.accumulate_grad_batches
+        if self.data.batch_size % parts:
+            raise ValueError(
+                f"data.batch_size={self.data.batch_size} does not split over {trainer.world_size} ranks and "
+                f"{trainer.accumulate_grad_batches} accumulated batches. Make it a multiple of {parts}."
+            )
+        if trainer.strategy == "single" and trainer.world_size > 1:
+            raise ValueError("trainer.strategy=single needs trainer.devices=1. For more, choose fsdp or ddp.")
+        if trainer.world_size % trainer.replicas:
+            raise ValueError(f"trainer.replicas={trainer.replicas} must divide the {trainer.world_size} ranks.")
+        if self.compile.blocks and self.model.backend == "te":
+            raise ValueError("compile.blocks needs model.backend=native: TE blocks are fused already.")
+        if self.model.fp8 and self.micro_batch_size * self.data.seq_len % 16:
+            raise ValueError("FP8 needs a multiple of 16 tokens in a micro-batch. Change data.seq_len.")
+        return self
+
+
+def parse(values: dict[str, Any]) -> RunConfig:
+    try:
+        return RunConfig.model_validate(values)
+    except ValidationError as error:
+        raise explain(error, "", values) from None
+
+
+def explain(error: ValidationError, prefix: str, known: dict[str, Any]) -> InputError:
+    """The first problem, in terms of config keys. `known` is the config or the options that were checked."""
+    problem = error.errors()[0]
+    path, section = [], known
+    for part in problem["loc"]:  # it goes on into the members of a union, which are not keys
+        if not isinstance(section, dict) or (part not in section and problem["type"] != "missing"):
+            break
+        path.append(str(part))
+        siblings, section = section, section.get(str(part))  # type: ignore[assignment]
+    key = prefix + ".".join(path)
+    if problem["type"] == "value_error":
+        return InputError(str(problem["ctx"]["error"]))
+    if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        return InputError(f"{key} is not a setting. {choices(path[-1], siblings.keys() - {path[-1]})}")
+    if problem["type"] == "missing":
+        return InputError(f"{key} must be set.")
+    return InputError(f"{key}={problem['input']} is not valid. {problem['msg'].replace('Input', 'It', 1)}.")

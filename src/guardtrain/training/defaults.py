@@ -1,0 +1,34 @@
+"""The packaged config and recipes, and reading a stored config on top of their defaults."""
+
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from guardtrain.errors import InputError
+from guardtrain.training.config import RunConfig, parse
+
+
+def packaged(name: str) -> Path:
+    """`conf` or `recipes`: inside the package in a wheel, at the top level in a checkout."""
+    package = Path(__file__).parents[1]
+    return package / f"_{name}" if (package / f"_{name}").is_dir() else package.parents[1] / name
+
+
+def stored_config(values: dict[str, Any], overrides: list[str] | None = None) -> RunConfig:
+    """Keys that `values` lacks, such as those added since it was stored, take their defaults."""
+    conf = packaged("conf")
+    base: Any = OmegaConf.load(conf / "config.yaml")
+    del base["defaults"], base["hydra"]
+    base.guards, base.output_dir = OmegaConf.load(conf / "guards" / "default.yaml"), "."
+    if "optimizer" not in values:
+        base.optimizer = OmegaConf.load(conf / "optimizer" / "adamw.yaml")
+    if malformed := [override for override in overrides or [] if "=" not in override]:
+        raise InputError(f"{malformed[0]} is not an override. Write key=value.")
+    try:
+        changes = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides or []])
+        # Unresolved: a stored config must not read this machine's environment.
+        return parse(OmegaConf.to_container(OmegaConf.merge(base, values, changes), resolve=False))  # type: ignore[arg-type]
+    except OmegaConfBaseException as error:
+        raise InputError(f"The overrides do not fit the config: {str(error).splitlines()[0]}") from None

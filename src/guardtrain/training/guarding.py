@@ -1,0 +1,98 @@
+"""Builds the guards, faults and other callbacks that a config asks for."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback
+from torch import nn
+
+from guardtrain.errors import InputError, choices
+from guardtrain.faults.fault import Fault
+from guardtrain.guards.blowup import BlowupGuard
+from guardtrain.guards.diagnosis import Diagnosis
+from guardtrain.guards.divergence import DivergenceProbe
+from guardtrain.guards.drift import DriftGuard
+from guardtrain.guards.monitor import GradNormMonitor
+from guardtrain.guards.nonfinite import NonFiniteGuard
+from guardtrain.guards.recovery import Recovery
+from guardtrain.guards.spike import SpikeGuard
+from guardtrain.guards.validation import ValidationGuard
+from guardtrain.models import weights
+from guardtrain.models.llama import Head, build_block
+from guardtrain.models.te_loading import load_te
+from guardtrain.training.config import RunConfig
+from guardtrain.training.objects import construct, instantiate
+
+GUARDS: dict[str, type[Callback]] = {
+    "recovery": Recovery,
+    "blowup": BlowupGuard,
+    "spike": SpikeGuard,
+    "diagnosis": Diagnosis,
+    "validation": ValidationGuard,
+    "drift": DriftGuard,
+}
+_BUNDLED = {"name", "seed", "model", "trainer", "compile", "faults", "callbacks"}
+"""The parts of a config that a replay needs. The others may hold private paths and names."""
+
+
+def planted(config: RunConfig) -> list[Callback]:
+    faults = [construct(f"faults.{i}", Fault, **spec) for i, spec in enumerate(config.faults)]
+    return [*faults, *(instantiate(f"callbacks.{i}", spec) for i, spec in enumerate(config.callbacks))]
+
+
+def guards(config: RunConfig, device_type: str) -> list[Callback]:
+    if not config.guards.enabled:
+        return [GradNormMonitor()]
+    built: list[Callback] = [NonFiniteGuard()]
+    for key, kind in GUARDS.items():
+        options = dict(getattr(config.guards, key))
+        if options.pop("enabled", True):
+            built.append(construct(f"guards.{key}", kind, **options))
+    for diagnosis in (guard for guard in built if isinstance(guard, Diagnosis)):
+        diagnosis.config = _bundled(config)
+    built += probes(config, device_type)
+    built += [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
+    return [*built, GradNormMonitor()]
+
+
+def _bundled(config: RunConfig) -> dict[str, Any]:
+    values = config.model_dump(mode="json", include=_BUNDLED)
+    values["model"]["pretrained"] = None  # the bundle has the weights
+    # Other people's callbacks may take keys or tokens as arguments.
+    values["callbacks"] = [spec for spec in config.callbacks if spec["_target_"].startswith("guardtrain.")]
+    return values | {"guards": {"probe": config.guards.probe}}
+
+
+def probes(config: RunConfig, device_type: str) -> list[DivergenceProbe]:
+    """The probe, unless its reference would be the very code that trains."""
+    options = dict(config.guards.probe)
+    is_enabled, backend = options.pop("enabled"), options.pop("reference")
+    if backend not in ("native", "te"):
+        raise InputError(f"guards.probe.reference={backend} is not valid. {choices(str(backend), ['native', 'te'])}")
+    live, elsewhere = config.model, options.get("device") not in (None, device_type)
+    modules = ["blocks.*"] if "te" in (backend, live.backend) or config.compile.blocks or elsewhere else []
+    if modules or config.compile.head:
+        modules.append("head")
+    if not (is_enabled and modules):
+        return []
+    if backend == "te":
+        load_te(options.get("device") or device_type)
+    trusted = live.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
+
+    @cache
+    def twin(is_head: bool) -> nn.Module:
+        """It needs no weights of its own, because each pass is given the live ones."""
+        with torch.device("meta"):
+            return Head(trusted) if is_head else build_block(trusted)
+
+    probe = construct(
+        "guards.probe",
+        DivergenceProbe,
+        modules=modules,
+        reference=lambda module: twin(isinstance(module, Head)),
+        mapping=weights.to_native if backend == "native" else lambda t: weights.to_te(weights.to_native(t)),
+        audit=lambda module: module.audit() if hasattr(module, "audit") else [],
+        **options,
+    )
+    return [probe]

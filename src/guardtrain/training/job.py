@@ -1,0 +1,58 @@
+"""Everything that can be checked or prepared before torch is imported and workers start."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from guardtrain.data.batches import hold_out
+from guardtrain.data.readers import find_files
+from guardtrain.data.store import build_store, open_store
+from guardtrain.data.tokenizer import load_tokenizer
+from guardtrain.errors import InputError
+from guardtrain.files import cache_dir
+from guardtrain.models.hf_config import from_hf_config
+from guardtrain.training.config import RunConfig, parse
+
+
+class Job(BaseModel):
+    config: RunConfig
+    store: Path
+    val_store: Path | None
+
+    def tokens(self) -> tuple[np.ndarray, np.ndarray]:
+        """For training, and for validation."""
+        data, tokens = self.config.data, open_store(self.store)
+        if self.val_store:
+            return tokens, open_store(self.val_store)
+        return hold_out(tokens, data.val_fraction, data.seq_len)
+
+
+def prepare(values: dict[str, Any]) -> Job:
+    config = parse(values)
+    if config.model.pretrained:
+        config = parse(values | {"model": values["model"] | from_hf_config(config.model.pretrained)})
+    data, vocab_size = config.data, config.model.vocab_size
+    tokenizer = load_tokenizer(config.tokenizer)
+    if tokenizer.vocab_size > vocab_size:
+        raise InputError(
+            f"The tokenizer {config.tokenizer} has {tokenizer.vocab_size} tokens, and the model's vocabulary "
+            f"{vocab_size}. Set model.vocab_size={tokenizer.vocab_size}."
+        )
+
+    def store(paths: str | list[str] | None) -> Path:
+        if paths in ("", []):
+            raise InputError("A data path is empty. Name a file, or set it to null.")
+        files = find_files([paths] if isinstance(paths, str) else paths or [])
+        cache = Path(data.cache_dir).expanduser() if data.cache_dir else cache_dir() / "tokens"
+        return build_store(files, tokenizer, cache=cache, vocab_size=vocab_size, field=data.field, encoding=data.encoding)
+
+    job = Job(config=config, store=store(data.path), val_store=store(data.val_path) if data.val_path else None)
+    for tokens, source, use in zip(job.tokens(), (data.path, data.val_path), ("training", "validation"), strict=True):
+        if len(tokens) <= data.seq_len:
+            raise InputError(
+                f"{source or data.path or 'The built-in text'} leaves {len(tokens)} tokens for {use}, and one "
+                f"sequence takes {data.seq_len + 1}. Add data, or lower data.seq_len."
+            )
+    return job

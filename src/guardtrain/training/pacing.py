@@ -1,0 +1,76 @@
+"""The progress bar, throughput, and ending the run: at its last step, or early on a signal."""
+
+import signal
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import rich
+from lightning.pytorch import LightningModule, Trainer
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from guardtrain.guards.base import Guard, Incident
+from guardtrain.guards.measurement import Measurement
+from guardtrain.records.console import say
+from guardtrain.training.config import RunConfig
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Stopper(Guard):
+    """A signal to any rank stops all after the same step: it travels with the step's measurement."""
+
+    def __init__(self, config: RunConfig) -> None:
+        last = config.trainer.stop_after_step
+        self._last_step = config.trainer.max_steps - 1 if last is None else min(last, config.trainer.max_steps - 1)
+        self._received = 0
+        self.stopped_by: int | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # This replaces Lightning's handler, which raises on one rank alone. Lightning restores the old ones.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, frame: setattr(self, "_received", number))
+
+    def signals(self, pl_module: LightningModule) -> Mapping[str, float]:
+        return {number.name: float(self._received == number) for number in STOP_SIGNALS}
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        trainer = self.supervisor.trainer
+        if measurement.step >= self._last_step:
+            trainer.should_stop = True  # which also makes Lightning validate once more
+        elif received := [number for number in STOP_SIGNALS if measurement.signals[number.name]]:
+            self.stopped_by, trainer.should_stop, trainer.limit_val_batches = received[0], True, 0
+
+
+class ProgressView(Guard):
+    """A bar on a terminal, and ten lines elsewhere."""
+
+    def __init__(self, config: RunConfig) -> None:
+        self._total, self._tokens = config.trainer.max_steps, config.data.batch_size * config.data.seq_len
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        trainer = self.supervisor.trainer
+        columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
+        self._has_bar = trainer.is_global_zero and rich.get_console().is_terminal
+        self._clock = time.perf_counter()
+        with Progress(*columns, transient=True, refresh_per_second=4, disable=not self._has_bar) as self._bar:
+            self._task = self._bar.add_task("", total=self._total, completed=trainer.global_step)
+            yield
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        before, self._clock = self._clock, time.perf_counter()
+        speed = self.supervisor.recorder.row["train/tokens_per_second"] = self._tokens / (self._clock - before)
+        trainer, step = self.supervisor.trainer, measurement.step
+        text = f"loss {measurement.loss:.3f}"
+        if (validation := trainer.callback_metrics.get("val/loss")) is not None:
+            text += f"  val {validation:.3f}"
+        text += f"  {speed:,.0f} tokens/s"
+        if self._has_bar:
+            self._bar.update(self._task, completed=step + 1, description=text)
+        elif trainer.is_global_zero and step % max(self._total // 10, 1) == 0:
+            say(f"step {step:<5} {text}")
+
+    def on_validation_end(self, *_: Any) -> None:
+        self._clock = time.perf_counter()

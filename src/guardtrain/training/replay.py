@@ -1,0 +1,50 @@
+"""Rebuilds the Llama of an incident bundle, and replays the incident in this process."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from guardtrain.errors import InputError
+from guardtrain.guards.reenact import replay
+from guardtrain.models.te_loading import load_te
+from guardtrain.records.bundle import read_manifest
+from guardtrain.records.journal import Record
+from guardtrain.training import guarding, parallel
+from guardtrain.training.defaults import stored_config
+from guardtrain.training.module import LlamaModule
+from guardtrain.training.rendezvous import local_group
+
+_OUR_TARGETS = ("guardtrain.faults.standins.BadConversionIn", "guardtrain.faults.standins.wrapping_matmul_backend")
+_FIXED = ["trainer.devices=1", "trainer.num_nodes=1", "trainer.replicas=1", "trainer.accumulate_grad_batches=1"]
+
+
+def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Record, Record | None]:
+    """The bundle's event, and the new diagnosis or None if the step now passes."""
+    manifest = read_manifest(bundle)
+    stored = manifest.get("config")
+    if not isinstance(stored, dict):
+        raise InputError(f"{bundle} is from someone's own LightningModule. Call guardtrain.replay(bundle, module).")
+    if not trust and (foreign := [target for target in _targets(stored) if target not in _OUR_TARGETS]):
+        raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")
+    # This one process stands in for whichever rank failed.
+    stored["faults"] = [fault | {"rank": None} for fault in stored.get("faults", [])]
+    stored.setdefault("model", {})["pretrained"] = None
+    config = stored_config(stored, ["trainer.accelerator=auto", *overrides, *_FIXED])
+    device_type = parallel.device_type(config.trainer)
+    if config.model.backend == "te":
+        load_te(device_type)
+    # A fault that struck once has left its mark in the bundle or nowhere, so only lasting ones come back.
+    config = config.model_copy(update={"faults": [fault for fault in config.faults if fault.get("lasting")]})
+    module = LlamaModule(config, initial_weights=lambda name, shape: torch.zeros(shape))
+    callbacks = [*guarding.planted(config), *guarding.probes(config, device_type)]
+    with tempfile.TemporaryDirectory() as scratch, local_group(Path(scratch), 0, 1, config.trainer) as environment:
+        options = {"accelerator": device_type, "strategy": parallel.strategy_for(config.trainer), "plugins": environment}
+        return manifest["event"], replay(bundle, module, callbacks=callbacks, **options)
+
+
+def _targets(value: Any) -> list[Any]:
+    if isinstance(value, dict):
+        return ([value["_target_"]] if "_target_" in value else []) + _targets(list(value.values()))
+    return [target for item in value for target in _targets(item)] if isinstance(value, list) else []

@@ -1,0 +1,128 @@
+"""One rank's part in a training run."""
+
+import logging
+import statistics
+import warnings
+from collections import deque
+
+from lightning.fabric.utilities.rank_zero import rank_zero_only
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+
+from guardtrain.data.batches import Sequences
+from guardtrain.guards.base import GuardHalt
+from guardtrain.guards.supervisor import Supervisor
+from guardtrain.models import weights
+from guardtrain.models.te_loading import load_te
+from guardtrain.numerics import shards
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder, tally
+from guardtrain.records.journal import Record
+from guardtrain.training import guarding, parallel
+from guardtrain.training.checkpointer import Checkpointer
+from guardtrain.training.job import Job
+from guardtrain.training.loader import Loader
+from guardtrain.training.module import LlamaModule
+from guardtrain.training.pacing import ProgressView, Stopper
+from guardtrain.training.tracking import finish_wandb, start_wandb
+
+
+def quieten() -> None:
+    """Silence the libraries' advice, none of which a user of the trainer can act on."""
+    warnings.filterwarnings("ignore", module="(torch|lightning|transformer_engine|pydantic|wandb)")
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
+    """Train, and return the summary. Without `environment`, Lightning detects torchrun or SLURM."""
+    config, settings = job.config, job.config.trainer
+    device_type = parallel.device_type(settings)
+    kernels = load_te(device_type) if config.model.backend == "te" else "torch"
+    training_tokens, validation_tokens = job.tokens()
+    loader = Loader(Sequences(training_tokens, config.data.seq_len, config.seed), config)
+    validation = Loader(Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches)
+    module, checkpointer, stopper = LlamaModule(config), Checkpointer(config, loader), Stopper(config)
+    supervisor = Supervisor()
+    callbacks = [*guarding.planted(config), *guarding.guards(config, device_type), stopper, ProgressView(config)]
+    facts = supervisor.recorder.outcome = {
+        "name": config.name,
+        "seed": config.seed,
+        "backend": config.model.backend,
+        "kernels": kernels,
+        "device": device_type,
+        "strategy": settings.strategy,
+        "precision": settings.precision,
+        "fp8": config.model.fp8,
+        "parameters": sum(parameter.numel() for parameter in module.parameters()),
+    }
+    logger = None
+    if rank_zero_only.rank == 0:
+        say(_headline(facts, settings.world_size), "bold")
+        logger = start_wandb(config)
+    trainer = Trainer(
+        accelerator=device_type,
+        devices=settings.devices,
+        num_nodes=settings.num_nodes,
+        strategy=parallel.strategy_for(settings),
+        precision="32-true",  # the model casts for itself: bf16-mixed cannot clip under a fused optimizer
+        max_steps=settings.max_steps,
+        accumulate_grad_batches=settings.accumulate_grad_batches,
+        gradient_clip_val=settings.gradient_clip_val,
+        val_check_interval=settings.val_every_n_steps * settings.accumulate_grad_batches,
+        check_val_every_n_epoch=None,
+        num_sanity_val_steps=1,
+        log_every_n_steps=settings.log_every_n_steps,
+        default_root_dir=config.output_dir,
+        callbacks=[checkpointer, supervisor, *callbacks],
+        logger=logger or False,
+        plugins=environment,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        enable_autolog_hparams=False,
+    )
+    summary = facts | {"status": "crashed"}
+    try:
+        try:
+            trainer.fit(module, loader, validation)
+            status = "finished" if stopper.stopped_by is None else "interrupted"
+        except GuardHalt:
+            status = "halted"
+        shards.reshard(module)
+        summary = facts | {
+            "status": status,
+            "signal": stopper.stopped_by and int(stopper.stopped_by),
+            "world_size": trainer.world_size,
+            "steps": trainer.global_step,
+            "resumed_from_step": checkpointer.resumed_from_step,
+            "weights_sha256": weights.sha256(module),
+        }
+        if trainer.is_global_zero:
+            folder = RunFolder(config.output_dir)
+            summary |= tally(folder.events) | _latest_metrics(folder)
+            folder.write_summary(summary)
+    finally:
+        if logger:
+            finish_wandb(logger, summary)
+    return summary
+
+
+def _headline(facts: Record, world_size: int) -> str:
+    blocks = {"torch": "native blocks", "cuda": "TE blocks on NVIDIA's kernels"}.get(facts["kernels"], "TE blocks on the CPU reference kernels")
+    precision = facts["precision"] + (" with FP8" if facts["fp8"] else "")
+    return (
+        f"{facts['name']}: {facts['parameters']:,} parameters, {blocks}, "
+        f"{facts['strategy']} {precision} on {world_size} x {facts['device']}"
+    )
+
+
+def _latest_metrics(folder: RunFolder) -> Record:
+    losses: Record = {"train_loss": None, "val_loss": None}
+    speeds: deque[float] = deque(maxlen=1000)
+    for row in folder.metrics:
+        losses |= {name: row[key] for name, key in (("train_loss", "train/loss"), ("val_loss", "val/loss")) if key in row}
+        if row.get("train/tokens_per_second"):
+            speeds.append(row["train/tokens_per_second"])
+    return losses | {"tokens_per_second": statistics.harmonic_mean(speeds) if speeds else None}
