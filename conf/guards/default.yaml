@@ -47,7 +47,7 @@ probe:
   every_n_steps: 200
   from_step: 0
   device: null
-  threshold: 20.0
+  threshold: 16.0
   fp32_every_probe: false
   matmul: null
   memory_budget_gb: 2.0

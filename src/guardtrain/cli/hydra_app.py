@@ -25,7 +25,7 @@ from guardtrain.training.job import prepare
 
 
 def run_hydra() -> int:
-    broken = _register_recipes()
+    broken = register_recipes()
     stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
     OmegaConf.register_new_resolver("sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
@@ -72,7 +72,7 @@ def _run_in_sweep(values: dict[str, Any]) -> int:
         return exits.BAD_INPUT
 
 
-def _register_recipes() -> dict[str, InputError]:
+def register_recipes() -> dict[str, InputError]:
     """A broken file is an error only for those who use it."""
     broken = {}
     for name, recipe in find_recipes().items():

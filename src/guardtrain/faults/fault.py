@@ -113,6 +113,8 @@ class Fault(Callback):
 
     @torch.no_grad()
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self.target == "weight" and self._is_hit(trainer.global_step):
+            shards.reshard(pl_module)  # on all ranks, so that all gather again
         if self.target not in ("batch", "weight", "optimizer_state") or not self._strikes():
             return
         if self.target == "batch":
@@ -123,7 +125,6 @@ class Fault(Callback):
                 noise = torch.Generator(tensors[0].device).manual_seed(self.seed + trainer.global_step)
                 tensors[0].random_(0, int(tensors[0].max()) + 1, generator=noise)
         elif self.target == "weight":
-            shards.reshard(pl_module)
             self._damage(self._victim)
         elif state := trainer.optimizers[0].state.get(self._victim):
             if self.state not in state:

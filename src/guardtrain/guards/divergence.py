@@ -14,7 +14,7 @@ from guardtrain.errors import InputError, choices
 from guardtrain.guards.base import Guard, Incident, Purpose, options
 from guardtrain.guards.measurement import Measurement
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import block_of, matches, named_modules
+from guardtrain.numerics.blocks import block_of, matches, named_modules, outside_graphs
 from guardtrain.numerics.capture import Call, capturing
 from guardtrain.numerics.compare import Comparison, Settings, Verdict, WeightMap
 from guardtrain.numerics.modes import MatmulFormat
@@ -36,7 +36,7 @@ class DivergenceProbe(Guard):
     """From the live module's parameter names to the twin's, or a function that rearranges the tensors."""
     device: str | None = None
     """Where the twin runs. By default, beside the live module."""
-    threshold: Annotated[float, Field(gt=1)] = 20.0
+    threshold: Annotated[float, Field(gt=1)] = 16.0
     """The error, in units of the twin's own rounding error, that counts as a divergence."""
     fp32_every_probe: bool = False
     """Compare in fp32 at every probe, not only at the first and at suspect ones."""
@@ -65,6 +65,12 @@ class DivergenceProbe(Guard):
                 shallow = [name for name in found if name and name.count(".") <= max(pattern.count("."), 1)]
                 raise InputError(f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}")
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in patterns)}
+        hookable = outside_graphs(self.supervisor.trainer.lightning_module)
+        if hidden := [name for name, module in self._live.items() if module not in hookable]:
+            raise InputError(
+                f"DivergenceProbe cannot see {hidden[0]}, which is inside a compiled graph. Compile each "
+                "block by itself, as `torch.compile(block)`, or probe the module that was compiled."
+            )
         self._settings = Settings(
             self.threshold,
             int(self.memory_budget_gb * 1e9),
@@ -113,7 +119,7 @@ class DivergenceProbe(Guard):
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
             if not verdicts:
                 if incident is None:
-                    recorder.notice(f"The probe saw no pass of {name}. Hooks do not run inside a compiled graph: compile each block's forward, or wrap each block with torch.compile.")
+                    recorder.notice(f"The probe saw no pass of {name}, so it is not being checked.")
                 continue
             recorder.row[f"divergence/{name}"] = max(verdict.ratio for verdict in verdicts.values())
             for note in (n for v in verdicts.values() for n in v.notes if n.startswith("To fit")):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from guardtrain.guards.base import Guard, Incident, Purpose, options
 from guardtrain.guards.measurement import Measurement
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import Hook, is_compiled
+from guardtrain.numerics.blocks import Hook, is_compiled, outside_graphs
 from guardtrain.numerics.modes import AttentionWatch
 from guardtrain.numerics.norms import floats, norms
 from guardtrain.records.event import Event, Phase
@@ -58,11 +58,14 @@ class DriftGuard(Guard):
             return
         self._is_sampling = True
         watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
+        hookable = outside_graphs(trainer.lightning_module)
         with ExitStack() as stack:
             for name, block in self.supervisor.blocks.items():
+                if block not in hookable:
+                    continue
                 stack.enter_context(block.register_forward_pre_hook(Hook(partial(self._enter, name))))
                 stack.enter_context(block.register_forward_hook(Hook(partial(self._leave, name))))
-            for module in trainer.lightning_module.modules():
+            for module in hookable:
                 if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
                     stack.enter_context(module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch))))
             if not is_compiled(trainer.lightning_module):  # the mode would make it compile again

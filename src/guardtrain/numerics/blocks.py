@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import OptimizedModule
 from torch._dynamo.utils import counters
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
@@ -58,12 +59,21 @@ def block_of(name: str, blocks: dict[str, Any]) -> str | None:
     return name or None
 
 
+def _has_compiled_forward(module: nn.Module) -> bool:
+    return isinstance(module, OptimizedModule) or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def is_compiled(model: nn.Module) -> bool:
     """Whether a module, or the forward of one, has been given to `torch.compile`."""
-    return getattr(model, "_compiler_ctx", None) is not None or any(
-        module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
-        for module in model.modules()
-    )
+    return any(m._compiled_call_impl is not None or _has_compiled_forward(m) for m in model.modules())
+
+
+def outside_graphs(module: nn.Module) -> set[nn.Module]:
+    """The modules whose hooks run eagerly. Adding one to any other would make torch compile again."""
+    if module._compiled_call_impl is not None:
+        return set()
+    children = () if _has_compiled_forward(module) else module.children()
+    return {module}.union(*map(outside_graphs, children))
 
 
 def has_compiled() -> bool:

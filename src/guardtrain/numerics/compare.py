@@ -28,6 +28,8 @@ Named = dict[str, Tensor]
 _PARTS = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp|ffn|feed_forward")}
 SUSPECT = 0.25
 """From this share of the threshold on, a ratio is worth a second look in fp32."""
+_FP8_MARGIN = 4
+"""Delayed scaling clips whatever outgrows its history, which the FP8 yardstick does not model."""
 
 
 @dataclass
@@ -86,9 +88,10 @@ class Comparison:
             verdict.cause = "implementation"
         elif verdict.fp32_ratio > threshold:
             verdict.cause, ratios, dtype = "implementation", wide, torch.float32
-        elif verdict.ratio > threshold:
-            again = self._matmul(None) == "fp8" or max(self._judge_rerun(None).values()) > SUSPECT * threshold
-            verdict.cause = "precision" if again else "transient"
+        elif verdict.ratio > 2 * SUSPECT * threshold and not self._repeats(verdict.ratio):
+            verdict.cause = "transient"
+        elif verdict.ratio > threshold * (_FP8_MARGIN if self._matmul(None) == "fp8" else 1):
+            verdict.cause = "precision"
         else:
             return verdict
         forward = {name: ratio for name, ratio in ratios.items() if name.startswith("output")}
@@ -97,6 +100,10 @@ class Comparison:
         verdict.tensor = max(forward if is_forward and forward else ratios, key=ratios.__getitem__, default=None)
         verdict.part = self._faulty_part(dtype)
         return verdict
+
+    def _repeats(self, ratio: float) -> bool:
+        """Whether the live module errs about as much when run again. FP8 ends with its context, and cannot be."""
+        return self._matmul(None) == "fp8" or max(self._judge_rerun(None).values()) > ratio / 4
 
     def _mapping_problem(self) -> str | None:
         try:
@@ -144,10 +151,15 @@ class Comparison:
     def _reference_state(self, state: Named, dtype: torch.dtype | None) -> Named:
         """The mapped weights, and the buffers that the reference expects to load."""
         ours = {plain_name(name): buffer for name, buffer in self._live.named_buffers()}
-        loaded = self._reference.state_dict().keys() if ours else ()
+        # Not by state_dict(): on a sharded module it would free the weights that backward still needs.
+        loaded = {
+            plain_name(f"{prefix}.{name}".lstrip("."))
+            for prefix, module in self._reference.named_modules()
+            for name in module._buffers.keys() - module._non_persistent_buffers_set
+        }
         buffers = {
             name: ours[name] if name in loaded else buffer.to(dtype or ours[name].dtype)
-            for name, buffer in self._reference.named_buffers()
+            for name, buffer in ((plain_name(n), b) for n, b in self._reference.named_buffers())
             if name in ours and (name in loaded or buffer.is_floating_point())
         }
         return buffers | dict(self._settings.mapping(state))
@@ -206,7 +218,8 @@ class Comparison:
             if small != cut:  # only the noise's level carries over to the whole input
                 level = noise.norm() / high[name].norm().clamp_min(1e-30)
                 noise = low[name].to(level.dtype) * level
-            ratios[name] = noise_ratio(subject[name], (high if direct else low)[name], noise, eps)
+            is_activation = name.startswith(("output", "gradient of input"))
+            ratios[name] = noise_ratio(subject[name], (high if direct else low)[name], noise, eps, is_activation)
         return ratios
 
     def _matmul(self, dtype: torch.dtype | None) -> MatmulFormat | None:
@@ -255,6 +268,7 @@ class Comparison:
             if not any(map(silenced.search, self._call.weights)):
                 return None
             state = {n: torch.zeros_like(w) if silenced.search(n) else w for n, w in self._call.weights.items()}
-            if max(self._judge_rerun(dtype, state).values()) > 2 * SUSPECT * self._settings.threshold:
+            ratios = [ratio for name, ratio in self._judge_rerun(dtype, state).items() if not silenced.search(name)]
+            if max(ratios) > 2 * SUSPECT * self._settings.threshold:
                 faulty.append(part)
         return faulty[0] if len(faulty) == 1 else None

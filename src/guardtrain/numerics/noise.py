@@ -7,13 +7,13 @@ from torch import Tensor
 
 _ENOUGH = 16
 """Fewer elements than this say too little about the noise of a row or a column."""
-_ELEMENT_ALLOWANCE = 8.0
-"""The worst of a million healthy elements is several times their mean, so it is marked down."""
-_LINE_ALLOWANCE = 2.0
-"""The same for the worst row or column."""
+_ALLOWANCES = {False: (2.0, 8.0), True: (5.0, 16.0)}
+"""The worst line and the worst element of a healthy tensor are several times their mean, so they are
+marked down by these factors. Activations get more: a token with sharp attention is noisy by itself,
+where a weight gradient averages over all tokens."""
 
 
-def noise_ratio(subject: Tensor, reference: Tensor, noise: Tensor, eps: float) -> float:
+def noise_ratio(subject: Tensor, reference: Tensor, noise: Tensor, eps: float, is_activation: bool) -> float:
     """How far `subject` is from `reference`, where about 1 is the level of `noise`.
 
     The noise of an element is modelled from its row and its column. A few huge channels or tokens
@@ -45,6 +45,7 @@ def noise_ratio(subject: Tensor, reference: Tensor, noise: Tensor, eps: float) -
             line = variance.mean(dim, keepdim=True)
             model = model * ((line + 0.25 * line.median()) / line.mean() + 1e-6)
     excess = ((subject - reference) / scale).square_().div_(one_rounding.add_(model))
-    worst = [excess.mean(), excess.max() / _ELEMENT_ALLOWANCE**2]
-    worst += [excess.mean(d).max() / _LINE_ALLOWANCE**2 for d, n in ((1, columns), (0, rows)) if n >= _ENOUGH]
+    per_line, per_element = _ALLOWANCES[is_activation]
+    worst = [excess.mean(), excess.max() / per_element**2]
+    worst += [excess.mean(d).max() / per_line**2 for d, n in ((1, columns), (0, rows)) if n >= _ENOUGH]
     return torch.stack(worst).max().sqrt().item()

@@ -110,6 +110,9 @@ class Taps:
             if tensor.requires_grad and not tensor.is_leaf:
                 tensor.register_hook(partial(self._record, "gradient", name))
 
+    def _on_weight_gradient(self, name: str, weight: Tensor) -> None:
+        self._record("weight", name, weight.grad)
+
     def _record(self, side: str, name: str, tensor: Tensor | None) -> None:
         if self.micro_batch is None or tensor is None or tensor.layout != torch.strided or tensor.is_nested:
             return
@@ -125,7 +128,8 @@ class Taps:
             tappable = weight.requires_grad and not isinstance(weight, DTensor) and not nn.parameter.is_lazy(weight)
             if tappable and weight not in self._tapped_weights:
                 self._tapped_weights[weight] = True
-                hooks.enter_context(weight.register_hook(Hook(partial(self._record, "weight", plain_name(name)))))
+                tap = Hook(partial(self._on_weight_gradient, plain_name(name)))
+                hooks.enter_context(weight.register_post_accumulate_grad_hook(tap))
 
     def _tap_gathered_weights(self, hooks: ExitStack, name: str, module: nn.Module) -> None:
         """FSDP makes the gathered weights in its first forward pass, and reuses them ever after."""

@@ -110,7 +110,7 @@ def run_figures(run: Run) -> dict[str, Figure]:
         figures["Gradient norm by block (log10; a gap is not finite)"] = _heat_map(blocks)
     if blocks := _by_block(run, "divergence/"):
         thresholds = (event["threshold"] for event in run.events if "threshold" in event)
-        limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 20.0))
+        limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 16.0))
         lines = [_line(name, s, PALETTE[i % len(PALETTE)], len(blocks)) for i, (name, s) in enumerate(blocks.items())]
         band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.1, "y1": limit, "layer": "below"}
         shapes = [band | {"fillcolor": "#059669", "opacity": 0.08, "line": {"width": 0}}]

@@ -1,5 +1,6 @@
 """The typed config of a run. `conf/config.yaml` has the defaults and says what each key does."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -147,9 +148,18 @@ class RunConfig(Section):
 
 def parse(values: dict[str, Any]) -> RunConfig:
     try:
-        return RunConfig.model_validate(values)
+        return RunConfig.model_validate(_spelled(values))
     except ValidationError as error:
         raise explain(error, "", values) from None
+
+
+def _spelled(value: Any) -> Any:
+    """Hydra reads `nan` and `inf` as floats, which JSON cannot carry. As words they survive."""
+    if isinstance(value, dict):
+        return {key: _spelled(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_spelled(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def explain(error: ValidationError, prefix: str, known: dict[str, Any]) -> InputError:

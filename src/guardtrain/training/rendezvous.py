@@ -50,5 +50,9 @@ def local_group(folder: Path, rank: int, world_size: int, config: TrainerConfig)
         timeout=timedelta(minutes=config.timeout_minutes),
         device_id=gpu,
     )
-    yield _StartedRanks(rank)
-    dist.destroy_process_group()
+    try:
+        yield _StartedRanks(rank)
+        dist.barrier()  # rank 0 may still be writing
+    finally:
+        if world_size == 1 or sys.exception() is None:  # after an error, it could wait for the others
+            dist.destroy_process_group()

@@ -1,0 +1,58 @@
+"""Runs the real trainer in this process, which saves starting Python for each of many short runs."""
+
+import contextlib
+import io
+import platform
+import signal
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import torch
+from omegaconf import OmegaConf
+
+from guardtrain.cli.hydra_app import register_recipes
+from guardtrain.reports.run import Run
+from guardtrain.training.defaults import packaged
+from guardtrain.training.job import Job, prepare
+from guardtrain.training.rendezvous import local_group
+from guardtrain.training.run import quieten, train
+
+TINY = ("model.dim=32", "model.n_layers=2", "model.n_heads=2", "model.n_kv_heads=1", "model.ffn_dim=96", "data.seq_len=32")
+SMALL = ("model.dim=64", "model.n_layers=2", "model.ffn_dim=176", "data.seq_len=64")
+
+
+def compose(*overrides: str) -> dict[str, Any]:
+    register_recipes()
+    with hydra.initialize_config_dir(str(packaged("conf")), version_base="1.3"):
+        values: Any = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
+    return values | {"name": values["name"] or "run", "output_dir": values["output_dir"] or tempfile.mkdtemp()}
+
+
+def job_for(*overrides: str) -> Job:
+    return prepare(compose("wandb.mode=disabled", "trainer.accelerator=cpu", *overrides))
+
+
+def run(*overrides: str) -> Run:
+    """One rank, with its console output dropped."""
+    quieten()
+    job = job_for(*overrides)
+    interrupt = signal.getsignal(signal.SIGINT)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        local_group(Path(scratch), 0, 1, job.config.trainer) as environment,
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        train(job, environment)
+    signal.signal(signal.SIGINT, interrupt)
+    return Run.load(Path(job.config.output_dir))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, to paste into the docs."""
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
+    print(f"\ntorch {torch.__version__}, {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)")

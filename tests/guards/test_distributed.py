@@ -1,0 +1,212 @@
+"""The same promises on two real processes, with each fault on one rank only."""
+
+from functools import partial
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import guardtrain
+from guardtrain import Fault, Recovery, default_guards
+from guardtrain.numerics.shards import full
+from tests.support.ranks import run_on_ranks
+from tests.support.toy import Block, LeaveOut, ShardedToy, Toy, assert_same, batches, fit, read_lines
+
+
+def train(kind, root, callbacks=(), module=None, **options):
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if kind == "fsdp" else DDPStrategy()
+    module = module or (ShardedToy if kind == "fsdp" else Toy)(optimizer="fused", scheduler=True)
+    options = {"data": batches(seed=dist.get_rank()), "gradient_clip_val": 1.0} | options
+    return fit(module, callbacks, root=root, strategy=strategy, devices=2, **options)
+
+
+def exact_recovery(kind, accumulate, root):
+    run = partial(train, kind, accumulate_grad_batches=accumulate, max_steps=16)
+    healthy = run(root / "healthy", default_guards(guardtrain.DivergenceProbe(modules="blocks.*", every_n_steps=4)))
+    assert healthy.events == []
+    assert_same(healthy, run(root / "clean"))
+    planted = [
+        Fault(target="activation", where="blocks.1", step=1, rank=1),
+        Fault(target="activation_gradient", where="blocks.1.up", step=2, rank=1),
+        Fault(target="gradient", where="blocks.0.up.weight", step=3, rank=0, kind="scale"),
+        Fault(target="batch", step=5, rank=1),
+        Fault(target="activation_gradient", where="blocks.2.up", step=7, until=7, lasting=True, rank=0),
+        Fault(target="weight", where="first.weight", step=10, rank=1),
+        Fault(target="optimizer_state", where="blocks.0.up.weight", step=13, rank=1, kind="inf"),
+    ]
+    faulty = run(root / "faulty", [*planted, *default_guards(Recovery(snapshot_every_n_steps=4))])
+    found = [(event["step"], event["action"], event["ranks"]) for event in faulty.events]
+    assert found == [
+        (1, "retry", [1]),
+        (2, "retry", [1]),
+        (3, "retry", [0]),
+        (5, "skip", [1]),
+        (7, "skip", [0]),
+        (10, "rollback", [1]),
+        (13, "rollback", [1]),
+    ]
+    assert_same(faulty, run(root / "oracle", [LeaveOut(faulty.left_out)]))
+
+
+def weight_gradient_fault_names_its_rank(kind, root):
+    class BadOnce(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            return weight.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * torch.nan if dist.get_rank() == 1 and next(calls) == 2 else grad
+
+    calls = iter(range(100))
+    module = (ShardedToy if kind == "fsdp" else Toy)()
+    down = module.blocks[1].down
+    down.forward = lambda x: torch.nn.functional.linear(x, BadOnce.apply(down.weight), down.bias)
+    (event,) = train(kind, root, default_guards(), module).events
+    assert (event["action"], event["phase"], event["where"], event["ranks"]) == ("retry", "backward", "blocks.1.down.weight", [1])
+
+
+def gradient_norms(kind, root):
+    class Expected(L.Callback):
+        def on_before_optimizer_step(self, trainer, module, optimizer):
+            grads = {n: full(p.grad) for n, p in module.named_parameters()}
+            self.total = torch.cat([g.flatten() for g in grads.values()]).norm().item()
+            self.block = torch.cat([g.flatten() for n, g in grads.items() if n.startswith("blocks.1.")]).norm().item()
+
+    expected = Expected()
+    train(kind, root, [expected, guardtrain.GradNormMonitor()], max_steps=2)
+    last = read_lines(root / "metrics.jsonl")[-1]
+    assert last["grad_norm/total"] == pytest.approx(expected.total, rel=1e-5)
+    assert last["grad_norm/blocks.1"] == pytest.approx(expected.block, rel=1e-5)
+
+
+class Counter(TorchDispatchMode, L.Callback):
+    """Counts the collectives and the reads by the host in step 5."""
+
+    def __init__(self):
+        super().__init__()
+        self.collectives = self.reads = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.collectives += "c10d" in func.namespace and "wait" not in func.__name__
+        return func(*args, **kwargs or {})
+
+    def on_train_batch_start(self, trainer, *_):
+        if trainer.global_step == 5:
+            self.reader = Reads(self)
+            self.reader.__enter__()
+            self.__enter__()
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.global_step == 6:
+            self.__exit__(None, None, None)
+            self.reader.__exit__(None, None, None)
+
+
+class Reads(torch.overrides.TorchFunctionMode):
+    NAMES = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal", "nonzero")
+
+    def __init__(self, counter):
+        super().__init__()
+        self.counter = counter
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.counter.reads += getattr(func, "__name__", "") in self.NAMES
+        return func(*args, **kwargs or {})
+
+
+def one_look_per_step(kind, root):
+    plain, guarded = Counter(), Counter()
+    train(kind, root / "plain", [plain])
+    train(kind, root / "guarded", [*default_guards(), guarded])
+    assert (guarded.collectives - plain.collectives, guarded.reads - plain.reads) == (1, 1)
+
+
+def halts_together_with_a_checkpoint(kind, root):
+    lasting = Fault(target="activation", where="blocks.0", step=0, lasting=True, rank=1)
+    outcome = train(kind, root, [lasting, *default_guards(Recovery(max_rollbacks=1))])
+    assert outcome.halt is not None and outcome.halt.event["ranks"] == [1]
+    assert not outcome.trainer.optimizers[0].state
+    resumed = train(kind, root / "resumed", default_guards(), ckpt_path=outcome.halt.event["checkpoint"])
+    assert resumed.halt is None and resumed.trainer.global_step == 12
+
+
+def rolls_back_after_validation(kind, root):
+    options = {"val": batches(2, seed=5), "val_check_interval": 3}
+    planted = Fault(target="weight", where="last.weight", step=6, rank=0)
+    faulty = train(kind, root / "faulty", [planted, *default_guards(Recovery(snapshot_every_n_steps=4))], **options)
+    assert faulty.actions == [(6, "rollback")]
+    assert_same(faulty, train(kind, root / "oracle", [LeaveOut({4, 5, 6})], **options))
+
+
+def falls_back_to_a_checkpoint(kind, root):
+    saver = L.pytorch.callbacks.ModelCheckpoint(root / "saved", every_n_train_steps=4)
+    planted = Fault(target="weight", where="last.weight", step=6, rank=0)
+    callbacks = [planted, saver, *default_guards(Recovery(snapshot_budget_gb=0))]
+    faulty = train(kind, root / "faulty", callbacks, enable_checkpointing=True)
+    assert faulty.left_out == {4, 5, 6}
+    # A checkpoint holds one rank's buffers, so only the weights can be exact.
+    assert_same(faulty, train(kind, root / "oracle", [LeaveOut({4, 5, 6})]), but="running_")
+
+
+def validation_nan_on_one_rank(kind, root):
+    val = batches(3, seed=5)
+    val[1][0][2] = torch.nan if dist.get_rank() == 1 else 0.0
+    (event,) = train(kind, root, default_guards(), val=val, val_check_interval=12, num_sanity_val_steps=0).events
+    assert (event["phase"], event["ranks"], event["batch"], event["samples"]) == ("validation", [1], 1, [2])
+
+
+def replicas_that_drift(root):
+    nudge = Fault(target="weight", where="last.weight", step=3, rank=1, kind="scale", factor=1.001)
+    (event,) = train("ddp", root, [nudge, guardtrain.DriftGuard(every_n_steps=5)]).events
+    assert (event["step"], event["kind"], event["where"], event["ranks"]) == (5, "drift", "last.weight", [1])
+
+
+def probe_agrees_across_ranks(kind, root):
+    planted = Fault(target="activation", where="blocks.1.up", kind="scale", factor=1.05, step=4, lasting=True, rank=1)
+    probe = guardtrain.DivergenceProbe(modules="blocks.*", reference=lambda live: Block(), every_n_steps=1, halt=True)
+    outcome = train(kind, root, [planted, probe])
+    assert [outcome.halt.event[key] for key in ("step", "where", "ranks")] == [4, "blocks.1", [1]]
+
+
+def one_rank_out_of_memory_in_an_experiment(kind, root):
+    def no_room_for_fp32(module, args):
+        if args[0].dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+            raise torch.OutOfMemoryError("planted")
+
+    module = (ShardedToy if kind == "fsdp" else Toy)()
+    module.blocks[1].up.register_forward_pre_hook(no_room_for_fp32)
+    planted = Fault(target="activation", where="blocks.1.down", step=3, until=3, lasting=True, rank=1)
+    outcome = train(kind, root, [planted, *default_guards()], module, precision="bf16-mixed", gradient_clip_val=None)
+    assert outcome.actions == [(3, "skip")]
+    assert "fp32" not in outcome.events[0]["experiments"]
+
+
+SCENARIOS = {"replicas_that_drift": replicas_that_drift}
+for kind in ("ddp", "fsdp"):
+    SCENARIOS |= {f"exact_recovery-{kind}-{n}": partial(exact_recovery, kind, n) for n in (1, 2)}
+    for scenario in (
+        weight_gradient_fault_names_its_rank,
+        gradient_norms,
+        one_look_per_step,
+        halts_together_with_a_checkpoint,
+        rolls_back_after_validation,
+        falls_back_to_a_checkpoint,
+        validation_nan_on_one_rank,
+        probe_agrees_across_ranks,
+        one_rank_out_of_memory_in_an_experiment,
+    ):
+        SCENARIOS[f"{scenario.__name__}-{kind}"] = partial(scenario, kind)
+
+
+@pytest.fixture(scope="module")
+def results():
+    return run_on_ranks("tests.guards.test_distributed:SCENARIOS")
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_two_ranks(results, name):
+    assert results[name] == "ok", results[name]
