@@ -10,7 +10,13 @@ model:
   ffn_dim: 96
 data:
   seq_len: 64
+  val_fraction: 0.75  # a short epoch, so that a rare token comes back within the run
+optimizer:
+  momentum: 0.85  # a row's squares underflow about 270 steps after its token was last seen
+guards:
+  recovery:
+    max_rollbacks: 1
 trainer:
-  max_steps: 600
+  max_steps: 800
   strategy: single
   precision: fp32

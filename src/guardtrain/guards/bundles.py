@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from guardtrain.guards.supervisor import Supervisor
 
 
+_JSON_BYTES = 128
+_MANIFEST_BYTES = 20_000
+
+
 def environment(device: torch.device) -> dict[str, str]:
     """Versions and hardware. No host name, path or environment variable: bundles get sent to others."""
     found = {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
@@ -51,7 +55,7 @@ class BundleWriter:
             folder = root / f"{event.step}-{attempt}"
         sizes = shards.gather((_bytes(passes), _bytes(state), used, folder))
         batch_bytes, state_bytes, used = (sum(size[i] for size in sizes) for i in range(3))  # type: ignore[misc]
-        folder, room = sizes[0][3], self._budget - used - batch_bytes
+        folder, room = sizes[0][3], self._budget - used - batch_bytes - _MANIFEST_BYTES
         if room < 0:
             supervisor.recorder.notice("bundle_budget_gb is used up, so further incidents get no bundle.")
             return
@@ -126,4 +130,6 @@ def _plain(passes: list[Pass]) -> list[dict[str, Any]]:
 
 
 def _bytes(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and not leaf.is_sparse)
+    """An upper bound. Each leaf also takes some JSON, in the part and in the manifest."""
+    leaves = tree_leaves(tree)
+    return sum(getattr(leaf, "nbytes", 0) + _JSON_BYTES for leaf in leaves if not getattr(leaf, "is_sparse", False))

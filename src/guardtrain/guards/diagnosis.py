@@ -64,7 +64,8 @@ class Diagnosis(Guard):
         finding, measurement = incident.finding, incident.measurement
         if finding.scope == "pass":
             is_spike = finding.kind == "spike"
-            loss_is_bad = shards.rank() in measurement.ranks_beyond("loss", ABSURD)
+            bad_losses = finding.ranks if is_spike and finding.phase == "forward" else measurement.ranks_beyond("loss", ABSURD)
+            loss_is_bad = shards.rank() in (bad_losses or [])
             self._blame(incident, self._taps.origin(loss_is_bad, finite=is_spike), from_taps=True)
         self._taps.finish_step(healthy=False)
 
@@ -83,7 +84,7 @@ class Diagnosis(Guard):
         event.details |= first.details()
         subject = first.where or {"data": "the batch", "loss": "the loss"}.get(first.phase, "training_step")
         if event.kind == "spike":
-            event.message = f"{incident.finding.message}, starting in {subject}"
+            event.message = incident.finding.message + (f", starting in {subject}" if first.where else "")
         elif from_taps:  # a tap holds a norm, which has no sign and overflows early
             what = "An absurd value" if event.kind == "blowup" else "NaN" if math.isnan(first.value) else "inf"
             event.message = f"{what} in {subject}"

@@ -36,13 +36,16 @@ class Policy:
     snapshots: list[int] = field(default_factory=list)
     """The steps of the snapshots that may be restored, oldest first."""
     _spent: dict[str, list[int]] = field(default_factory=lambda: {action: [] for action in COUNTERS})
+    _failing_since: int | None = None
     _streak: int = 0
     _rolled_back_in_streak: bool = False
     _next_snapshot: int = 0
     _last_rollback: tuple[int, str | None] | None = None
 
     def allows(self, action: str, step: int) -> bool:
-        self._spent[action] = [past for past in self._spent[action] if past > step - self.window]
+        """The window stands still while steps keep failing, or a short one would let a dead run go on."""
+        start = (step if self._failing_since is None else self._failing_since) - self.window
+        self._spent[action] = [past for past in self._spent[action] if past > start]
         return len(self._spent[action]) < self.budgets[action]
 
     def retried(self, step: int) -> None:
@@ -50,7 +53,7 @@ class Policy:
         self._spent["retry"].append(step)
 
     def passed(self) -> None:
-        self._streak, self._rolled_back_in_streak = 0, False
+        self._failing_since, self._streak, self._rolled_back_in_streak = None, 0, False
 
     @property
     def has_skipped_enough(self) -> bool:
@@ -67,6 +70,8 @@ class Policy:
 
     def decide(self, step: int, trouble: Trouble, checkpoint: int | None = None) -> Decision:
         """`checkpoint` is the step of the last one, for when there is no snapshot."""
+        if self._failing_since is None:
+            self._failing_since = step
         newest = self.snapshots[-1] if self.snapshots else checkpoint
         if trouble.scope == "state":
             return self._roll_back(step, trouble, newest, "")
@@ -105,8 +110,9 @@ class Policy:
 
     def state_dict(self) -> dict[str, Any]:
         spent = {action: list(steps) for action, steps in self._spent.items()}
-        return {"spent": spent, "streak": self._streak, "rolled_back_in_streak": self._rolled_back_in_streak}
+        return {"spent": spent, "failing_since": self._failing_since, "streak": self._streak, "rolled_back_in_streak": self._rolled_back_in_streak}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._spent = {action: list(steps) for action, steps in state["spent"].items()}
+        self._failing_since = state["failing_since"]
         self._streak, self._rolled_back_in_streak = state["streak"], state["rolled_back_in_streak"]

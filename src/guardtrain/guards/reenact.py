@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import rich
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
@@ -51,8 +52,8 @@ def replay(
             "enable_model_summary": False,
         }
         trainer = Trainer(callbacks=[*callbacks, *guards, reenactment], **settings | trainer_options)
-        with suppress(_Finished):
-            trainer.fit(module, train_dataloaders=[None])
+        with suppress(_Finished), rich.get_console().capture():
+            trainer.fit(module, train_dataloaders=range(1))
     return reenactment.diagnosis
 
 

@@ -256,6 +256,10 @@ class Supervisor(Callback):
         """Diagnose recorded passes as if they were this step's, and do nothing about them."""
         self._step, self.passes, self.last_good_passes = self.trainer.global_step, passes, last_good_passes
         self.meter.buffers.save()
+        if passes and last_good_passes:  # shows the guards what a healthy step looks like
+            usual = self.replay(last_good_passes, "training")
+            for guard in self.guards:
+                guard.after_passes(usual, None)
         measurement = self.replay(passes, "training") if passes else self.meter.measure(self._step)
         if (finding := self.detect(measurement)) is None:
             return None

@@ -28,6 +28,8 @@ Named = dict[str, Tensor]
 _PARTS = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp|ffn|feed_forward")}
 SUSPECT = 0.25
 """From this share of the threshold on, a ratio is worth a second look in fp32."""
+_ASSUMED_ROUNDINGS = 2
+"""The noise, in epsilons, when neither side can run in a higher precision."""
 _FP8_MARGIN = 4
 """Delayed scaling clips whatever outgrows its history, which the FP8 yardstick does not model."""
 
@@ -54,6 +56,10 @@ class Settings:
     mapping: WeightMap = dict
     device: torch.device | None = None
     matmul: MatmulFormat | None = None
+
+
+def _ratio(name: str, subject: Tensor, reference: Tensor, noise: Tensor, eps: float) -> float:
+    return noise_ratio(subject, reference, noise, eps, is_activation=name.startswith(("output", "gradient of input")))
 
 
 class Comparison:
@@ -204,22 +210,22 @@ class Comparison:
         """`subject` against the reference, whose result for the same input and precision is `low`."""
         eps = torch.finfo(dtype or self._call.dtype).eps
         higher = torch.float32 if eps > torch.finfo(torch.float32).eps else torch.float64
-        small, matmul, side = cut or self._cut(higher), self._matmul(dtype), "reference"
-        try:
-            high = self._run(side, higher, small, None, state)
-        except (KeyError, RuntimeError, TypeError, AssertionError):
-            side = "live"  # TE has no fp64, so the noise is measured on the other implementation
-            high = self._run(side, higher, small, None, state)
+        small, matmul = cut or self._cut(higher), self._matmul(dtype)
+        for side in ("reference", "live"):  # TE has no fp64, so the noise may have to come from the other
+            with suppress(KeyError, RuntimeError, TypeError, AssertionError):
+                high = self._run(side, higher, small, None, state)
+                break
+        else:
+            level = _ASSUMED_ROUNDINGS * (torch.finfo(torch.float16).eps if matmul == "tf32" else eps)
+            return {n: _ratio(n, subject[n], low[n], low[n] * level, eps) for n in subject.keys() & low.keys()}
         direct = side == "reference" and small == cut
         rough = low if direct else self._run(side, dtype, small, matmul, state)
         ratios = {}
         for name in subject.keys() & low.keys() & high.keys():
             noise = rough[name].to(high[name].device) - high[name]
             if small != cut:  # only the noise's level carries over to the whole input
-                level = noise.norm() / high[name].norm().clamp_min(1e-30)
-                noise = low[name].to(level.dtype) * level
-            is_activation = name.startswith(("output", "gradient of input"))
-            ratios[name] = noise_ratio(subject[name], (high if direct else low)[name], noise, eps, is_activation)
+                noise = low[name].to(noise.dtype) * (noise.norm() / high[name].norm().clamp_min(1e-30))
+            ratios[name] = _ratio(name, subject[name], (high if direct else low)[name], noise, eps)
         return ratios
 
     def _matmul(self, dtype: torch.dtype | None) -> MatmulFormat | None:
