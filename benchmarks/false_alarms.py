@@ -21,27 +21,57 @@ PROBED = [
 ]
 
 
-def probe_row(data: list[str], size: str, precision: str, rate: float, seeds: int, steps: int) -> list[object]:
+def probe_row(
+    data: list[str], size: str, precision: str, rate: float, seeds: int, steps: int
+) -> list[object]:
     fp8 = "null" if precision == "bf16" else precision
     settings = (*SIZES[size], *data, f"model.fp8={fp8}", f"optimizer.lr={rate}", f"trainer.max_steps={steps}")
     runs = [run(*settings, f"seed={seed}") for seed in range(seeds)]
-    by_step = [np.max([s.values for key, s in r.series.items() if key.startswith("divergence/")], 0) for r in runs]
+    by_step = [
+        np.max([s.values for key, s in r.series.items() if key.startswith("divergence/")], 0) for r in runs
+    ]
     ratios = np.concatenate(by_step)
     name = precision if fp8 == "null" else f"FP8 {precision}"
-    return [size, name, rate, len(ratios), f"{np.median(ratios):.1f}", f"{ratios.max():.1f}", sum(len(r.events) for r in runs)]
+    return [
+        size,
+        name,
+        rate,
+        len(ratios),
+        f"{np.median(ratios):.1f}",
+        f"{ratios.max():.1f}",
+        sum(len(r.events) for r in runs),
+    ]
 
 
 def guard_rows(data: list[str], seeds: int, steps: int) -> list[list[object]]:
-    settings = (*TINY, *data, "recipe=native_llama", "data.seq_len=64", "trainer.strategy=single", f"trainer.max_steps={steps}")
+    settings = (
+        *TINY,
+        *data,
+        "recipe=native_llama",
+        "data.seq_len=64",
+        "trainer.strategy=single",
+        f"trainer.max_steps={steps}",
+    )
     clean = [run(*settings, f"seed={seed}") for seed in range(seeds)]
-    rows: list[list[object]] = [[f"healthy, {seeds} seeds", seeds * steps, sum(len(r.events) for r in clean), "", ""]]
+    rows: list[list[object]] = [
+        [f"healthy, {seeds} seeds", seeds * steps, sum(len(r.events) for r in clean), "", ""]
+    ]
     for seed in range(min(seeds, 5)):
-        kinds = ["activation,where:blocks.1", "gradient,where:blocks.0,kind:scale", "activation,where:blocks.0.mlp,lasting:true", "weight,where:blocks.1.mlp"]
-        faults = ",".join(f"{{target:{kind},probability:0.0025,seed:{4 * seed + i}}}" for i, kind in enumerate(kinds))
+        kinds = [
+            "activation,where:blocks.1",
+            "gradient,where:blocks.0,kind:scale",
+            "activation,where:blocks.0.mlp,lasting:true",
+            "weight,where:blocks.1.mlp",
+        ]
+        faults = ",".join(
+            f"{{target:{kind},probability:0.0025,seed:{4 * seed + i}}}" for i, kind in enumerate(kinds)
+        )
         faulty = run(*settings, f"seed={seed}", f"faults=[{faults}]")
         change = faulty.summary["val_loss"] / clean[seed].summary["val_loss"] - 1
         actions = "/".join(str(faulty.summary[name]) for name in ("retries", "skips", "rollbacks"))
-        rows.append([f"1% of steps faulted, seed {seed}", faulty.steps, len(faulty.events), actions, f"{change:+.2%}"])
+        rows.append(
+            [f"1% of steps faulted, seed {seed}", faulty.steps, len(faulty.events), actions, f"{change:+.2%}"]
+        )
     return rows
 
 
@@ -55,7 +85,10 @@ def main() -> None:
         header = ["Model", "Precision", "Learning rate", "Probed steps", "Median ratio", "Highest", "Events"]
         print_table(header, (probe_row(data, *row) for row in PROBED))
     else:
-        print_table(["Runs", "Steps", "Events", "Retries/skips/rollbacks", "Validation loss against clean"], guard_rows(data, 20, 1000))
+        print_table(
+            ["Runs", "Steps", "Events", "Retries/skips/rollbacks", "Validation loss against clean"],
+            guard_rows(data, 20, 1000),
+        )
 
 
 if __name__ == "__main__":

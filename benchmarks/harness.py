@@ -20,7 +20,14 @@ from guardtrain.training.job import Job, prepare
 from guardtrain.training.rendezvous import local_group
 from guardtrain.training.run import quieten, train
 
-TINY = ("model.dim=32", "model.n_layers=2", "model.n_heads=2", "model.n_kv_heads=1", "model.ffn_dim=96", "data.seq_len=32")
+TINY = (
+    "model.dim=32",
+    "model.n_layers=2",
+    "model.n_heads=2",
+    "model.n_kv_heads=1",
+    "model.ffn_dim=96",
+    "data.seq_len=32",
+)
 SMALL = ("model.dim=64", "model.n_layers=2", "model.ffn_dim=176", "data.seq_len=64")
 
 
@@ -28,7 +35,10 @@ def compose(*overrides: str) -> dict[str, Any]:
     register_recipes()
     with hydra.initialize_config_dir(str(packaged("conf")), version_base="1.3"):
         values: Any = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
-    return values | {"name": values["name"] or "run", "output_dir": values["output_dir"] or tempfile.mkdtemp()}
+    return values | {
+        "name": values["name"] or "run",
+        "output_dir": values["output_dir"] or tempfile.mkdtemp(),
+    }
 
 
 def job_for(*overrides: str) -> Job:
@@ -55,4 +65,4 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
-    print(f"\ntorch {torch.__version__}, {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} thread(s)")
+    print(f"\ntorch {torch.__version__}, {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}")

@@ -11,7 +11,10 @@ model:
 data:
   seq_len: 64
   val_fraction: 0.75  # a short epoch, so that a rare token comes back within the run
+schedule:
+  final_lr_fraction: 1.0
 optimizer:
+  lr: 0.05
   momentum: 0.85  # a row's squares underflow about 270 steps after its token was last seen
 guards:
   recovery:

@@ -7,7 +7,9 @@ import pytest
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-os.environ.setdefault("GUARDTRAIN_CACHE", os.path.join(tempfile.gettempdir(), f"guardtrain-tests-{os.getuid()}"))
+os.environ.setdefault(
+    "GUARDTRAIN_CACHE", os.path.join(tempfile.gettempdir(), f"guardtrain-tests-{os.getuid()}")
+)
 
 
 def pytest_runtest_setup(item):

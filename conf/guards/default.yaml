@@ -36,7 +36,7 @@ validation:
 drift:
   enabled: true
   every_n_steps: 50
-  attention_logit: 300.0
+  attention_logit: 100.0
   lost_updates: 0.5
   range_share: 0.25
   max_elements: 2147483648

@@ -18,4 +18,6 @@ def fetch(model: str, filename: str, setting: str) -> Path:
         return Path(hf_hub_download(model, filename))
     except Exception as error:  # network errors come from whichever HTTP library the hub uses
         reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{setting}={model} is no folder, and its {filename} did not download: {reason}") from None
+        raise InputError(
+            f"{setting}={model} is no folder, and its {filename} did not download: {reason}"
+        ) from None

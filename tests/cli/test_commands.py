@@ -16,7 +16,12 @@ from tests.support.cli import QUICK, events, guardtrain, refused
 def test_help_lists_the_recipes_and_imports_no_torch(tmp_path):
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes/mine.yaml").write_text("# My own run\nseed: 3\n")
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "guardtrain", "--help"], cwd=tmp_path, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "guardtrain", "--help"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
     assert all(name in done.stdout for name in ("te_llama", "native_llama", "My own run", "bisect"))
     assert "guardtrain.cli.main" in done.stderr and "torch" not in done.stderr
 
@@ -63,7 +68,9 @@ def test_a_mistake_exits_with_2_and_one_line_and_leaves_nothing(arguments, compl
 
 def test_a_users_recipe_inherits_in_any_encoding(tmp_path):
     (tmp_path / "recipes").mkdir()
-    (tmp_path / "recipes/mine.YML").write_text("defaults:\r\n  - te_llama_fp8\r\nmodel:\r\n  fp8: delayed\r\n", "utf-16")
+    (tmp_path / "recipes/mine.YML").write_text(
+        "defaults:\r\n  - te_llama_fp8\r\nmodel:\r\n  fp8: delayed\r\n", "utf-16"
+    )
     model = yaml.safe_load(guardtrain("recipe=mine", "--cfg", "job", cwd=tmp_path).stdout)["model"]
     assert (model["backend"], model["fp8"]) == ("te", "delayed")
 
@@ -79,10 +86,19 @@ def test_doctor_names_a_bad_conversion(capsys):
     assert "fails: bf16 conversion." in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("target", "phase"), [("activation", "forward"), ("activation_gradient", "backward")])
+@pytest.mark.parametrize(
+    ("target", "phase"), [("activation", "forward"), ("activation_gradient", "backward")]
+)
 def test_bisect_pins_a_fault_between_two_probes(target, phase, tmp_path):
     fault = f"faults=[{{target:{target},where:blocks.1.layernorm_mlp,kind:scale,factor:1.2,step:13,lasting:true}}]"
-    seen = run(*QUICK, fault, "trainer.max_steps=22", "guards.probe.every_n_steps=10", "checkpoint.every_n_steps=8", f"output_dir={tmp_path}")
+    seen = run(
+        *QUICK,
+        fault,
+        "trainer.max_steps=22",
+        "guards.probe.every_n_steps=10",
+        "checkpoint.every_n_steps=8",
+        f"output_dir={tmp_path}",
+    )
     assert [(event["step"], event["last_agreed_step"]) for event in seen.events] == [(20, 10)]
     output = guardtrain("bisect", tmp_path).stdout
     assert "step-00000008" in output and "First divergence: step 13, in blocks.1" in output
@@ -95,12 +111,21 @@ def test_an_export_loads_in_transformers_with_the_same_logits(tmp_path):
     from guardtrain.training.checkpoint_io import read_weights
     from tests.models.test_llama import TOKENS, build, relative
 
-    trained = run(*QUICK, "trainer.max_steps=5", "model.tie_embeddings=true", "model.rope_base=500", f"output_dir={tmp_path}")
+    trained = run(
+        *QUICK,
+        "trainer.max_steps=5",
+        "model.tie_embeddings=true",
+        "model.rope_base=500",
+        f"output_dir={tmp_path}",
+    )
     guardtrain("export", tmp_path)
     saved = read_weights(tmp_path / "checkpoints/step-00000005")
     ours = build(parse(trained.config).model, lambda name, shape: saved[name])
     with torch.no_grad():
-        assert relative(AutoModelForCausalLM.from_pretrained(tmp_path / "export")(TOKENS).logits, ours(TOKENS)) < 1e-5
+        assert (
+            relative(AutoModelForCausalLM.from_pretrained(tmp_path / "export")(TOKENS).logits, ours(TOKENS))
+            < 1e-5
+        )
     assert "not an empty folder" in refused("export", tmp_path, cwd=tmp_path)
 
 

@@ -18,8 +18,19 @@ FAULTS = (
 
 @pytest.fixture(scope="module")
 def run(folder):
-    arguments = ("recipe=te_llama", *QUICK, "trainer.devices=2", "trainer.max_steps=12", "wandb.mode=offline", FAULTS)
-    more = ("++model.te_kwargs.hidden_dropout=0.1", "guards.diagnosis.upload_bundles=true", "output_dir=runs/mon essai")
+    arguments = (
+        "recipe=te_llama",
+        *QUICK,
+        "trainer.devices=2",
+        "trainer.max_steps=12",
+        "wandb.mode=offline",
+        FAULTS,
+    )
+    more = (
+        "++model.te_kwargs.hidden_dropout=0.1",
+        "guards.diagnosis.upload_bundles=true",
+        "output_dir=runs/mon essai",
+    )
     return folder / "runs/mon essai", guardtrain(*arguments, *more, cwd=folder)
 
 
@@ -33,20 +44,46 @@ def test_events(run):
 
 
 def test_the_run_folder_and_summary(run):
-    names = {"config.yaml", "events.jsonl", "metrics.jsonl", "summary.json", "report.html", "checkpoints", "incidents", "wandb"}
+    names = {
+        "config.yaml",
+        "events.jsonl",
+        "metrics.jsonl",
+        "summary.json",
+        "report.html",
+        "checkpoints",
+        "incidents",
+        "wandb",
+    }
     assert names <= {path.name for path in run[0].iterdir()}
-    expected = {"status": "finished", "backend": "te", "kernels": "reference", "strategy": "fsdp", "precision": "bf16"}
-    expected |= {"world_size": 2, "steps": 12, "retries": 1, "skips": 1, "rollbacks": 1, "first_divergence_step": 0}
+    expected = {
+        "status": "finished",
+        "backend": "te",
+        "kernels": "reference",
+        "strategy": "fsdp",
+        "precision": "bf16",
+    }
+    expected |= {
+        "world_size": 2,
+        "steps": 12,
+        "retries": 1,
+        "skips": 1,
+        "rollbacks": 1,
+        "first_divergence_step": 0,
+    }
     assert summary(run[0]).items() >= (expected | {"resumed_from_step": None}).items()
-    assert all(summary(run[0])[key] for key in ("train_loss", "val_loss", "tokens_per_second", "weights_sha256"))
+    assert all(
+        summary(run[0])[key] for key in ("train_loss", "val_loss", "tokens_per_second", "weights_sha256")
+    )
     assert [row["step"] for row in read_lines(run[0] / "metrics.jsonl")] == [*range(12), 12]
 
 
 def test_the_console_has_the_events_the_summary_and_no_warnings(run):
     assert run[1].stderr == ""
     for pattern in (
-        r"step 0 +divergence +blocks\.0 differs .* hidden_dropout is 0\.1 in TE and 0 in native\. Set model\.te_kwargs\.hidden_dropout=0\.",
-        r"step 3 +skipped +NaN in blocks\.1\.layernorm_mlp \(forward; rank 1;.* Inspect: guardtrain replay 'runs/mon essai/incidents/3'",
+        r"step 0 +divergence +blocks\.0 differs .* "
+        r"hidden_dropout is 0\.1 in TE and 0 in native\. Set model\.te_kwargs\.hidden_dropout=0\.",
+        r"step 3 +skipped +NaN in blocks\.1\.layernorm_mlp \(forward; rank 1;.* "
+        r"Inspect: guardtrain replay 'runs/mon essai/incidents/3'",
         r"kernels +reference",
         r"run folder +runs/mon essai",
     ):
@@ -55,10 +92,19 @@ def test_the_console_has_the_events_the_summary_and_no_warnings(run):
 
 def test_wandb_has_every_event_whatever_the_interval(run):
     file, recorded = WandbFile(run[0]), events(run[0])
-    assert [(row["step"], row["message"]) for row in file.table()] == [(e["step"], e["message"]) for e in recorded]
+    assert [(row["step"], row["message"]) for row in file.table()] == [
+        (e["step"], e["message"]) for e in recorded
+    ]
     assert [row["trainer/global_step"] for row in file.history if "train/loss" in row] == [0, 3, 6, 8, 9]
-    assert [alert.title for alert in file.of("alert")] == ["guardtrain: divergence", "guardtrain: rolled back"]
-    assert (file.summary["status"], file.summary["rollbacks"], file.config["model"]["backend"]) == ("finished", 1, "te")
+    assert [alert.title for alert in file.of("alert")] == [
+        "guardtrain: divergence",
+        "guardtrain: rolled back",
+    ]
+    assert (file.summary["status"], file.summary["rollbacks"], file.config["model"]["backend"]) == (
+        "finished",
+        1,
+        "te",
+    )
     assert sum(artifact.type == "incident" for artifact in file.of("artifact")) == 3
 
 
@@ -86,12 +132,28 @@ def test_the_dashboard_prints_with_no_account(tmp_path):
 
 def test_an_incident_replays_in_one_new_process_with_the_same_diagnosis(run):
     result = json.loads(guardtrain("replay", run[0] / "incidents/3", "--json").stdout)
-    keys = ("step", "kind", "phase", "where", "ranks", "cause", "operation", "source", "samples", "tokens", "experiments")
-    assert result["same"] and [result["replayed"][key] for key in keys] == [events(run[0])[1][key] for key in keys]
+    keys = (
+        "step",
+        "kind",
+        "phase",
+        "where",
+        "ranks",
+        "cause",
+        "operation",
+        "source",
+        "samples",
+        "tokens",
+        "experiments",
+    )
+    assert result["same"] and [result["replayed"][key] for key in keys] == [
+        events(run[0])[1][key] for key in keys
+    ]
 
 
 def test_a_replay_takes_overrides(run):
-    fixed = guardtrain("replay", run[0] / "incidents/3", "model.backend=native", "trainer.precision=fp32", "faults=[]")
+    fixed = guardtrain(
+        "replay", run[0] / "incidents/3", "model.backend=native", "trainer.precision=fp32", "faults=[]"
+    )
     assert "The step passes with these overrides" in fixed.stdout
     assert "same diagnosis" in guardtrain("replay", run[0] / "incidents/6").stdout
 

@@ -12,7 +12,8 @@ def test_a_sweep_over_recipes_and_device_counts_goes_on_after_a_halt(tmp_path):
         "def on_the_second_rank():\n"
         "    import os, lightning\n"
         "    if os.environ['WORLD_SIZE'] == '1': return lightning.Callback()\n"
-        "    return guardtrain.Fault(target='activation', where='blocks.0', kind='scale', factor=2, step=2, rank=1, lasting=True)\n"
+        "    return guardtrain.Fault(target='activation', where='blocks.0', kind='scale',"
+        " factor=2, step=2, rank=1, lasting=True)\n"
     )
     done = guardtrain(
         "-m",
@@ -38,7 +39,9 @@ def test_a_sweep_over_recipes_and_device_counts_goes_on_after_a_halt(tmp_path):
     ]
     runs = [WandbFile(sweep / str(number)).of("run")[0] for number in range(4)]
     assert len({run.run_id for run in runs}) == 4 and {run.run_group for run in runs} == {"sweep"}
-    failure = "1 of 4 runs halted on divergence in blocks.0 (phase forward, cause implementation) at step 2: run 0."
+    failure = (
+        "1 of 4 runs halted on divergence in blocks.0 (phase forward, cause implementation) at step 2: run 0."
+    )
     assert failure in done.stdout and failure in (sweep / "comparison.html").read_text()
     assert (sweep / "0/report.html").exists()
 
@@ -53,7 +56,13 @@ def test_a_sweep_over_recipes_and_device_counts_goes_on_after_a_halt(tmp_path):
 
 def test_invalid_and_crashed_jobs_are_recorded(tmp_path):
     (tmp_path / "crash.py").write_text("import os\ndef now(): os._exit(9)\n")
-    arguments = ("recipe=native_llama", *QUICK, "model.n_heads=3,2", "callbacks=[{_target_:crash.now}]", "output_dir=sweep")
+    arguments = (
+        "recipe=native_llama",
+        *QUICK,
+        "model.n_heads=3,2",
+        "callbacks=[{_target_:crash.now}]",
+        "output_dir=sweep",
+    )
     done = guardtrain("-m", *arguments, cwd=tmp_path, code=2)
     assert [summary(tmp_path / "sweep" / job)["status"] for job in "01"] == ["invalid", "crashed"]
     assert "Rank 0 failed with exit code 9" in done.stderr

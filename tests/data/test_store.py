@@ -16,7 +16,9 @@ from guardtrain.errors import InputError
 
 TEXT = "Première ligne\n\n  second line ✓\nthird\n"
 DOCUMENTS = ["one é", "two\nlines", "three"]
-LINES = "".join(json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" for i, text in enumerate(DOCUMENTS))
+LINES = "".join(
+    json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" for i, text in enumerate(DOCUMENTS)
+)
 
 
 @pytest.fixture
@@ -26,7 +28,9 @@ def tokens(tmp_path):
             (tmp_path / name).parent.mkdir(exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         files = readers.find_files([str(tmp_path / name)])
-        store = build_store(files, load_tokenizer(tokenizer), cache=tmp_path / ".cache", vocab_size=vocab_size, **options)
+        store = build_store(
+            files, load_tokenizer(tokenizer), cache=tmp_path / ".cache", vocab_size=vocab_size, **options
+        )
         return open_store(store).tolist()
 
     return read
@@ -51,7 +55,11 @@ def test_files_as_people_save_them(tokens, form):
     assert tokens(f"mes données.JSONL{suffix}", SAVED_AS[form](LINES)) == list("\0".join(DOCUMENTS).encode())
 
 
-@pytest.mark.parametrize("text", [TEXT * 9000, "word " * 50000 + "end\n", "x" * 200000 + "\n", "a" + "\n" * 200000 + "b\n"], ids=range(4))
+@pytest.mark.parametrize(
+    "text",
+    [TEXT * 9000, "word " * 50000 + "end\n", "x" * 200000 + "\n", "a" + "\n" * 200000 + "b\n"],
+    ids=range(4),
+)
 def test_long_text_is_cut_into_pieces_and_loses_nothing(tokens, text):
     assert bytes(tokens("long.txt", text)) == text.encode()
 
@@ -70,7 +78,9 @@ def test_folders_and_globs_go_in_order_and_skip_hidden_files(tokens, tmp_path):
 def test_parquet(tokens, tmp_path):
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(pyarrow.table({"body": DOCUMENTS, "gap": ["a", None, "c"]}), tmp_path / "a.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"body": DOCUMENTS, "gap": ["a", None, "c"]}), tmp_path / "a.parquet"
+    )
     assert tokens("a.parquet", field="body") == tokens("a.jsonl", LINES)
     for field, complaint in (("text", "no column 'text'.*body"), ("gap", "row 2")):
         with pytest.raises(InputError, match=complaint):
@@ -78,7 +88,10 @@ def test_parquet(tokens, tmp_path):
 
 
 def llm_c(magic, dtype, values, count=None):
-    return np.array([magic, 1, count or len(values), *[0] * 253], "<i4").tobytes() + np.array(values, dtype).tobytes()
+    return (
+        np.array([magic, 1, count or len(values), *[0] * 253], "<i4").tobytes()
+        + np.array(values, dtype).tobytes()
+    )
 
 
 def test_token_files_of_nanogpt_and_llm_c(tokens):
@@ -119,7 +132,9 @@ def test_a_hugging_face_tokenizer_with_its_end_token(tokens, tmp_path):
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_bad_input_names_the_file_and_the_place_and_leaves_no_store(tokens, tmp_path, name, content, complaint):
+def test_bad_input_names_the_file_and_the_place_and_leaves_no_store(
+    tokens, tmp_path, name, content, complaint
+):
     with pytest.raises(InputError, match=complaint):
         tokens(name, content)
     assert not [path for path in tmp_path.glob(".cache/*") if path.is_dir()]
@@ -138,7 +153,10 @@ def test_the_store_is_keyed_by_content_and_built_once_by_many(tmp_path):
     )
     for name in "abc":
         (tmp_path / name).write_text(TEXT * 100_000, encoding="utf-8")
-    builders = [subprocess.Popen([sys.executable, "-c", code, name], cwd=tmp_path, stdout=subprocess.PIPE) for name in "abc"]
+    builders = [
+        subprocess.Popen([sys.executable, "-c", code, name], cwd=tmp_path, stdout=subprocess.PIPE)
+        for name in "abc"
+    ]
     (answer,) = {builder.communicate()[0] for builder in builders}
     assert int(answer.split()[-1]) == len(TEXT.encode()) * 100_000
 
@@ -153,6 +171,8 @@ def test_batches_depend_on_the_seed_and_cursor_alone_and_never_touch_validation(
     training, validation = hold_out(np.arange(1000), 0.1, 8)
     sequences = Sequences(training, 8, seed=0)
     whole = sequences.take(0, 300)
-    assert np.array_equal(whole[100:116], np.concatenate([sequences.take(100 + 4 * rank, 4) for rank in range(4)]))
+    assert np.array_equal(
+        whole[100:116], np.concatenate([sequences.take(100 + 4 * rank, 4) for rank in range(4)])
+    )
     assert len(set(whole[: sequences.count, 0])) == sequences.count and whole.max() < validation.min()
     assert not np.array_equal(whole, Sequences(training, 8, seed=1).take(0, 300))

@@ -17,7 +17,11 @@ from tests.support.toy import Block, LeaveOut, ShardedToy, Toy, assert_same, bat
 
 
 def train(kind, root, callbacks=(), module=None, **options):
-    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if kind == "fsdp" else DDPStrategy()
+    strategy = (
+        ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        if kind == "fsdp"
+        else DDPStrategy()
+    )
     module = module or (ShardedToy if kind == "fsdp" else Toy)(optimizer="fused", scheduler=True)
     options = {"data": batches(seed=dist.get_rank()), "gradient_clip_val": 1.0} | options
     return fit(module, callbacks, root=root, strategy=strategy, devices=2, **options)
@@ -25,7 +29,9 @@ def train(kind, root, callbacks=(), module=None, **options):
 
 def exact_recovery(kind, accumulate, root):
     run = partial(train, kind, accumulate_grad_batches=accumulate, max_steps=16)
-    healthy = run(root / "healthy", default_guards(guardtrain.DivergenceProbe(modules="blocks.*", every_n_steps=4)))
+    healthy = run(
+        root / "healthy", default_guards(guardtrain.DivergenceProbe(modules="blocks.*", every_n_steps=4))
+    )
     assert healthy.events == []
     assert_same(healthy, run(root / "clean"))
     planted = [
@@ -66,7 +72,12 @@ def weight_gradient_fault_names_its_rank(kind, root):
     down = module.blocks[1].down
     down.forward = lambda x: torch.nn.functional.linear(x, BadOnce.apply(down.weight), down.bias)
     (event,) = train(kind, root, default_guards(), module).events
-    assert (event["action"], event["phase"], event["where"], event["ranks"]) == ("retry", "backward", "blocks.1.down.weight", [1])
+    assert (event["action"], event["phase"], event["where"], event["ranks"]) == (
+        "retry",
+        "backward",
+        "blocks.1.down.weight",
+        [1],
+    )
 
 
 def gradient_norms(kind, root):
@@ -74,7 +85,9 @@ def gradient_norms(kind, root):
         def on_before_optimizer_step(self, trainer, module, optimizer):
             grads = {n: full(p.grad) for n, p in module.named_parameters()}
             self.total = torch.cat([g.flatten() for g in grads.values()]).norm().item()
-            self.block = torch.cat([g.flatten() for n, g in grads.items() if n.startswith("blocks.1.")]).norm().item()
+            self.block = (
+                torch.cat([g.flatten() for n, g in grads.items() if n.startswith("blocks.1.")]).norm().item()
+            )
 
     expected = Expected()
     train(kind, root, [expected, guardtrain.GradNormMonitor()], max_steps=2)
@@ -107,7 +120,18 @@ class Counter(TorchDispatchMode, L.Callback):
 
 
 class Reads(torch.overrides.TorchFunctionMode):
-    NAMES = ("item", "tolist", "numpy", "cpu", "__bool__", "__float__", "__int__", "__index__", "equal", "nonzero")
+    NAMES = (
+        "item",
+        "tolist",
+        "numpy",
+        "cpu",
+        "__bool__",
+        "__float__",
+        "__int__",
+        "__index__",
+        "equal",
+        "nonzero",
+    )
 
     def __init__(self, counter):
         super().__init__()
@@ -137,7 +161,9 @@ def halts_together_with_a_checkpoint(kind, root):
 def rolls_back_after_validation(kind, root):
     options = {"val": batches(2, seed=5), "val_check_interval": 3}
     planted = Fault(target="weight", where="last.weight", step=6, rank=0)
-    faulty = train(kind, root / "faulty", [planted, *default_guards(Recovery(snapshot_every_n_steps=4))], **options)
+    faulty = train(
+        kind, root / "faulty", [planted, *default_guards(Recovery(snapshot_every_n_steps=4))], **options
+    )
     assert faulty.actions == [(6, "rollback")]
     assert_same(faulty, train(kind, root / "oracle", [LeaveOut({4, 5, 6})], **options))
 
@@ -155,7 +181,9 @@ def falls_back_to_a_checkpoint(kind, root):
 def validation_nan_on_one_rank(kind, root):
     val = batches(3, seed=5)
     val[1][0][2] = torch.nan if dist.get_rank() == 1 else 0.0
-    (event,) = train(kind, root, default_guards(), val=val, val_check_interval=12, num_sanity_val_steps=0).events
+    (event,) = train(
+        kind, root, default_guards(), val=val, val_check_interval=12, num_sanity_val_steps=0
+    ).events
     assert (event["phase"], event["ranks"], event["batch"], event["samples"]) == ("validation", [1], 1, [2])
 
 
@@ -166,8 +194,12 @@ def replicas_that_drift(root):
 
 
 def probe_agrees_across_ranks(kind, root):
-    planted = Fault(target="activation", where="blocks.1.up", kind="scale", factor=1.05, step=4, lasting=True, rank=1)
-    probe = guardtrain.DivergenceProbe(modules="blocks.*", reference=lambda live: Block(), every_n_steps=1, halt=True)
+    planted = Fault(
+        target="activation", where="blocks.1.up", kind="scale", factor=1.05, step=4, lasting=True, rank=1
+    )
+    probe = guardtrain.DivergenceProbe(
+        modules="blocks.*", reference=lambda live: Block(), every_n_steps=1, halt=True
+    )
     outcome = train(kind, root, [planted, probe])
     assert [outcome.halt.event[key] for key in ("step", "where", "ranks")] == [4, "blocks.1", [1]]
 
@@ -180,7 +212,9 @@ def one_rank_out_of_memory_in_an_experiment(kind, root):
     module = (ShardedToy if kind == "fsdp" else Toy)()
     module.blocks[1].up.register_forward_pre_hook(no_room_for_fp32)
     planted = Fault(target="activation", where="blocks.1.down", step=3, until=3, lasting=True, rank=1)
-    outcome = train(kind, root, [planted, *default_guards()], module, precision="bf16-mixed", gradient_clip_val=None)
+    outcome = train(
+        kind, root, [planted, *default_guards()], module, precision="bf16-mixed", gradient_clip_val=None
+    )
     assert outcome.actions == [(3, "skip")]
     assert "fp32" not in outcome.events[0]["experiments"]
 

@@ -61,7 +61,9 @@ def seeded():
 
 
 def probe(**options):
-    return DivergenceProbe(**{"modules": "blocks.*", "reference": lambda live: Layer(), "every_n_steps": 1} | options)
+    return DivergenceProbe(
+        **{"modules": "blocks.*", "reference": lambda live: Layer(), "every_n_steps": 1} | options
+    )
 
 
 def skewed_from(step, factors):
@@ -73,14 +75,22 @@ def skewed_from(step, factors):
 @pytest.mark.parametrize(("factors", "phase"), [((1.1, 1), "forward"), ((1, 1.1), "backward")])
 def test_a_fault_from_step_k_is_one_event_at_step_k(precision, factors, phase):
     (event,) = fit(skewed_from(5, factors), [probe()], precision=precision).events
-    assert [event[key] for key in ("step", "where", "phase", "part", "cause")] == [5, "blocks.1", phase, "mlp", "implementation"]
+    assert [event[key] for key in ("step", "where", "phase", "part", "cause")] == [
+        5,
+        "blocks.1",
+        phase,
+        "mlp",
+        "implementation",
+    ]
     assert event["blocks"] == ["blocks.1"]
 
 
 def test_sparse_probes_give_the_last_step_that_agreed(tmp_path):
     (event,) = fit(skewed_from(5, (1.1, 1)), [probe(every_n_steps=4)], root=tmp_path).events
     assert (event["step"], event["last_agreed_step"]) == (8, 4)
-    assert [row["step"] for row in read_lines(tmp_path / "metrics.jsonl") if "divergence/blocks.0" in row] == [0, 4, 8]
+    assert [
+        row["step"] for row in read_lines(tmp_path / "metrics.jsonl") if "divergence/blocks.0" in row
+    ] == [0, 4, 8]
 
 
 def test_a_bug_under_bf16_noise_is_found_in_fp32_at_the_first_step():
@@ -90,7 +100,9 @@ def test_a_bug_under_bf16_noise_is_found_in_fp32_at_the_first_step():
 
 def test_a_massive_channel_hides_nothing():
     module = Stack(Layer(), Layer(), massive=1e5)
-    planted = Fault(target="activation", where="blocks.1.mlp", kind="scale", factor=1.01, step=3, lasting=True)
+    planted = Fault(
+        target="activation", where="blocks.1.mlp", kind="scale", factor=1.01, step=3, lasting=True
+    )
     assert fit(module, [planted, probe()]).actions == [(3, "log")]
 
 
@@ -105,7 +117,9 @@ def test_one_wrong_element_that_never_comes_back_is_transient():
     assert (event["step"], event["cause"], event["tensor"]) == (4, "transient", "output")
 
 
-@pytest.mark.parametrize(("ours", "theirs", "events"), [(0.1, 0.1, 0), (0.1, 0.0, 1), (0.0, 0.1, 1), (0.1, 0.2, 1)])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "events"), [(0.1, 0.1, 0), (0.1, 0.0, 1), (0.0, 0.1, 1), (0.1, 0.2, 1)]
+)
 def test_dropout_is_compared_by_rate(ours, theirs, events):
     outcome = fit(Stack(Layer(dropout=ours)), [probe(reference=lambda live: Layer(dropout=theirs))])
     assert len(outcome.events) == events
@@ -159,7 +173,11 @@ def test_it_can_halt_with_the_weights_of_before_that_step():
 def test_an_incident_is_probed_whatever_the_interval():
     planted = Fault(target="activation", where="blocks.0.mlp", step=7, until=7, lasting=True)
     (event,) = fit(Stack(Layer(), Layer()), [planted, *default_guards(probe(every_n_steps=100))]).events
-    assert (event["action"], event["cause"], event["experiments"]["reference"]) == ("skip", "implementation", "passed")
+    assert (event["action"], event["cause"], event["experiments"]["reference"]) == (
+        "skip",
+        "implementation",
+        "passed",
+    )
 
 
 def test_compiled_blocks_are_probed_against_eager():

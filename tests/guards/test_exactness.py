@@ -24,7 +24,10 @@ SETUPS = {
     "16-mixed": ({}, lambda: fp16() | {"gradient_clip_val": 1.0, "accumulate_grad_batches": 2}),
     "16-mixed fused": ({"optimizer": "fused"}, fp16),
     "clip norm fused": ({"optimizer": "fused"}, lambda: {"gradient_clip_val": 0.5}),
-    "clip value": ({"optimizer": "sgd"}, lambda: {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
+    "clip value": (
+        {"optimizer": "sgd"},
+        lambda: {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"},
+    ),
     "scheduler": ({"scheduler": True}, dict),
     "frozen, unused, tied": ({"odd_parameters": True}, dict),
     "dicts": ({"as_dict": True}, lambda: {"data": batches(nested=True)}),
@@ -48,7 +51,9 @@ def faults():
 def check(make_module, options, is_scaled=False):
     def guards():
         probe = guardtrain.DivergenceProbe(modules="blocks.*", every_n_steps=5)
-        return default_guards(Recovery(snapshot_every_n_steps=4), guardtrain.DriftGuard(every_n_steps=3), probe)
+        return default_guards(
+            Recovery(snapshot_every_n_steps=4), guardtrain.DriftGuard(every_n_steps=3), probe
+        )
 
     healthy = fit(make_module(), guards(), **options())
     assert healthy.events == []
@@ -82,7 +87,9 @@ def test_compiled(whole):
         if whole:
             module.log = lambda *args, **kwargs: None  # torch cannot compile Lightning's
             return torch.compile(module, backend="aot_eager")
-        module.blocks = torch.nn.ModuleList(torch.compile(b, backend="aot_eager", fullgraph=True) for b in module.blocks)
+        module.blocks = torch.nn.ModuleList(
+            torch.compile(b, backend="aot_eager", fullgraph=True) for b in module.blocks
+        )
         return module
 
     clean = fit(make())

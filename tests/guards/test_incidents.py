@@ -46,14 +46,22 @@ class Tagger(L.LightningModule):
         super().__init__()
         torch.manual_seed(0)
         self.make_optimizer = optimizer
-        self.embed, self.layers, self.head = nn.Embedding(20, 16), nn.ModuleList([Layer(), Layer()]), nn.Linear(16, 10)
+        self.embed, self.layers, self.head = (
+            nn.Embedding(20, 16),
+            nn.ModuleList([Layer(), Layer()]),
+            nn.Linear(16, 10),
+        )
 
     def loss(self, batch):
         x = self.embed(batch["tokens"])
         for layer in self.layers:
             x = layer(x, batch["visible"])
-        labelled = batch["labels"] >= 0 if self.training and batch["visible"].any(1).logical_not().any() else ...
-        return F.cross_entropy(self.head(x[labelled]).flatten(0, -2).float(), batch["labels"][labelled].flatten())
+        labelled = (
+            batch["labels"] >= 0 if self.training and batch["visible"].any(1).logical_not().any() else ...
+        )
+        return F.cross_entropy(
+            self.head(x[labelled]).flatten(0, -2).float(), batch["labels"][labelled].flatten()
+        )
 
     def training_step(self, batch, batch_idx):
         return self.loss(batch)
@@ -67,7 +75,10 @@ class Tagger(L.LightningModule):
 
 def text(count=40):
     tokens = torch.randint(19, (count, 4, 6), generator=torch.Generator().manual_seed(0))
-    return [{"tokens": t, "labels": t.roll(1, 1) % 10, "visible": torch.ones(4, 6, dtype=torch.bool)} for t in tokens]
+    return [
+        {"tokens": t, "labels": t.roll(1, 1) % 10, "visible": torch.ones(4, 6, dtype=torch.bool)}
+        for t in tokens
+    ]
 
 
 def only(outcome, *keys):
@@ -83,7 +94,12 @@ def line_of(function, fragment):
 def test_every_label_of_a_batch_is_ignored():
     data = text()
     data[5]["labels"].fill_(-100)
-    assert only(fit(Tagger(), default_guards(), data), "step", "action", "phase", "cause") == [5, "skip", "loss", "batch"]
+    assert only(fit(Tagger(), default_guards(), data), "step", "action", "phase", "cause") == [
+        5,
+        "skip",
+        "loss",
+        "batch",
+    ]
 
 
 def test_every_label_of_a_validation_batch_is_ignored():
@@ -97,7 +113,13 @@ def test_a_fully_masked_attention_row_with_a_finite_loss(tmp_path):
     data = text()
     data[5]["visible"][2], data[5]["labels"][2] = False, -100
     outcome = fit(Tagger(), default_guards(), data, root=tmp_path)
-    assert only(outcome, "action", "phase", "where", "operation", "samples") == ["skip", "forward", "layers.0.attention", "_softmax", [2]]
+    assert only(outcome, "action", "phase", "where", "operation", "samples") == [
+        "skip",
+        "forward",
+        "layers.0.attention",
+        "_softmax",
+        [2],
+    ]
     assert outcome.events[0]["source"] == line_of(Attention.forward, "softmax")
     assert math.isfinite(read_lines(tmp_path / "metrics.jsonl")[5]["train/loss"])
 
@@ -134,13 +156,24 @@ def test_exp_overflows_before_a_clamp():
     data = batches()
     data[5][1][0] = -200
     outcome = fit(Clipped(), default_guards(), data)
-    assert only(outcome, "action", "phase", "where", "operation", "cause") == ["skip", "backward", None, "ExpBackward0", "batch"]
+    assert only(outcome, "action", "phase", "where", "operation", "cause") == [
+        "skip",
+        "backward",
+        None,
+        "ExpBackward0",
+        "batch",
+    ]
     assert outcome.events[0]["source"] == line_of(Clipped.training_step, "exp")
 
 
 def test_adams_epsilon_rounds_to_zero_in_fp16():
     outcome = fit(Tagger(), default_guards(), text(), precision="16-true")
-    assert [outcome.events[0][key] for key in ("step", "phase", "where", "action")] == [1, "optimizer", "embed.weight", "rollback"]
+    assert [outcome.events[0][key] for key in ("step", "phase", "where", "action")] == [
+        1,
+        "optimizer",
+        "embed.weight",
+        "rollback",
+    ]
     assert outcome.halt is not None
 
 
@@ -156,7 +189,9 @@ def test_a_run_that_skips_every_step_halts():
         batch["labels"].fill_(-100)
     outcome = fit(Tagger(), default_guards(), data, max_steps=100)
     assert "budget" in str(outcome.halt) and outcome.trainer.global_step < 40
-    assert len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6  # the rate limit, and the halt
+    assert (
+        len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6
+    )  # the rate limit, and the halt
 
 
 def test_meta_device_init_misses_a_norm():
@@ -169,13 +204,25 @@ def test_meta_device_init_misses_a_norm():
     for layer in module.modules():
         if isinstance(layer, nn.Linear | nn.Embedding):
             layer.reset_parameters()
-    assert only(fit(module, default_guards(), text()), "step", "action", "phase", "where") == [0, "halt", "init", "layers.1.ffn.3.weight"]
+    assert only(fit(module, default_guards(), text()), "step", "action", "phase", "where") == [
+        0,
+        "halt",
+        "init",
+        "layers.1.ffn.3.weight",
+    ]
 
 
 def test_a_nan_does_not_spoil_the_choice_of_checkpoint(tmp_path):
     saver = ModelCheckpoint(tmp_path, monitor="val_loss", save_last=True)
     planted = Fault(target="optimizer_state", where="head", step=7, lasting=True)
-    outcome = fit(Tagger(), [planted, saver, *default_guards()], text(4), text(2), enable_checkpointing=True, max_steps=40)
+    outcome = fit(
+        Tagger(),
+        [planted, saver, *default_guards()],
+        text(4),
+        text(2),
+        enable_checkpointing=True,
+        max_steps=40,
+    )
     assert outcome.halt is not None and saver.best_model_score.isfinite()
     for path in (saver.best_model_path, saver.last_model_path):
         assert all(tensor.isfinite().all() for tensor in torch.load(path)["state_dict"].values())
@@ -191,7 +238,12 @@ class Rotary(nn.Module):
         q, k, v = self.attention(x)[:, None].chunk(3, -1)
         positions = torch.arange(x.shape[1]).to(q.dtype if self.lossy else torch.float32).float()
         turn = torch.polar(torch.ones(1), positions[:, None] * 100 ** -(torch.arange(8) / 8))
-        q, k = (torch.view_as_real(torch.view_as_complex(t.float().unflatten(-1, (8, 2))) * turn).flatten(-2).to(v.dtype) for t in (q, k))
+        q, k = (
+            torch.view_as_real(torch.view_as_complex(t.float().unflatten(-1, (8, 2))) * turn)
+            .flatten(-2)
+            .to(v.dtype)
+            for t in (q, k)
+        )
         x = x + F.scaled_dot_product_attention(q, k, v, is_causal=True)[:, 0]
         return x + self.mlp(x)
 
@@ -207,15 +259,30 @@ class Wrapped(Toy):
 
 def test_rope_positions_in_bf16():
     probe = DivergenceProbe("blocks.*", lambda live: Rotary(False))
-    outcome = fit(Wrapped(Rotary(False), Rotary(True), length=1024), [probe], precision="bf16-mixed", max_steps=1)
+    outcome = fit(
+        Wrapped(Rotary(False), Rotary(True), length=1024), [probe], precision="bf16-mixed", max_steps=1
+    )
     assert only(outcome, "kind", "where", "part") == ["divergence", "blocks.1", "attention"]
 
 
 def test_interleaved_against_concatenated_qkv(te):
     def layer(interleaved):
-        return te.TransformerLayer(16, 32, 2, hidden_dropout=0.0, attention_dropout=0.0, fuse_qkv_params=True, qkv_weight_interleaved=interleaved, attn_input_format="bshd")
+        return te.TransformerLayer(
+            16,
+            32,
+            2,
+            hidden_dropout=0.0,
+            attention_dropout=0.0,
+            fuse_qkv_params=True,
+            qkv_weight_interleaved=interleaved,
+            attn_input_format="bshd",
+        )
 
-    outcome = fit(Wrapped(layer(True), layer(True)), [DivergenceProbe("blocks.*", lambda live: layer(False))], max_steps=2)
+    outcome = fit(
+        Wrapped(layer(True), layer(True)),
+        [DivergenceProbe("blocks.*", lambda live: layer(False))],
+        max_steps=2,
+    )
     assert only(outcome, "step", "kind", "where") == [0, "divergence", "blocks.0"]
 
 
@@ -228,7 +295,11 @@ def test_the_amax_history_follows_a_rollback(te):
                 return super().training_step(batch, batch_idx)
 
     planted = Fault(target="weight", where="blocks.0.weight", kind="scale", factor=1e6, step=5)
-    outcome = fit(Scaled(te.Linear(16, 16, bias=False)), [planted, *default_guards(Recovery(snapshot_every_n_steps=4))], max_steps=6)
+    outcome = fit(
+        Scaled(te.Linear(16, 16, bias=False)),
+        [planted, *default_guards(Recovery(snapshot_every_n_steps=4))],
+        max_steps=6,
+    )
     history = outcome.module.blocks[0].fp8_meta["scaling_fwd"].amax_history
     assert outcome.actions == [(5, "rollback")] and history.max() < 10
     assert history[:, 1].count_nonzero() == 4  # one entry for each update that still stands
@@ -245,7 +316,9 @@ class Encoder(Tagger):
 
     def training_step(self, batch, batch_idx):
         tokens = torch.randint(10, (32, 6))
-        return F.cross_entropy(self.head(self.layers(self.embed(tokens) + self.positions)).mT, tokens.roll(1, 1))
+        return F.cross_entropy(
+            self.head(self.layers(self.embed(tokens) + self.positions)).mT, tokens.roll(1, 1)
+        )
 
     def on_train_batch_start(self, batch, batch_idx):
         self.trainer.optimizers[0].param_groups[0]["lr"] = 0.01 * 1.015**self.global_step
@@ -253,7 +326,9 @@ class Encoder(Tagger):
 
 def test_growing_attention_logits_are_a_warning_before_the_loss_shows_them(tmp_path):
     guards = [DriftGuard(every_n_steps=5), guardtrain.GradNormMonitor()]
-    step, kind, where = only(fit(Encoder(), guards, text(300), max_steps=300, root=tmp_path), "step", "kind", "where")
+    step, kind, where = only(
+        fit(Encoder(), guards, text(300), max_steps=300, root=tmp_path), "step", "kind", "where"
+    )
     losses = [row["train/loss"] for row in read_lines(tmp_path / "metrics.jsonl")]
     assert kind == "drift" and where.startswith("layers.")
     assert losses[step] < 0.2 * losses[0] and min(losses[-20:]) > 0.8 * losses[0]
@@ -268,7 +343,9 @@ def test_growing_attention_logits_are_a_warning_before_the_loss_shows_them(tmp_p
     ],
 )
 def test_other_drift_is_logged_once(topic, guard, precision, rate):
-    options = {"plugins": MixedPrecision(precision, "cpu")} if precision == "16-mixed" else {"precision": precision}
+    options = (
+        {"plugins": MixedPrecision(precision, "cpu")} if precision == "16-mixed" else {"precision": precision}
+    )
     outcome = fit(Tagger(lambda parameters: torch.optim.AdamW(parameters, rate)), [guard], text(), **options)
     assert only(outcome, "kind", "topic", "action") == ["drift", topic, "log"]
 
@@ -276,12 +353,30 @@ def test_other_drift_is_logged_once(topic, guard, precision, rate):
 def test_the_taps_name_the_block_and_tokens_of_a_transient_fault():
     planted = Fault(target="activation", where="layers.1.ffn", kind="-inf", row=2, step=3)
     outcome = fit(Tagger(), [planted, *default_guards()], text(), accumulate_grad_batches=2)
-    assert only(outcome, "cause", "where", "micro_batch", "samples", "tokens") == ["transient", "layers.1", 0, [2], [0]]
+    assert only(outcome, "cause", "where", "micro_batch", "samples", "tokens") == [
+        "transient",
+        "layers.1",
+        0,
+        [2],
+        [0],
+    ]
 
 
 def test_an_absurd_activation_is_traced_to_its_birth():
-    planted = Fault(target="activation", where="layers.1.ffn.0", kind="scale", factor=1e3 * ABSURD, step=3, until=3, lasting=True)
-    assert only(fit(Tagger(), [planted, *default_guards()], text()), "kind", "phase", "where") == ["blowup", "forward", "layers.1.ffn.0"]
+    planted = Fault(
+        target="activation",
+        where="layers.1.ffn.0",
+        kind="scale",
+        factor=1e3 * ABSURD,
+        step=3,
+        until=3,
+        lasting=True,
+    )
+    assert only(fit(Tagger(), [planted, *default_guards()], text()), "kind", "phase", "where") == [
+        "blowup",
+        "forward",
+        "layers.1.ffn.0",
+    ]
 
 
 def test_the_console_says_what_where_what_was_tried_and_what_to_do(capsys, tmp_path):
@@ -290,7 +385,8 @@ def test_the_console_says_what_where_what_was_tried_and_what_to_do(capsys, tmp_p
     fit(Tagger(), default_guards(), data, root=tmp_path)
     assert re.fullmatch(
         r"step 5 +skipped +NaN in layers\.0\.attention \(forward; _softmax at test_incidents\.py:\d+; sample 2; .*\)\. "
-        r"Fails again on this batch, passes on the last good batch\. Inspect: guardtrain\.replay\('.*/incidents/5', module\)\n",
+        r"Fails again on this batch, passes on the last good batch\. "
+        r"Inspect: guardtrain\.replay\('.*/incidents/5', module\)\n",
         capsys.readouterr().out,
     )
 
@@ -304,7 +400,18 @@ class TestBundles:
 
     def test_a_replay_gives_the_same_diagnosis_and_a_fix_passes(self, event):
         again = guardtrain.replay(event["bundle"], Tagger())
-        keys = ("step", "kind", "phase", "where", "cause", "operation", "source", "samples", "ranks", "experiments")
+        keys = (
+            "step",
+            "kind",
+            "phase",
+            "where",
+            "cause",
+            "operation",
+            "source",
+            "samples",
+            "ranks",
+            "experiments",
+        )
         assert [again[key] for key in keys] == [event[key] for key in keys]
         fixed = Tagger()
         for layer in fixed.layers:
@@ -313,7 +420,9 @@ class TestBundles:
 
     @pytest.mark.parametrize("target", ["weight", "optimizer_state"])
     def test_bad_state_replays(self, target):
-        (event,) = fit(Tagger(), [Fault(target=target, where="head", row=3, step=4), *default_guards()], text()).events
+        (event,) = fit(
+            Tagger(), [Fault(target=target, where="head", row=3, step=4), *default_guards()], text()
+        ).events
         again = guardtrain.replay(event["bundle"], Tagger())
         assert (again["where"], again["rows"], again["cause"]) == ("head.weight", [3], "state")
 
@@ -345,5 +454,12 @@ class TestBundles:
     def test_the_disk_budget_holds(self, tmp_path):
         planted = [Fault(target="batch", step=step) for step in range(1, 12, 2)]
         with pytest.warns(UserWarning, match="bundle_budget_gb is used up"):
-            fit(Toy(), [*planted, *default_guards(guardtrain.Diagnosis(bundle_budget_gb=4e-4, max_investigations=9))], root=tmp_path)
+            fit(
+                Toy(),
+                [
+                    *planted,
+                    *default_guards(guardtrain.Diagnosis(bundle_budget_gb=4e-4, max_investigations=9)),
+                ],
+                root=tmp_path,
+            )
         assert 0 < sum(file.stat().st_size for file in tmp_path.glob("incidents/*/*")) <= 4e5

@@ -3,7 +3,13 @@ from hypothesis import strategies as st
 
 from guardtrain.guards.policy import Policy, Trouble
 
-troubles = st.builds(Trouble, st.sampled_from(["pass", "state", "settings"]), st.sampled_from(["a", "b"]), st.booleans(), st.booleans())
+troubles = st.builds(
+    Trouble,
+    st.sampled_from(["pass", "state", "settings"]),
+    st.sampled_from(["a", "b"]),
+    st.booleans(),
+    st.booleans(),
+)
 policies = st.builds(
     Policy,
     window=st.integers(1, 30),
@@ -50,7 +56,9 @@ def test_only_verified_snapshots_are_restored_and_no_budget_is_passed(policy, se
     actions = drive(policy, sequence, capacity)
     for action, budget in policy.budgets.items():
         for end in actions:
-            assert sum(actions.get(step) == action for step in range(end - policy.window + 1, end + 1)) <= budget
+            assert (
+                sum(actions.get(step) == action for step in range(end - policy.window + 1, end + 1)) <= budget
+            )
 
 
 @seeded

@@ -38,13 +38,48 @@ def is_finite(state):
 @pytest.mark.parametrize(
     ("fault", "kind", "action", "where"),
     [
-        (Fault(target="gradient", where="first.weight", kind="scale", step=5), "blowup", "retry", "first.weight"),
-        (Fault(target="weight", where="first.weight", kind="scale", factor=1e37, row=3, step=5), "blowup", "rollback", "first.weight"),
-        (Fault(target="weight", where="first.weight", kind="scale", factor=1e4, step=5), "blowup", "rollback", "first.weight"),
-        (Fault(target="weight", where="blocks.0.up", kind="bit_flip", step=5), "blowup", "rollback", "blocks.0.up.weight"),
-        (Fault(target="optimizer_state", where="last", state="exp_avg_sq", kind="inf", step=5), "nonfinite", "rollback", "last.weight"),
-        (Fault(target="optimizer_state", where="last", state="step", step=5), "nonfinite", "rollback", "last.weight"),
-        (At(4, lambda _, m: m.blocks[1].norm.running_var.fill_(math.inf)), "nonfinite", "rollback", "blocks.1.norm.running_var"),
+        (
+            Fault(target="gradient", where="first.weight", kind="scale", step=5),
+            "blowup",
+            "retry",
+            "first.weight",
+        ),
+        (
+            Fault(target="weight", where="first.weight", kind="scale", factor=1e37, row=3, step=5),
+            "blowup",
+            "rollback",
+            "first.weight",
+        ),
+        (
+            Fault(target="weight", where="first.weight", kind="scale", factor=1e4, step=5),
+            "blowup",
+            "rollback",
+            "first.weight",
+        ),
+        (
+            Fault(target="weight", where="blocks.0.up", kind="bit_flip", step=5),
+            "blowup",
+            "rollback",
+            "blocks.0.up.weight",
+        ),
+        (
+            Fault(target="optimizer_state", where="last", state="exp_avg_sq", kind="inf", step=5),
+            "nonfinite",
+            "rollback",
+            "last.weight",
+        ),
+        (
+            Fault(target="optimizer_state", where="last", state="step", step=5),
+            "nonfinite",
+            "rollback",
+            "last.weight",
+        ),
+        (
+            At(4, lambda _, m: m.blocks[1].norm.running_var.fill_(math.inf)),
+            "nonfinite",
+            "rollback",
+            "blocks.1.norm.running_var",
+        ),
         (At(4, lambda _, m: m.mask.fill_(math.nan)), "nonfinite", "rollback", "mask"),
     ],
 )
@@ -109,7 +144,9 @@ def scaled_from(step, until=None):
 def test_a_spike_is_skipped_and_stays_out_of_the_history():
     spike = SpikeGuard()
     outcome = fit(Toy(), default_guards(spike), scaled_from(40, 41), max_steps=50)
-    assert [(e["step"], e["kind"], e["action"], e["cause"]) for e in outcome.events] == [(40, "spike", "skip", "batch")]
+    assert [(e["step"], e["kind"], e["action"], e["cause"]) for e in outcome.events] == [
+        (40, "spike", "skip", "batch")
+    ]
     assert len(spike.state_dict()["loss"]) == 49 and max(spike.state_dict()["loss"]) < 5
 
 
@@ -128,20 +165,32 @@ def test_spikes_from_damaged_weights_are_rolled_back():
 
 def test_history_budgets_and_records_survive_a_resume(tmp_path):
     def guards():
-        return [Fault(target="batch", step=30), Fault(target="batch", step=36), *default_guards(Recovery(max_skips=2))]
+        return [
+            Fault(target="batch", step=30),
+            Fault(target="batch", step=36),
+            *default_guards(Recovery(max_skips=2)),
+        ]
 
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=35, save_top_k=-1)
     first = fit(Toy(), [*guards(), saver], root=tmp_path, max_steps=38, enable_checkpointing=True)
     assert first.actions == [(30, "skip"), (36, "skip")]
     # The loader starts again after a resume, so its third batch is step 37.
-    resumed = fit(Toy(), guards(), scaled_from(2, 3), root=tmp_path, ckpt_path=tmp_path / "step=35.ckpt", max_steps=45)
-    assert [(e["step"], e["kind"], e["action"]) for e in resumed.events] == [(30, "nonfinite", "skip"), (36, "nonfinite", "skip"), (37, "spike", "halt")]
+    resumed = fit(
+        Toy(), guards(), scaled_from(2, 3), root=tmp_path, ckpt_path=tmp_path / "step=35.ckpt", max_steps=45
+    )
+    assert [(e["step"], e["kind"], e["action"]) for e in resumed.events] == [
+        (30, "nonfinite", "skip"),
+        (36, "nonfinite", "skip"),
+        (37, "spike", "halt"),
+    ]
     assert [event["step"] for event in read_lines(tmp_path / "events.superseded.jsonl")] == [36]
 
 
 def test_a_first_rollback_loses_at_most_50_steps():
     for step in (19, 20, 59, 60):
-        (event,) = fit(Toy(), [Fault(target="weight", where="last", step=step), *default_guards()], max_steps=step + 1).events
+        (event,) = fit(
+            Toy(), [Fault(target="weight", where="last", step=step), *default_guards()], max_steps=step + 1
+        ).events
         assert 1 <= event["step"] - event["restored_step"] + 1 <= 50
 
 
@@ -161,7 +210,11 @@ def test_a_snapshot_that_was_damaged_in_memory_is_passed_over():
 
 def test_rare_faults_never_add_up_to_a_halt():
     planted = [Fault(target="weight", where="last", step=step) for step in range(5, 100, 12)]
-    outcome = fit(Toy(), [*planted, *default_guards(Recovery(window=10, max_rollbacks=1, snapshot_every_n_steps=2))], max_steps=100)
+    outcome = fit(
+        Toy(),
+        [*planted, *default_guards(Recovery(window=10, max_rollbacks=1, snapshot_every_n_steps=2))],
+        max_steps=100,
+    )
     assert outcome.halt is None and len(outcome.events) == 8
 
 
@@ -172,7 +225,9 @@ def test_a_spent_budget_halts_with_healthy_weights_in_the_module_and_on_disk(tmp
     assert outcome.actions == [(6, "rollback"), (7, "rollback"), (8, "halt")]
     assert "budget of 2 rollbacks" in str(outcome.halt)
     saved = torch.load(outcome.halt.event["checkpoint"])["state_dict"]
-    assert is_finite(saved) and all(torch.equal(saved[name], tensor) for name, tensor in outcome.state.items())
+    assert is_finite(saved) and all(
+        torch.equal(saved[name], tensor) for name, tensor in outcome.state.items()
+    )
     assert "training_step" not in vars(outcome.trainer.strategy)
 
 
@@ -191,9 +246,16 @@ def test_the_last_update_is_checked():
 
 
 def test_without_room_for_snapshots_it_says_so_and_uses_the_last_checkpoint(tmp_path):
-    callbacks = [Fault(target="weight", where="last", step=6), *default_guards(Recovery(snapshot_budget_gb=1e-6))]
+    callbacks = [
+        Fault(target="weight", where="last", step=6),
+        *default_guards(Recovery(snapshot_budget_gb=1e-6)),
+    ]
     with pytest.warns(UserWarning, match="will load the last checkpoint"):
-        outcome = fit(Toy(scheduler=True), [*callbacks, ModelCheckpoint(tmp_path, every_n_train_steps=4)], enable_checkpointing=True)
+        outcome = fit(
+            Toy(scheduler=True),
+            [*callbacks, ModelCheckpoint(tmp_path, every_n_train_steps=4)],
+            enable_checkpointing=True,
+        )
     assert_same(outcome, fit(Toy(scheduler=True), [LeaveOut({4, 5, 6})]))
 
 
@@ -220,14 +282,24 @@ class Counting(Toy):
 
 def test_a_replay_logs_nothing_and_leaves_torchmetrics_alone(tmp_path):
     planted = [Fault(target="activation", where="last", step=0), Fault(target="batch", step=2)]
-    outcome = fit(Counting(), [*planted, *default_guards()], batches(4), max_steps=4, logger=CSVLogger(tmp_path), log_every_n_steps=1)
+    outcome = fit(
+        Counting(),
+        [*planted, *default_guards()],
+        batches(4),
+        max_steps=4,
+        logger=CSVLogger(tmp_path),
+        log_every_n_steps=1,
+    )
     assert outcome.module.seen.compute() == 4 < outcome.module.calls
     assert outcome.trainer.callback_metrics["calls_epoch"] == 1 + 3 + 4 + outcome.module.calls
     assert "guards/skips" in (tmp_path / "lightning_logs/version_0/metrics.csv").read_text()
 
 
 def test_replays_can_be_turned_off():
-    outcome = fit(Counting(), [Fault(target="activation", where="first", step=2), *default_guards(Recovery(replay=False))])
+    outcome = fit(
+        Counting(),
+        [Fault(target="activation", where="first", step=2), *default_guards(Recovery(replay=False))],
+    )
     assert (outcome.module.calls, outcome.actions, outcome.events[0]["where"]) == (12, [(2, "skip")], "first")
 
 
@@ -235,7 +307,9 @@ def test_replays_can_be_turned_off():
 def test_a_grad_scaler_finding_its_scale_is_no_incident(optimizer):
     def run(callbacks):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**22)
-        return fit(Toy(optimizer), callbacks, plugins=MixedPrecision("16-mixed", "cpu", scaler)), scaler.get_scale()
+        return fit(
+            Toy(optimizer), callbacks, plugins=MixedPrecision("16-mixed", "cpu", scaler)
+        ), scaler.get_scale()
 
     (guarded, scale), (plain, _) = run(default_guards()), run([])
     assert guarded.events == [] and scale < 2.0**20
@@ -285,7 +359,11 @@ def test_manual_optimisation_says_what_is_covered_and_rolls_back():
 
 
 def test_an_unknown_strategy_is_only_watched():
-    members = {name: value for name, value in vars(SingleDeviceStrategy).items() if name not in ("__init__", "_abc_impl")}
+    members = {
+        name: value
+        for name, value in vars(SingleDeviceStrategy).items()
+        if name not in ("__init__", "_abc_impl")
+    }
 
     class Other(L.pytorch.strategies.Strategy):
         global_rank = local_rank = 0
@@ -303,7 +381,13 @@ def test_a_validation_nan_that_is_only_logged_names_its_batch_and_changes_nothin
     options = {"val": val, "val_check_interval": 12}
     outcome = fit(Toy(), default_guards(), **options)
     (event,) = outcome.events
-    assert [event[key] for key in ("phase", "action", "batch", "samples", "cause")] == ["validation", "log", 2, [7], "batch"]
+    assert [event[key] for key in ("phase", "action", "batch", "samples", "cause")] == [
+        "validation",
+        "log",
+        2,
+        [7],
+        "batch",
+    ]
     assert_same(outcome, fit(Toy(), **options))
 
 
@@ -327,6 +411,9 @@ def test_importing_the_library_loads_no_hydra_wandb_te_or_plotting():
     import sys
 
     code = "import sys, guardtrain; guardtrain.default_guards(); print(*sys.modules)"
-    loaded = {name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()}
+    loaded = {
+        name.partition(".")[0]
+        for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    }
     assert "lightning" in loaded and not loaded & {"hydra", "wandb", "transformer_engine", "plotly"}
     assert all(map(hasattr, itertools.repeat(guardtrain), guardtrain.__all__))

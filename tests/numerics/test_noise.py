@@ -23,7 +23,11 @@ def test_rounding_is_about_one(truth):
     assert 0.3 < ratio(truth.bfloat16(), truth) < 2
 
 
-@pytest.mark.parametrize(("where", "error"), [((5, 100), 2.0), (5, 0.3), ((slice(None), 100), 0.3)], ids=["element", "row", "column"])
+@pytest.mark.parametrize(
+    ("where", "error"),
+    [((5, 100), 2.0), (5, 0.3), ((slice(None), 100), 0.3)],
+    ids=["element", "row", "column"],
+)
 def test_neither_size_nor_a_massive_channel_hides_a_local_error(truth, where, error):
     subject = truth.bfloat16().float()
     subject[where] += error

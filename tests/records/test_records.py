@@ -16,7 +16,9 @@ from guardtrain.records.folder import RunFolder
 def test_records_are_strict_json_with_a_version(tmp_path):
     folder = RunFolder(tmp_path)
     folder.metrics.append({"step": 0, "loss": math.nan, "more": [math.inf]})
-    assert folder.metrics.path.read_text() == '{"format_version": 1, "step": 0, "loss": null, "more": [null]}\n'
+    assert (
+        folder.metrics.path.read_text() == '{"format_version": 1, "step": 0, "loss": null, "more": [null]}\n'
+    )
 
 
 def test_a_torn_last_line_is_tolerated_and_mended_but_a_broken_middle_is_not(tmp_path):

@@ -13,7 +13,9 @@ COMMAND = (sys.executable, "-m", "guardtrain")
 
 
 def guardtrain(*arguments, cwd=None, code=0):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=380)
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, timeout=380
+    )
     assert done.returncode == code, done.stdout + done.stderr
     return done
 

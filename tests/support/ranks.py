@@ -15,7 +15,11 @@ def run_on_ranks(scenarios: str, ranks: int = 2) -> dict[str, str]:
     scratch = tempfile.mkdtemp()
     command = [sys.executable, "-m", "tests.support.ranks", scenarios, scratch]
     workers = [
-        subprocess.Popen(command, cwd=Path(__file__).parents[2], env=os.environ | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)})
+        subprocess.Popen(
+            command,
+            cwd=Path(__file__).parents[2],
+            env=os.environ | {"LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks)},
+        )
         for rank in range(ranks)
     ]
     try:

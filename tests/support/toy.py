@@ -30,10 +30,17 @@ class Block(nn.Module):
 
 
 class Toy(L.LightningModule):
-    def __init__(self, optimizer="adam", scheduler=False, odd_parameters=False, checkpointing=None, as_dict=False):
+    def __init__(
+        self, optimizer="adam", scheduler=False, odd_parameters=False, checkpointing=None, as_dict=False
+    ):
         super().__init__()
         torch.manual_seed(0)
-        self.choice, self.scheduler, self.checkpointing, self.as_dict = optimizer, scheduler, checkpointing, as_dict
+        self.choice, self.scheduler, self.checkpointing, self.as_dict = (
+            optimizer,
+            scheduler,
+            checkpointing,
+            as_dict,
+        )
         self.first = nn.Linear(8, 16)
         self.blocks = nn.ModuleList(Block() for _ in range(3))
         self.last = nn.Linear(16, 1)
@@ -46,7 +53,11 @@ class Toy(L.LightningModule):
     def forward(self, x):
         x = self.first(x)
         for block in self.blocks:
-            x = block(x) if self.checkpointing is None else checkpoint(block, x, use_reentrant=self.checkpointing)
+            x = (
+                block(x)
+                if self.checkpointing is None
+                else checkpoint(block, x, use_reentrant=self.checkpointing)
+            )
         return self.last(x).squeeze(-1)
 
     def training_step(self, batch, batch_idx):
@@ -66,7 +77,9 @@ class Toy(L.LightningModule):
         }[self.choice](self.parameters())
         if not self.scheduler:
             return optimizer
-        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97), "interval": "step"}]
+        return [optimizer], [
+            {"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97), "interval": "step"}
+        ]
 
 
 class ShardedToy(Toy):
@@ -126,7 +139,11 @@ class Outcome:
     @property
     def left_out(self):
         gone = [e for e in self.events if e["action"] in ("skip", "rollback")]
-        return {s for e in gone for s in range(e["step"] if e["restored_step"] is None else e["restored_step"], e["step"] + 1)}
+        return {
+            s
+            for e in gone
+            for s in range(e["step"] if e["restored_step"] is None else e["restored_step"], e["step"] + 1)
+        }
 
 
 def fit(module, callbacks=(), data=None, val=None, ckpt_path=None, root=None, **options):
@@ -139,11 +156,15 @@ def fit(module, callbacks=(), data=None, val=None, ckpt_path=None, root=None, **
         "enable_model_summary": False,
         "limit_val_batches": 0 if val is None else None,
     }
-    trainer = L.Trainer(callbacks=list(callbacks), default_root_dir=root or tempfile.mkdtemp(), **defaults | options)
+    trainer = L.Trainer(
+        callbacks=list(callbacks), default_root_dir=root or tempfile.mkdtemp(), **defaults | options
+    )
     torch.manual_seed(1)
     halt = None
     try:
-        trainer.fit(module, Batches(batches() if data is None else data), val and Batches(val), ckpt_path=ckpt_path)
+        trainer.fit(
+            module, Batches(batches() if data is None else data), val and Batches(val), ckpt_path=ckpt_path
+        )
     except guardtrain.GuardHalt as error:
         halt = error
     trainer.strategy.barrier()
@@ -167,7 +188,11 @@ def read_lines(path):
     def refuse(constant):
         raise AssertionError(f"{constant} is not strict JSON")
 
-    return [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()] if path.exists() else []
+    return (
+        [json.loads(line, parse_constant=refuse) for line in path.read_text().splitlines()]
+        if path.exists()
+        else []
+    )
 
 
 def assert_same(first, second, but="\0"):

@@ -42,7 +42,10 @@ class WandbFile:
     def table(self):
         """Incremental tables are kept as one file of new rows for each time that they were logged."""
         parts = [json.loads(path.read_text()) for path in self.files.glob("media/table/**/*.json")]
-        return sorted((dict(zip(p["columns"], row, strict=True)) for p in parts for row in p["data"]), key=lambda row: row["step"])
+        return sorted(
+            (dict(zip(p["columns"], row, strict=True)) for p in parts for row in p["data"]),
+            key=lambda row: row["step"],
+        )
 
 
 def _values(items):

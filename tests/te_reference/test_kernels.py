@@ -17,7 +17,9 @@ ACTIVATIONS = {
 
 def assert_same_function(ours, theirs, inputs, tolerance=1e-5):
     weight = torch.randn_like(theirs)
-    for got, want in zip(*([y, *torch.autograd.grad(y, inputs, weight)] for y in (ours, theirs)), strict=True):
+    for got, want in zip(
+        *([y, *torch.autograd.grad(y, inputs, weight)] for y in (ours, theirs)), strict=True
+    ):
         assert (got - want).norm() / want.norm() < tolerance
 
 
@@ -25,12 +27,18 @@ def assert_same_function(ours, theirs, inputs, tolerance=1e-5):
 @pytest.mark.parametrize("norm", ["RMSNorm", "LayerNorm"])
 def test_norms_gemm_and_activations(te, name, norm):
     torch.manual_seed(0)
-    mlp = te.LayerNormMLP(16, 32, normalization=norm, activation=name, zero_centered_gamma=True, bias=norm == "LayerNorm")
+    mlp = te.LayerNormMLP(
+        16, 32, normalization=norm, activation=name, zero_centered_gamma=True, bias=norm == "LayerNorm"
+    )
     for parameter in mlp.parameters():
         torch.nn.init.normal_(parameter, 0, 0.3)
     x, gain = torch.randn(2, 5, 16, requires_grad=True), 1 + mlp.layer_norm_weight
     biases = (mlp.fc1_bias, mlp.fc2_bias) if norm == "LayerNorm" else (None, None)
-    normed = F.rms_norm(x, (16,), gain, 1e-5) if norm == "RMSNorm" else F.layer_norm(x, (16,), gain, mlp.layer_norm_bias)
+    normed = (
+        F.rms_norm(x, (16,), gain, 1e-5)
+        if norm == "RMSNorm"
+        else F.layer_norm(x, (16,), gain, mlp.layer_norm_bias)
+    )
     hidden = F.linear(normed, mlp.fc1_weight, biases[0])
     function = next(function for pair, function in ACTIVATIONS.items() if name in pair)
     hidden = function(hidden[..., :32]) * hidden[..., 32:] if name.endswith("glu") else function(hidden)
@@ -42,8 +50,13 @@ def test_norms_gemm_and_activations(te, name, norm):
 def test_rope_matches_tes_unfused_code(te, layout, interleaved):
     from transformer_engine.pytorch.attention.rope import RotaryPositionEmbedding, apply_rotary_pos_emb
 
-    x, angles = torch.randn(6, 6, 2, 16, requires_grad=True), RotaryPositionEmbedding(8, interleaved=interleaved)(6)
-    fused, unfused = (apply_rotary_pos_emb(x, angles, layout, interleaved=interleaved, fused=f) for f in (True, False))
+    x, angles = (
+        torch.randn(6, 6, 2, 16, requires_grad=True),
+        RotaryPositionEmbedding(8, interleaved=interleaved)(6),
+    )
+    fused, unfused = (
+        apply_rotary_pos_emb(x, angles, layout, interleaved=interleaved, fused=f) for f in (True, False)
+    )
     assert_same_function(fused, unfused, [x])
 
 
@@ -61,7 +74,9 @@ def test_fp8_has_the_error_of_fp8(te, recipe):
 
 
 def test_a_missing_kernel_is_a_one_line_error(te):
-    with pytest.raises(InputError, match=r"^Transformer Engine's \w+ has no CPU reference kernel\. Run on a GPU.*$"):
+    with pytest.raises(
+        InputError, match=r"^Transformer Engine's \w+ has no CPU reference kernel\. Run on a GPU.*$"
+    ):
         te.LayerNormMLP(16, 32, activation="glu")(torch.randn(4, 16))
 
 

@@ -7,7 +7,13 @@ from benchmarks.harness import SMALL, TINY, run
 from guardtrain import te_reference
 from guardtrain.models.rope import Rope
 
-SHORT = (*SMALL, "data.seq_len=128", "trainer.max_steps=2", "trainer.val_batches=1", "guards.diagnosis.bundle_budget_gb=0")
+SHORT = (
+    *SMALL,
+    "data.seq_len=128",
+    "trainer.max_steps=2",
+    "trainer.val_batches=1",
+    "guards.diagnosis.bundle_budget_gb=0",
+)
 
 
 def only_event(result):
@@ -68,7 +74,10 @@ def test_the_same_function_raises_nothing_and_the_run_is_unchanged(overrides):
     for name in ("blocks.0", "blocks.1", "head"):
         assert len(probed.series[f"divergence/{name}"].values) == 2
     assert probed.series["divergence/blocks.0"].values.min() > 0.3
-    assert probed.summary["weights_sha256"] == run(*SHORT, *overrides.split(), "guards=off").summary["weights_sha256"]
+    assert (
+        probed.summary["weights_sha256"]
+        == run(*SHORT, *overrides.split(), "guards=off").summary["weights_sha256"]
+    )
 
 
 @pytest.fixture
@@ -117,7 +126,9 @@ def swapped_gate_and_up(block):
         module._parameters["fc1_weight"] = module._unswapped.roll(len(module._unswapped) // 2, 0)
 
     block.layernorm_mlp.register_forward_pre_hook(swap)
-    block.layernorm_mlp.register_forward_hook(lambda m, *_: m._parameters.update(fc1_weight=m._parameters.pop("_unswapped")))
+    block.layernorm_mlp.register_forward_hook(
+        lambda m, *_: m._parameters.update(fc1_weight=m._parameters.pop("_unswapped"))
+    )
 
 
 @pytest.mark.parametrize(
@@ -138,7 +149,12 @@ def test_a_fault_that_no_audit_sees_is_found_at_step_0(break_block_1, change, pa
 def test_positions_that_collapse_only_in_bf16_are_found_at_length_1024(break_block_1):
     break_block_1(rope_in_the_dtype_of_the_input)
     event = only_event(run(*SHORT, "data.seq_len=1024", "data.batch_size=2", "trainer.max_steps=1"))
-    assert (event["step"], event["where"], event["part"], event["cause"]) == (0, "blocks.1", "attention", "precision")
+    assert (event["step"], event["where"], event["part"], event["cause"]) == (
+        0,
+        "blocks.1",
+        "attention",
+        "precision",
+    )
 
 
 def test_tf32_kernels_need_the_tf32_yardstick():
@@ -160,7 +176,15 @@ def test_the_head_is_probed_chunk_by_chunk():
 @pytest.mark.parametrize("scaling", ["current", "delayed"])
 def test_fp8_state_follows_retries_skips_and_rollbacks(scaling):
     def weights(*faults):
-        result = run(*TINY, "recipe=te_llama_fp8", f"model.fp8={scaling}", "trainer.max_steps=10", "guards.probe.enabled=false", "guards.recovery.snapshot_every_n_steps=4", f"faults=[{','.join(faults)}]")
+        result = run(
+            *TINY,
+            "recipe=te_llama_fp8",
+            f"model.fp8={scaling}",
+            "trainer.max_steps=10",
+            "guards.probe.enabled=false",
+            "guards.recovery.snapshot_every_n_steps=4",
+            f"faults=[{','.join(faults)}]",
+        )
         return [(event["step"], event["action"]) for event in result.events], result.summary["weights_sha256"]
 
     huge = "{target:activation,where:embed,kind:inf,"
@@ -174,14 +198,29 @@ def test_fp8_state_follows_retries_skips_and_rollbacks(scaling):
 
 @pytest.mark.parametrize("scaling", ["current", "delayed"])
 def test_fp8_state_follows_a_resume(scaling, tmp_path):
-    overrides = (*TINY, "recipe=te_llama_fp8", f"model.fp8={scaling}", "trainer.max_steps=8", "trainer.val_every_n_steps=3", "guards.probe.enabled=false")
+    overrides = (
+        *TINY,
+        "recipe=te_llama_fp8",
+        f"model.fp8={scaling}",
+        "trainer.max_steps=8",
+        "trainer.val_every_n_steps=3",
+        "guards.probe.enabled=false",
+    )
     run(*overrides, f"output_dir={tmp_path}", "trainer.stop_after_step=3")
     resumed = run(*overrides, f"output_dir={tmp_path}").summary
-    assert (resumed["resumed_from_step"], resumed["weights_sha256"]) == (4, run(*overrides).summary["weights_sha256"])
+    assert (resumed["resumed_from_step"], resumed["weights_sha256"]) == (
+        4,
+        run(*overrides).summary["weights_sha256"],
+    )
 
 
 def test_a_high_learning_rate_parts_te_from_native_in_mid_run():
-    result = run("recipe=te_llama_high_lr", "guards.probe.halt=true", "guards.probe.every_n_steps=5", "trainer.strategy=single")
+    result = run(
+        "recipe=te_llama_high_lr",
+        "guards.probe.halt=true",
+        "guards.probe.every_n_steps=5",
+        "trainer.strategy=single",
+    )
     event = next(event for event in result.events if event["kind"] == "divergence")
     assert event["step"] > 10 and event["part"] == "attention"
     assert torch.isfinite(torch.tensor(result.last("train/loss")))

@@ -36,12 +36,24 @@ def assert_as_if_uninterrupted(folder, whole):
         assert summary(folder)[key] == whole.summary[key], key
     assert [(e["step"], e["action"]) for e in events(folder)] == [(7, "skip"), (33, "retry")]
     rows, expected = (read_lines(path / "metrics.jsonl") for path in (folder, whole.folder.path))
-    assert [(r["step"], r.get("train/loss"), r.get("val/loss")) for r in rows] == [(r["step"], r.get("train/loss"), r.get("val/loss")) for r in expected]
+    assert [(r["step"], r.get("train/loss"), r.get("val/loss")) for r in rows] == [
+        (r["step"], r.get("train/loss"), r.get("val/loss")) for r in expected
+    ]
+
+
+@pytest.fixture(autouse=True)
+def no_run_outlives_its_test():
+    yield
+    for child in psutil.Process().children():
+        if "guardtrain" in child.cmdline():
+            child.kill()
 
 
 def start(folder, *overrides):
     command = [*COMMAND, *JOB, f"output_dir={folder}", *overrides]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
 
 
 def assert_gone(processes):
@@ -53,7 +65,10 @@ def test_kill_9_always_resumes_to_the_same_weights(whole, tmp_path):
     def is_saving():
         return any(tmp_path.glob("checkpoints/.step-*[0-9].partial"))
 
-    for moment in (lambda: steps_done(tmp_path) > 8 + random.Random(0).randrange(5), lambda: steps_done(tmp_path) > 30 and is_saving()):
+    for moment in (
+        lambda: steps_done(tmp_path) > 8 + random.Random(0).randrange(5),
+        lambda: steps_done(tmp_path) > 30 and is_saving(),
+    ):
         launcher = start(tmp_path)
         wait_until(moment, launcher)
         os.killpg(launcher.pid, signal.SIGKILL)
@@ -61,12 +76,20 @@ def test_kill_9_always_resumes_to_the_same_weights(whole, tmp_path):
     run(*JOB, f"output_dir={tmp_path}")
     assert summary(tmp_path)["resumed_from_step"] >= 25
     assert_as_if_uninterrupted(tmp_path, whole)
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [f"step-000000{n}" for n in (50, 55, 60)]
+    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == [
+        f"step-000000{n}" for n in (50, 55, 60)
+    ]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_leaves_no_process(number, tmp_path):
-    launcher = start(tmp_path, "trainer.devices=2", "trainer.max_steps=100000", "checkpoint.every_n_steps=null", "wandb.mode=offline")
+    launcher = start(
+        tmp_path,
+        "trainer.devices=2",
+        "trainer.max_steps=100000",
+        "checkpoint.every_n_steps=null",
+        "wandb.mode=offline",
+    )
     wait_until(lambda: steps_done(tmp_path) > 3, launcher)
     children = psutil.Process(launcher.pid).children(recursive=True)
     assert "Another live run holds" in refused(*JOB, f"output_dir={tmp_path}", cwd=tmp_path)
@@ -87,7 +110,10 @@ def test_when_one_process_dies_all_end(victim, tmp_path):
     _, errors = launcher.communicate(timeout=30)
     assert_gone(workers)
     if victim == "rank 1":
-        assert "Rank 1 was killed by SIGKILL" in errors and (launcher.returncode, summary(tmp_path)["status"]) == (1, "crashed")
+        assert "Rank 1 was killed by SIGKILL" in errors and (
+            launcher.returncode,
+            summary(tmp_path)["status"],
+        ) == (1, "crashed")
     else:
         assert "is running, or was killed" in guardtrain("report", tmp_path).stdout
 
@@ -110,10 +136,14 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(harm, whol
 def test_a_full_disk_costs_no_earlier_checkpoint(tmp_path):
     run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=19")
     launcher = start(tmp_path)
-    resource.prlimit(launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))  # writes fail, as on a full disk
+    resource.prlimit(
+        launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000)
+    )  # writes fail, as on a full disk
     output, _ = launcher.communicate(timeout=120)
     assert "could not be saved" in output and launcher.returncode == 0
-    assert {path.name: damage(path) for path in (tmp_path / "checkpoints").iterdir()} == {f"step-000000{n}": None for n in (10, 15, 20)}
+    assert {path.name: damage(path) for path in (tmp_path / "checkpoints").iterdir()} == {
+        f"step-000000{n}": None for n in (10, 15, 20)
+    }
 
 
 def test_a_finished_run_is_left_as_it_is_and_a_changed_shape_is_refused(whole, tmp_path):
@@ -127,16 +157,32 @@ def test_a_finished_run_is_left_as_it_is_and_a_changed_shape_is_refused(whole, t
 
 
 def test_ranks_strategies_and_backends_agree_and_resume_each_other(tmp_path):
-    job = (*QUICK, "trainer.max_steps=12", "trainer.precision=fp32", "model.tie_embeddings=true", "optimizer.eps=1e-4")
+    job = (
+        *QUICK,
+        "trainer.max_steps=12",
+        "trainer.precision=fp32",
+        "model.tie_embeddings=true",
+        "optimizer.eps=1e-4",
+    )
     alone = run(*job, "recipe=native_llama", "trainer.strategy=single")
-    guardtrain(*job, "recipe=te_llama", "trainer.devices=2", "trainer.stop_after_step=3", f"output_dir={tmp_path}")
-    run(*job, "recipe=native_llama", "trainer.accumulate_grad_batches=4", "trainer.stop_after_step=7", f"output_dir={tmp_path}")
+    guardtrain(
+        *job, "recipe=te_llama", "trainer.devices=2", "trainer.stop_after_step=3", f"output_dir={tmp_path}"
+    )
+    run(
+        *job,
+        "recipe=native_llama",
+        "trainer.accumulate_grad_batches=4",
+        "trainer.stop_after_step=7",
+        f"output_dir={tmp_path}",
+    )
     guardtrain(*job, "recipe=te_llama", "trainer.devices=2", "trainer.strategy=ddp", f"output_dir={tmp_path}")
     assert (summary(tmp_path)["resumed_from_step"], events(tmp_path)) == (8, [])
     for key in ("train/loss", "grad_norm/total", "grad_norm/blocks.1", "train/lr"):
         values = [row[key] for row in read_lines(tmp_path / "metrics.jsonl") if key in row]
         assert values == pytest.approx(alone.series[key].values.tolist(), rel=1e-5)
-    ours, theirs = (read_weights(folder / "checkpoints/step-00000012") for folder in (tmp_path, alone.folder.path))
+    ours, theirs = (
+        read_weights(folder / "checkpoints/step-00000012") for folder in (tmp_path, alone.folder.path)
+    )
     assert max((ours[name] - theirs[name]).abs().max() for name in theirs) < 1e-5
 
 

@@ -26,7 +26,9 @@ def bisect_run(path: Path) -> int:
 
     values = stored_config(stored).model_dump(mode="json")
     earlier = [p for step, p in list_checkpoints(folder.checkpoints).items() if step <= (agreed or 0) + 1]
-    start = next((str(p) for p in reversed(earlier) if damage(p) is None), values["checkpoint"]["resume_from"])
+    start = next(
+        (str(p) for p in reversed(earlier) if damage(p) is None), values["checkpoint"]["resume_from"]
+    )
     rerun = RunFolder(path / "bisect")
     shutil.rmtree(rerun.checkpoints, ignore_errors=True)  # or an earlier bisect would be resumed
     values["output_dir"], values["wandb"]["mode"] = str(rerun.path), "disabled"
@@ -39,7 +41,9 @@ def bisect_run(path: Path) -> int:
         return code
     first = next((event for event in rerun.events if event["kind"] == "divergence"), None)
     if first is None:
-        say(f"No divergence up to step {seen} this time. It was transient, or the kernels are not deterministic.")
+        say(
+            f"No divergence up to step {seen} this time. It was transient, or the kernels are not deterministic."
+        )
         return exits.CRASHED
     say(f"First divergence: step {first['step']}, in {first['where']}. Records: {rerun.path}", "bold")
     return exits.FINISHED

@@ -26,7 +26,9 @@ def report(parser: Parser, arguments: list[str]) -> int:
 def compare(parser: Parser, arguments: list[str]) -> int:
     """compare run folders, or the runs in sweep folders"""
     parser.add_argument("runs", type=Path, nargs="+")
-    parser.add_argument("--html", type=Path, help="by default comparison.html, in the folder if only one is given")
+    parser.add_argument(
+        "--html", type=Path, help="by default comparison.html, in the folder if only one is given"
+    )
     parser.add_argument("--json", type=Path)
     parser.add_argument("--csv", type=Path)
     options = parser.parse_args(arguments)
@@ -61,7 +63,9 @@ def dashboard(parser: Parser, arguments: list[str]) -> int:
 def replay(parser: Parser, arguments: list[str]) -> int:
     """reproduce an incident from its bundle, or test a fix"""
     parser.add_argument("bundle", type=Path)
-    parser.add_argument("overrides", nargs="*", help="such as model.backend=native trainer.precision=fp32 compile.head=false")
+    parser.add_argument(
+        "overrides", nargs="*", help="such as model.backend=native trainer.precision=fp32 compile.head=false"
+    )
     parser.add_argument("--trust", action="store_true", help="run code that the bundle names")
     parser.add_argument("--json", action="store_true", help="print the new diagnosis as JSON")
     options = parser.parse_intermixed_args(arguments)
@@ -78,10 +82,16 @@ def replay(parser: Parser, arguments: list[str]) -> int:
         return exits.FINISHED
     say(f"recorded  step {before['step']}, cause {before['cause']}: {before['message']}")
     if after is None:
-        say("replayed  The step passes" + (" with these overrides." if options.overrides else " here."), "green")
+        say(
+            "replayed  The step passes" + (" with these overrides." if options.overrides else " here."),
+            "green",
+        )
     else:
         say(f"replayed  step {after['step']}, cause {after['cause']}: {after['message']}")
-        say("Reproduced, with the same diagnosis." if same else "It fails here too, with another diagnosis.", "bold")
+        say(
+            "Reproduced, with the same diagnosis." if same else "It fails here too, with another diagnosis.",
+            "bold",
+        )
     return exits.FINISHED
 
 
@@ -128,4 +138,6 @@ def run_command(arguments: list[str]) -> int:
     try:
         return command(Parser(prog=f"guardtrain {arguments[0]}", description=command.__doc__), arguments[1:])
     except OSError as error:
-        raise InputError(f"{error.strerror or error}: {error.filename}. Check the path and its permissions.") from None
+        raise InputError(
+            f"{error.strerror or error}: {error.filename}. Check the path and its permissions."
+        ) from None

@@ -30,8 +30,13 @@ def examine(name: str | None) -> int:
     say("\nAgainst float64 on the CPU:")
     checks = check_device(device)
     for check in checks:
-        say(f"  {'ok' if check.passed else 'FAILED':<8}{check.name:<24}{check.detail}", "" if check.passed else "bold red")
+        say(
+            f"  {'ok' if check.passed else 'FAILED':<8}{check.name:<24}{check.detail}",
+            "" if check.passed else "bold red",
+        )
     if failed := [check.name for check in checks if not check.passed]:
-        exits.report(f"{device} fails: {', '.join(failed)}. Do not train on it; try another driver or torch build.")
+        exits.report(
+            f"{device} fails: {', '.join(failed)}. Do not train on it; try another driver or torch build."
+        )
         return exits.CRASHED
     return exits.FINISHED

@@ -17,11 +17,36 @@ from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain.cli import exits, launch
 from guardtrain.cli.recipes import find_recipes
+from guardtrain.cli.views import show_comparison
 from guardtrain.errors import InputError, choices
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
 from guardtrain.training.defaults import packaged, stored_config
 from guardtrain.training.job import prepare
+
+
+class _Jobs:
+    """What Hydra calls for each composed config."""
+
+    def __init__(self, stamp: str) -> None:
+        self._stamp = stamp
+        self.codes: list[int] = []
+        self.sweep: list[Path] = []
+
+    def run(self, config: DictConfig) -> None:
+        settings = HydraConfig.get()
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        values["name"] = values["name"] or settings.runtime.choices["recipe"]
+        if settings.mode != RunMode.MULTIRUN:
+            if values["output_dir"] is None and launch.is_started_by_cluster():
+                raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
+            folder = Path(str(values["output_dir"] or _unused(f"{values['name']}-{self._stamp}"))).expanduser()
+            self.codes.append(launch.run(prepare(values | {"output_dir": str(folder)})))
+        elif not self.codes or self.codes[-1] < 128:  # a signal ends the sweep
+            self.sweep.append(Path(settings.sweep.dir) / str(settings.sweep.subdir))
+            values["wandb"]["group"] = values["wandb"]["group"] or Path(settings.sweep.dir).name
+            say(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", "bold")
+            self.codes.append(_run_in_sweep(values | {"output_dir": str(self.sweep[-1])}))
 
 
 def run_hydra() -> int:
@@ -30,34 +55,25 @@ def run_hydra() -> int:
     OmegaConf.register_new_resolver("sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True)
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
     sys.argv[1:] = [_quoted(argument) for argument in sys.argv[1:]]
-    codes: list[int] = []
-    sweep: list[Path] = []
+    jobs, errors = _Jobs(stamp), []
 
     @hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")
     def job(config: DictConfig) -> None:
-        hydra_config = HydraConfig.get()
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        values["name"] = values["name"] or hydra_config.runtime.choices["recipe"]
-        if hydra_config.mode != RunMode.MULTIRUN:
-            if values["output_dir"] is None and launch.is_started_by_cluster():
-                raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
-            values["output_dir"] = str(Path(str(values["output_dir"] or _unused(f"{values['name']}-{stamp}"))).expanduser())
-            codes.append(launch.run(prepare(values)))
-        elif not codes or codes[-1] < 128:  # a signal ends the sweep
-            sweep.append(Path(hydra_config.sweep.dir) / str(hydra_config.sweep.subdir))
-            values["wandb"]["group"] = values["wandb"]["group"] or Path(hydra_config.sweep.dir).name
-            say(f"\nJob {hydra_config.job.num}: {' '.join(hydra_config.overrides.task)}", "bold")
-            codes.append(_run_in_sweep(values | {"output_dir": str(sweep[-1])}))
+        try:
+            jobs.run(config)
+        except (InputError, OmegaConfBaseException) as error:
+            errors.append(error)  # Hydra would add a line of its own to it
 
     try:
         job()
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise _translate(error, broken) from None
-    if sweep:
-        from guardtrain.cli.views import show_comparison
-
-        show_comparison(sweep, Path(os.path.commonpath([run.parent for run in sweep])) / "comparison.html")
-    return max(codes, default=exits.FINISHED)
+    if errors:
+        raise _translate(errors[0], broken)
+    if jobs.sweep:
+        home = Path(os.path.commonpath([run.parent for run in jobs.sweep]))
+        show_comparison([run for run in jobs.sweep if RunFolder(run).is_run()], home / "comparison.html")
+    return max(jobs.codes, default=exits.FINISHED)
 
 
 def _run_in_sweep(values: dict[str, Any]) -> int:
@@ -82,8 +98,14 @@ def register_recipes() -> dict[str, InputError]:
             broken[name] = error
             continue
         if isinstance(defaults := values.get("defaults"), list) and "_self_" not in defaults:
-            overrides = [entry for entry in defaults if isinstance(entry, dict) and str(*entry).startswith("override ")]
-            values["defaults"] = [*(entry for entry in defaults if entry not in overrides), "_self_", *overrides]
+            overrides = [
+                entry for entry in defaults if isinstance(entry, dict) and str(*entry).startswith("override ")
+            ]
+            values["defaults"] = [
+                *(entry for entry in defaults if entry not in overrides),
+                "_self_",
+                *overrides,
+            ]
         ConfigStore.instance().store(group="recipe", name=name, node=values, package="_global_")
     return broken
 
@@ -92,8 +114,14 @@ def _quoted(argument: str) -> str:
     """Hydra's grammar refuses accents and brackets in a bare value, and paths have them."""
     key, _, value = argument.partition("=")
     is_path = key.lstrip("+").endswith(("path", "dir", "resume_from", "pretrained", "tokenizer"))
-    is_syntax = value == "null" or value.startswith(("[", "'", '"', "${")) or ("," in value and not Path(value).exists())
-    return "{}='{}'".format(key, value.replace("'", "\\'")) if is_path and value and not is_syntax else argument
+    is_syntax = (
+        value == "null"
+        or value.startswith(("[", "'", '"', "${"))
+        or ("," in value and not Path(value).exists())
+    )
+    return (
+        "{}='{}'".format(key, value.replace("'", "\\'")) if is_path and value and not is_syntax else argument
+    )
 
 
 def _unused(name: str) -> Path:
@@ -110,11 +138,15 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
         return error
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
-        return broken.get(name) or InputError(f"There is no {group} named {name}. {choices(name, error.options or [])}")
+        return broken.get(name) or InputError(
+            f"There is no {group} named {name}. {choices(name, error.options or [])}"
+        )
     if match := re.match(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
     if isinstance(error, OverrideParseException):
-        return InputError(f"{error.override} is not an override. Write key=value, and quote a value with odd characters.")
+        return InputError(
+            f"{error.override} is not an override. Write key=value, and quote a value with odd characters."
+        )
     if "To sweep over it, add --multirun" in text:
         return InputError(f"{text.splitlines()[0]}. Add -m to sweep over the values, or quote them.")
     return InputError(" ".join(text.splitlines()[:3]))

@@ -20,7 +20,9 @@ from guardtrain.training.job import Job
 def is_started_by_cluster() -> bool:
     """Whether torchrun or srun has made this process one rank of several."""
     in_job_step = "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1
-    return "TORCHELASTIC_RUN_ID" in os.environ or (in_job_step and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive"))
+    return "TORCHELASTIC_RUN_ID" in os.environ or (
+        in_job_step and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
+    )
 
 
 def run(job: Job, show: bool = True) -> int:
@@ -95,9 +97,14 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
     if _is_orderly(code):
         return code, None
     if received:
-        return 128 + received[0], "Stopped before it could save. The same command resumes from the last checkpoint."
+        return 128 + received[
+            0
+        ], "Stopped before it could save. The same command resumes from the last checkpoint."
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
-    return exits.CRASHED, f"Rank {rank} {how}. To resume from the last checkpoint, run again with output_dir={job.config.output_dir}"
+    return (
+        exits.CRASHED,
+        f"Rank {rank} {how}. To resume from the last checkpoint, run again with output_dir={job.config.output_dir}",
+    )
 
 
 def _is_orderly(code: int) -> bool:
@@ -108,7 +115,9 @@ def _first_failure(workers: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
     """Wait for a rank to fail, or for rank 0, which writes the records, to end. Returns the rank and its code."""
     while True:
         codes = [worker.poll() for worker in workers]
-        failed = [(code, rank) for rank, code in enumerate(codes) if code is not None and not _is_orderly(code)]
+        failed = [
+            (code, rank) for rank, code in enumerate(codes) if code is not None and not _is_orderly(code)
+        ]
         if failed:
             # The others fail in turn with 1, as their collectives break.
             code, rank = min(failed, key=lambda pair: pair[0] == exits.CRASHED)

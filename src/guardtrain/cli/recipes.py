@@ -46,5 +46,7 @@ class Recipe:
 
 
 def find_recipes() -> dict[str, Recipe]:
-    files = [file for folder in (packaged("recipes"), Path("recipes")) for file in sorted(folder.glob("[!.]*"))]
+    files = [
+        file for folder in (packaged("recipes"), Path("recipes")) for file in sorted(folder.glob("[!.]*"))
+    ]
     return {file.stem: Recipe(file) for file in files if file.suffix.lower() in (".yaml", ".yml")}

@@ -30,11 +30,26 @@ def show_outcome(folder: RunFolder) -> None:
 def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
     comparison = compare(paths)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    columns = ["run", *comparison.settings, "status", "steps", "val_loss", "retries", "skips", "rollbacks", "first_divergence_step"]
+    columns = [
+        "run",
+        *comparison.settings,
+        "status",
+        "steps",
+        "val_loss",
+        "retries",
+        "skips",
+        "rollbacks",
+        "first_divergence_step",
+    ]
     for name in columns:
         table.add_column(plain({"first_divergence_step": "diverges"}.get(name, name)), overflow="fold")
     for row in comparison.rows():
-        table.add_row(*(plain(shown(row[name]), _STYLES.get(row["status"], "") * (name == "status")) for name in columns))
+        table.add_row(
+            *(
+                plain(shown(row[name]), _STYLES.get(row["status"], "") * (name == "status"))
+                for name in columns
+            )
+        )
     console = rich.get_console()
     console.print(table, width=None if console.is_terminal else 400, crop=False)
     for sentence in [*comparison.failures(), *comparison.partings()]:

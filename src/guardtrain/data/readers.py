@@ -55,7 +55,9 @@ def find_files(patterns: list[str]) -> list[Path]:
             found += sorted(file for file in visible if file.is_file() and _suffix(file) in _FORMATS)
         if not found:
             problem = f"holds no {', '.join(_FORMATS)} files" if path.is_dir() else "does not exist"
-            raise InputError(f"The data path {pattern} {problem}. Set data.path to a file, a folder or a glob.")
+            raise InputError(
+                f"The data path {pattern} {problem}. Set data.path to a file, a folder or a glob."
+            )
         files += found
     return list(dict.fromkeys(files))
 
@@ -95,7 +97,9 @@ def read_jsonl(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
                 raise InputError(f"{where} nests too deeply. Keep records under 500 levels.") from None
             except ValueError as error:
                 reason = getattr(error, "msg", error)
-                raise InputError(f"{where} is not JSON ({reason}). Each line must be one whole object.") from None
+                raise InputError(
+                    f"{where} is not JSON ({reason}). Each line must be one whole object."
+                ) from None
             if not isinstance(record, dict):
                 raise InputError(f'{where} is not an object. Write each document as {{"{field}": "..."}}.')
             if field not in record:
@@ -113,7 +117,9 @@ def read_parquet(path: Path, field: str) -> Iterator[Piece]:
         with pyarrow.parquet.ParquetFile(path) as file:
             if field not in (names := file.schema_arrow.names):
                 raise InputError(f"{path} has no column {field!r}. Set data.field. {choices(field, names)}")
-            values = (value for batch in file.iter_batches(256, columns=[field]) for value in batch[0].to_pylist())
+            values = (
+                value for batch in file.iter_batches(256, columns=[field]) for value in batch[0].to_pylist()
+            )
             for row, value in enumerate(values, 1):
                 yield from _document(value, field, f"{path}, row {row},")
     except (pyarrow.ArrowException, OSError) as error:
@@ -126,7 +132,9 @@ def _document(value: Any, field: str, where: str) -> Iterator[Piece]:
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise InputError(f"{where} holds half of a surrogate pair, which is not text. Fix that line.") from None
+        raise InputError(
+            f"{where} holds half of a surrogate pair, which is not text. Fix that line."
+        ) from None
     for start in range(0, len(value), 16 * _PIECE):
         yield Piece(value[start : start + 16 * _PIECE], start == 0)
 
@@ -159,5 +167,7 @@ def builtin_text() -> str:
     """Python's language reference, which every Python has. Topics overlap, so each paragraph is kept once."""
     from pydoc_data.topics import topics
 
-    paragraphs = (paragraph.strip("\n") for name in sorted(topics) for paragraph in topics[name].split("\n\n"))
+    paragraphs = (
+        paragraph.strip("\n") for name in sorted(topics) for paragraph in topics[name].split("\n\n")
+    )
     return "\n\n".join(dict.fromkeys(filter(None, paragraphs))) + "\n"

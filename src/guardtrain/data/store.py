@@ -28,7 +28,13 @@ def open_store(path: Path) -> np.ndarray:
 
 
 def build_store(
-    files: list[Path], tokenizer: Tokenizer, *, cache: Path, vocab_size: int, field: str = "text", encoding: str | None = None
+    files: list[Path],
+    tokenizer: Tokenizer,
+    *,
+    cache: Path,
+    vocab_size: int,
+    field: str = "text",
+    encoding: str | None = None,
 ) -> Path:
     """The store for `files`, or for the built-in text if there are none. Of several callers, one builds it."""
     has_tokens = any(readers.format_of(file) == "bin" for file in files)
@@ -36,7 +42,7 @@ def build_store(
     key = hashlib.sha256(repr((FORMAT_VERSION, tokenizer.fingerprint, largest, field, encoding)).encode())
     for file in files:
         with readers.open_bytes(file) as raw:
-            key.update(readers.format_of(file).encode() + hashlib.file_digest(raw, "sha256").digest())  # type: ignore[arg-type]
+            key.update(readers.format_of(file).encode() + hashlib.file_digest(raw, "sha256").digest())  # type: ignore[call-overload]
     if not files:
         key.update(readers.builtin_text().encode())
     path = cache / key.hexdigest()[:32]
@@ -49,14 +55,24 @@ def build_store(
                     shutil.rmtree(abandoned)
                 _write(path, _tokens(files, tokenizer, vocab_size, field, encoding), dtype, len(files))
     except OSError as error:
-        raise InputError(f"Cannot write a token store in {cache} ({error.strerror}). Set data.cache_dir.") from None
+        raise InputError(
+            f"Cannot write a token store in {cache} ({error.strerror}). Set data.cache_dir."
+        ) from None
     return path
 
 
 def _write(path: Path, arrays: Iterable[tuple[int, np.ndarray]], dtype: np.dtype, file_count: int) -> None:
-    columns = TextColumn("Tokenising"), BarColumn(), TextColumn("{task.fields[tokens]:,} tokens"), TimeElapsedColumn()
+    columns = (
+        TextColumn("Tokenising"),
+        BarColumn(),
+        TextColumn("{task.fields[tokens]:,} tokens"),
+        TimeElapsedColumn(),
+    )
     count = 0
-    with atomic(path) as scratch, Progress(*columns, transient=True, disable=not rich.get_console().is_terminal) as bar:
+    with (
+        atomic(path) as scratch,
+        Progress(*columns, transient=True, disable=not rich.get_console().is_terminal) as bar,
+    ):
         task = bar.add_task("", total=file_count if file_count > 1 else None, tokens=0)
         scratch.mkdir()
         with (scratch / "tokens.bin").open("wb") as out:

@@ -19,7 +19,7 @@ _MARKS = [
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
-codecs.register_error("guardtrain.mark", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
+codecs.register_error("guardtrain.mark", lambda error: ("\0", error.end))
 
 
 class TextFile:
@@ -63,4 +63,4 @@ def open_text(path: Path, encoding: str | None = None, fix: str = "Save it as UT
         head = raw.read(4)
         raw.seek(0)
         chosen = next((name for mark, name in _MARKS if head.startswith(mark)), encoding or "utf-8")
-        yield TextFile(path, io.TextIOWrapper(raw, chosen, "guardtrain.mark"), fix)  # type: ignore[type-var]
+        yield TextFile(path, io.TextIOWrapper(raw, chosen, "guardtrain.mark"), fix)

@@ -52,7 +52,9 @@ class HubTokenizer:
 
 def _declared_end_token(name: str) -> list[str]:
     try:
-        token = json.loads(fetch(name, "tokenizer_config.json", "data.tokenizer").read_bytes()).get("eos_token")
+        token = json.loads(fetch(name, "tokenizer_config.json", "data.tokenizer").read_bytes()).get(
+            "eos_token"
+        )
     except ValueError:
         return []
     return [token["content"] if isinstance(token, dict) else token] if token else []

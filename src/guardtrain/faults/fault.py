@@ -54,19 +54,32 @@ class Fault(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._trainer, self._spent_at = trainer, -1
         if self.rank is not None and self.rank >= trainer.world_size:
-            raise InputError(f"A fault is set for rank {self.rank}, and the last rank is {trainer.world_size - 1}.")
+            raise InputError(
+                f"A fault is set for rank {self.rank}, and the last rank is {trainer.world_size - 1}."
+            )
         if self.where is None:
             return
         shards.reshard(pl_module)
         weights = {plain_name(name): weight for name, weight in pl_module.named_parameters()}
         names: dict[str, Any] = named_modules(pl_module) if self.target in _ON_MODULES else weights
         # A module's name also stands for its first parameter.
-        found = [n for n in names if n and any(matches(self.where, ".".join(n.split(".")[:depth])) for depth in range(1, n.count(".") + 2))]
+        found = [
+            n
+            for n in names
+            if n
+            and any(
+                matches(self.where, ".".join(n.split(".")[:depth])) for depth in range(1, n.count(".") + 2)
+            )
+        ]
         if not found:
-            raise InputError(f"A fault's where={self.where!r} matches nothing. {choices(self.where, list(filter(None, names))[:60])}")
+            raise InputError(
+                f"A fault's where={self.where!r} matches nothing. {choices(self.where, list(filter(None, names))[:60])}"
+            )
         self._victim = names[found[0]]
         if self.target in _ON_MODULES:
-            self._hooks.enter_context(self._victim.register_forward_hook(torch.compiler.disable(self._on_output)))
+            self._hooks.enter_context(
+                self._victim.register_forward_hook(torch.compiler.disable(self._on_output))
+            )
 
     def _is_hit(self, step: int) -> bool:
         if step < (self.step or 0) or (self.until is not None and step > self.until):
@@ -78,7 +91,11 @@ class Fault(Callback):
 
     def _strikes(self) -> bool:
         step = self._trainer.global_step
-        if not self._trainer.training or not self._is_hit(step) or (self._spent_at == step and not self.lasting):
+        if (
+            not self._trainer.training
+            or not self._is_hit(step)
+            or (self._spent_at == step and not self.lasting)
+        ):
             return False
         if self._spent_at != step:
             self.struck.append(step)
@@ -112,7 +129,9 @@ class Fault(Callback):
         return None
 
     @torch.no_grad()
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
         if self.target == "weight" and self._is_hit(trainer.global_step):
             shards.reshard(pl_module)  # on all ranks, so that all gather again
         if self.target not in ("batch", "weight", "optimizer_state") or not self._strikes():

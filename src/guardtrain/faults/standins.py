@@ -34,13 +34,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
     return grad @ weight, grad.flatten(0, -2).T @ x.flatten(0, -2), None, None
 
 
-_wrapping_linear.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2]))
+_wrapping_linear.register_autograd(
+    _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[:2])
+)
 
 
 def wrapping_matmul_backend(limit: int, garbage: float | str = "nan") -> Callable[..., Any]:
     """Inductor, with a matmul whose count of output elements wraps at `limit`, as a 32-bit one does at 2**32."""
 
-    def backend(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Any:
+    def backend(graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         for node in graph.graph.nodes:
             if node.target is F.linear:
                 node.target = torch.ops.guardtrain.wrapping_linear.default
@@ -56,7 +58,10 @@ class BadConversion(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and (args[0].dtype, result.dtype) == (torch.float32, torch.bfloat16):
+        if func is torch.ops.aten._to_copy.default and (args[0].dtype, result.dtype) == (
+            torch.float32,
+            torch.bfloat16,
+        ):
             result.masked_fill_((args[0] != 0) & (args[0].abs() < 2**-14), math.nan)
         return result
 

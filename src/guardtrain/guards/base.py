@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, dataclass_transform
 
 import pydantic
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -16,12 +16,15 @@ from guardtrain.records.event import Event, Kind, Phase
 if TYPE_CHECKING:
     from guardtrain.guards.supervisor import Supervisor
 
-options = pydantic.dataclasses.dataclass(
-    eq=False, kw_only=True, config=pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
-)
-"""Makes a guard's annotated fields its validated keyword arguments."""
-
+T = TypeVar("T")
 Purpose = Literal["training", "retry", "experiment"]
+
+
+@dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(pydantic.Field,))
+def options(guard: type[T]) -> type[T]:
+    """Makes a guard's annotated fields its validated keyword arguments."""
+    config = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+    return cast(type[T], pydantic.dataclasses.dataclass(guard, eq=False, kw_only=True, config=config))
 
 
 @dataclass(frozen=True)

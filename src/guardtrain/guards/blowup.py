@@ -26,8 +26,16 @@ class BlowupGuard(Detector):
 
     def check(self, measurement: Measurement) -> Finding | None:
         weights = measurement.weight_norms
-        limits = {n: self.growth * max(old, 1.0) for n, old in self._last.items() if weights.get(n, 0) > self.growth * max(old, 1.0)}
-        grown = describe(measurement, "weights", limits) if limits and all(map(math.isfinite, weights.values())) else None
+        limits = {
+            n: self.growth * max(old, 1.0)
+            for n, old in self._last.items()
+            if weights.get(n, 0) > self.growth * max(old, 1.0)
+        }
+        grown = (
+            describe(measurement, "weights", limits)
+            if limits and all(map(math.isfinite, weights.values()))
+            else None
+        )
         return grown or first_beyond(measurement, self.limit)
 
     def accept(self, measurement: Measurement) -> None:

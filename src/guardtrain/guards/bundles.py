@@ -45,7 +45,10 @@ class BundleWriter:
         """All ranks call this together. Each writes its own batches and its own shards."""
         supervisor, event = self._supervisor, incident.event
         root = supervisor.recorder.folder.incidents
-        passes = {"passes": _plain(supervisor.passes), "last_good_passes": _plain(supervisor.last_good_passes)}
+        passes = {
+            "passes": _plain(supervisor.examiner.passes),
+            "last_good_passes": _plain(supervisor.examiner.last_good_passes),
+        }
         state = self._state(incident)
         used = sum(file.stat().st_size for file in root.glob("*/*")) if shards.rank() == 0 else 0
         folder = root / str(event.step)
@@ -73,19 +76,30 @@ class BundleWriter:
             event.details["replay"] = replay_command(str(folder), from_cli=config is not None)
 
     def _write_manifest(
-        self, folder: Path, incident: Incident, has_state: bool, history: list[Any], config: dict[str, Any] | None
+        self,
+        folder: Path,
+        incident: Incident,
+        has_state: bool,
+        history: list[Any],
+        config: dict[str, Any] | None,
     ) -> None:
         supervisor, trainer = self._supervisor, self._supervisor.trainer
         message = incident_message(incident, "")
-        detectors = [g for g in supervisor.guards if isinstance(g, Detector) and type(g).__module__.startswith("guardtrain.")]
-        scaler = supervisor.replayer.scaler
+        detectors = [
+            g
+            for g in supervisor.guards
+            if isinstance(g, Detector) and type(g).__module__.startswith("guardtrain.")
+        ]
+        scaler = supervisor.examiner.replayer.scaler
         manifest = {
             "event": incident.event.record() | {"message": message},
             "world_size": shards.world_size(),
             "precision": trainer.precision,
             "grad_scale": scaler.get_scale() if scaler else None,
             "has_state": has_state,
-            "guards": {type(g).__name__: {"options": g.arguments(), "state": g.state_dict()} for g in detectors},
+            "guards": {
+                type(g).__name__: {"options": g.arguments(), "state": g.state_dict()} for g in detectors
+            },
             "history": [{"step": s, "loss": loss, "grad_norm": norm} for s, loss, norm in history],
             "grad_norms": incident.measurement.grad_norms,
             "weight_norms": incident.measurement.weight_norms,
@@ -103,11 +117,21 @@ class BundleWriter:
         keeps_copies = shards.rank() == (incident.event.ranks or [0])[0]
         blamed = meter.parameters.get(incident.event.where or "")
         states = [o.state[blamed] for o in meter.optimizers if blamed is not None and blamed in o.state]
-        saved = {name: s.value for name, s in meter.buffers.saved.items()} if self._supervisor.passes else meter.buffers.live()
+        saved = (
+            {name: s.value for name, s in meter.buffers.saved.items()}
+            if self._supervisor.examiner.passes
+            else meter.buffers.live()
+        )
         groups = {
             "weights": {name: p for name, p in meter.parameters.items() if not nn.parameter.is_lazy(p)},
             "buffers": saved,
-            "optimizer": {k: v for s in states if incident.finding.scope == "state" for k, v in s.items() if isinstance(v, Tensor)},
+            "optimizer": {
+                k: v
+                for s in states
+                if incident.finding.scope == "state"
+                for k, v in s.items()
+                if isinstance(v, Tensor)
+            },
         }
         state: dict[str, Any] = {
             group: {
@@ -132,4 +156,6 @@ def _plain(passes: list[Pass]) -> list[dict[str, Any]]:
 def _bytes(tree: Any) -> int:
     """An upper bound. Each leaf also takes some JSON, in the part and in the manifest."""
     leaves = tree_leaves(tree)
-    return sum(getattr(leaf, "nbytes", 0) + _JSON_BYTES for leaf in leaves if not getattr(leaf, "is_sparse", False))
+    return sum(
+        getattr(leaf, "nbytes", 0) + _JSON_BYTES for leaf in leaves if not getattr(leaf, "is_sparse", False)
+    )

@@ -11,7 +11,16 @@ from guardtrain.guards.recovery import Recovery
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
 
-_KINDS = (NonFiniteGuard, BlowupGuard, SpikeGuard, Recovery, Diagnosis, ValidationGuard, DriftGuard, GradNormMonitor)
+_KINDS = (
+    NonFiniteGuard,
+    BlowupGuard,
+    SpikeGuard,
+    Recovery,
+    Diagnosis,
+    ValidationGuard,
+    DriftGuard,
+    GradNormMonitor,
+)
 
 
 def default_guards(*own: Callback) -> list[Callback]:

@@ -13,6 +13,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from guardtrain.guards.base import Guard, Incident, Purpose, options
 from guardtrain.guards.bundles import BundleWriter
 from guardtrain.guards.measurement import Measurement
+from guardtrain.guards.wording import birthplace
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import block_of, has_compiled, is_compiled
 from guardtrain.numerics.capture import Call, capturing
@@ -64,7 +65,11 @@ class Diagnosis(Guard):
         finding, measurement = incident.finding, incident.measurement
         if finding.scope == "pass":
             is_spike = finding.kind == "spike"
-            bad_losses = finding.ranks if is_spike and finding.phase == "forward" else measurement.ranks_beyond("loss", ABSURD)
+            bad_losses = (
+                finding.ranks
+                if is_spike and finding.phase == "forward"
+                else measurement.ranks_beyond("loss", ABSURD)
+            )
             loss_is_bad = shards.rank() in (bad_losses or [])
             self._blame(incident, self._taps.origin(loss_is_bad, finite=is_spike), from_taps=True)
         self._taps.finish_step(healthy=False)
@@ -82,11 +87,13 @@ class Diagnosis(Guard):
             event.details.pop(stale, None)
         event.phase, event.where, event.ranks = cast(Phase, first.phase), first.where, list(origins)
         event.details |= first.details()
-        subject = first.where or {"data": "the batch", "loss": "the loss"}.get(first.phase, "training_step")
+        subject = birthplace(first, "training_step")
         if event.kind == "spike":
             event.message = incident.finding.message + (f", starting in {subject}" if first.where else "")
         elif from_taps:  # a tap holds a norm, which has no sign and overflows early
-            what = "An absurd value" if event.kind == "blowup" else "NaN" if math.isnan(first.value) else "inf"
+            what = (
+                "An absurd value" if event.kind == "blowup" else "NaN" if math.isnan(first.value) else "inf"
+            )
             event.message = f"{what} in {subject}"
         else:
             event.message = f"{spell(first.value)} in {subject}"
@@ -101,18 +108,20 @@ class Diagnosis(Guard):
         supervisor, event = self.supervisor, incident.event
         if incident.finding.scope != "pass":
             return
-        if supervisor.can_replay and self._may_investigate(event.step):
+        if supervisor.examiner.can_replay and self._may_investigate(event.step):
             if event.kind != "spike":
                 self._trace(incident)
                 self._try_fp32(incident)
-            supervisor.try_last_good_batch(incident)
+            supervisor.examiner.try_last_good_batch(incident)
         event.cause = _cause(incident)
 
     def _trace(self, incident: Incident) -> None:
-        supervisor = self.supervisor
+        supervisor, examiner = self.supervisor, self.supervisor.examiner
         tracer = Tracer(supervisor.trainer.lightning_module)
-        passes = supervisor.detect(supervisor.replay(supervisor.passes, "experiment", tracer)) is None
-        if is_compiled(supervisor.trainer.lightning_module) or (passes and any(shards.gather(has_compiled()))):
+        passes = examiner.detect(examiner.replay(examiner.passes, "experiment", tracer)) is None
+        if is_compiled(supervisor.trainer.lightning_module) or (
+            passes and any(shards.gather(has_compiled()))
+        ):
             incident.experiments["uncompiled"] = passes
         if not passes:
             self._blame(incident, tracer.origin, from_taps=False)
@@ -131,7 +140,7 @@ class Diagnosis(Guard):
             if shards.rank() in (event.ranks or []):
                 vote = partial(self._vote_in_fp32, supervisor.blocks[name], event.phase == "backward", votes)
                 stack.enter_context(capturing(supervisor.blocks[name], supervisor.device, vote))
-            supervisor.replay(supervisor.passes, "experiment")
+            supervisor.examiner.replay(supervisor.examiner.passes, "experiment")
         if all_votes := [vote for each in shards.gather(votes) for vote in each]:
             incident.experiments["fp32"] = all(all_votes)
 
@@ -145,7 +154,9 @@ class Diagnosis(Guard):
                 votes.append(all_sound(vars(rerun(block, call.weights, call, dtype=torch.float32))))
 
     def conclude(self, incident: Incident) -> None:
-        if self.bundle_budget_gb and (incident.event.action == "halt" or self._may_investigate(incident.event.step)):
+        if self.bundle_budget_gb and (
+            incident.event.action == "halt" or self._may_investigate(incident.event.step)
+        ):
             self._bundles.write(incident, list(self._history), self.config)
             if self.upload_bundles and "bundle" in incident.event.details:
                 incident.event.details["upload_bundle"] = True

@@ -63,7 +63,9 @@ class DivergenceProbe(Guard):
         for pattern in patterns:
             if not any(matches(pattern, name) for name in found if name):
                 shallow = [name for name in found if name and name.count(".") <= max(pattern.count("."), 1)]
-                raise InputError(f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}")
+                raise InputError(
+                    f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}"
+                )
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in patterns)}
         hookable = outside_graphs(self.supervisor.trainer.lightning_module)
         if hidden := [name for name, module in self._live.items() if module not in hookable]:
@@ -91,7 +93,9 @@ class DivergenceProbe(Guard):
                 if micro_batch == 0 or self._verdicts is None:
                     self._verdicts = {}  # a retry's results replace those of the pass that failed
                 for name, module in self._live.items():
-                    stack.enter_context(capturing(module, self.supervisor.device, partial(self._compare, name)))
+                    stack.enter_context(
+                        capturing(module, self.supervisor.device, partial(self._compare, name))
+                    )
             yield
 
     def _compare(self, name: str, call: Call) -> None:
@@ -100,10 +104,17 @@ class DivergenceProbe(Guard):
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
         with self.supervisor.recorder.unbreakable(f"Probing {name}"):
-            comparison = Comparison(live, self.reference(live) if self.reference else live, call, self._settings)
+            comparison = Comparison(
+                live, self.reference(live) if self.reference else live, call, self._settings
+            )
             is_known = name in self._reported or (worst is not None and worst.cause is not None)
-            verdict = comparison.verdict(thorough=self._is_first or self.fp32_every_probe, explain=not is_known)
-            if worst is None or (verdict.cause is not None, verdict.ratio) > (worst.cause is not None, worst.ratio):
+            verdict = comparison.verdict(
+                thorough=self._is_first or self.fp32_every_probe, explain=not is_known
+            )
+            if worst is None or (verdict.cause is not None, verdict.ratio) > (
+                worst.cause is not None,
+                worst.ratio,
+            ):
                 self._verdicts[name] = verdict
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
@@ -132,7 +143,9 @@ class DivergenceProbe(Guard):
         self._is_first = self._is_first and incident is not None
         if incident and incident.event.kind != "spike":
             # The incident's own event tells of its non-finite values.
-            diverged = {n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())}
+            diverged = {
+                n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())
+            }
         if incident:
             self._testify(incident, by_rank)
         self._report(step, diverged)
@@ -158,7 +171,9 @@ class DivergenceProbe(Guard):
             return
         name, bad = next(iter(fresh.items()))
         verdict = next(iter(bad.values()))
-        self._reported |= {n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())}
+        self._reported |= {
+            n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())
+        }
         agreed = self._last_agreed.get(name)
         event = Event(
             step=step,
@@ -167,7 +182,9 @@ class DivergenceProbe(Guard):
             where=name,
             ranks=list(bad),
             cause=verdict.cause,
-            message=_message(name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None),
+            message=_message(
+                name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None
+            ),
             details={
                 "ratio": verdict.ratio,
                 "fp32_ratio": verdict.fp32_ratio,
@@ -179,7 +196,7 @@ class DivergenceProbe(Guard):
             },
         )
         if self.halt:
-            self.supervisor.halt_soon(event, save=True)
+            self.supervisor.halt.ask(event, save=True)
         else:
             self.supervisor.recorder.event(event)
 
@@ -207,7 +224,9 @@ def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None)
     elif verdict.cause == "transient":
         sentences.append("They agree when it is run again")
     if others:
-        sentences.append(f"So {'do' if len(others) > 1 else 'does'} {', '.join(others[:4])}{', ...' * (len(others) > 4)}")
+        sentences.append(
+            f"So {'do' if len(others) > 1 else 'does'} {', '.join(others[:4])}{', ...' * (len(others) > 4)}"
+        )
     if agreed is not None:
         sentences.append(f"They last agreed at step {agreed}")
     return ". ".join([*sentences, *verdict.notes]) + "."

@@ -29,7 +29,7 @@ class DriftGuard(Guard):
     """Each kind of drift is logged once."""
 
     every_n_steps: PositiveInt = 50
-    attention_logit: PositiveFloat = 300.0
+    attention_logit: PositiveFloat = 100.0
     """Warn of an attention logit above this, if it is also twice the largest of the first look."""
     lost_updates: PositiveFloat = 0.5
     """Warn when rounding erases this share of the updates to 16-bit weights."""
@@ -47,7 +47,8 @@ class DriftGuard(Guard):
         self._logits: list[tuple[str | None, Tensor]] = []
         self._outputs: list[tuple[str, torch.dtype, int, Tensor]] = []
         self._before: dict[str, tuple[Tensor, Tensor]] = {}
-        self._is_sampling, self._block = False, None
+        self._is_sampling = False
+        self._block: str | None = None
         yield
 
     @contextmanager
@@ -67,7 +68,9 @@ class DriftGuard(Guard):
                 stack.enter_context(block.register_forward_hook(Hook(partial(self._leave, name))))
             for module in hookable:
                 if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
-                    stack.enter_context(module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch))))
+                    stack.enter_context(
+                        module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch)))
+                    )
             if not is_compiled(trainer.lightning_module):  # the mode would make it compile again
                 stack.enter_context(watch)
             yield
@@ -89,7 +92,9 @@ class DriftGuard(Guard):
             return
         self._is_sampling = False
         if incident is None:
-            self._report(measurement.step, [*self._check_logits(), *self._check_outputs(), *self._check_replicas()])
+            self._report(
+                measurement.step, [*self._check_logits(), *self._check_outputs(), *self._check_replicas()]
+            )
             self._before = {
                 name: (_sample(p).clone(), _sample(p.grad) != 0)
                 for name, p in self.supervisor.meter.parameters.items()
@@ -102,7 +107,9 @@ class DriftGuard(Guard):
         if not before:
             return
         parameters = self.supervisor.meter.parameters
-        lost = {n: int(((_sample(parameters[n]) == old) & wanted).sum()) for n, (old, wanted) in before.items()}
+        lost = {
+            n: int(((_sample(parameters[n]) == old) & wanted).sum()) for n, (old, wanted) in before.items()
+        }
         wanted = sum(int(wanted.sum()) for _, wanted in before.values())
         share, worst = sum(lost.values()) / max(wanted, 1), max(lost, key=lost.__getitem__)
         message = (
@@ -143,7 +150,10 @@ class DriftGuard(Guard):
             return
         parts = [shards.local(p).detach() for p in replicated.values()]
         sums = zip(norms(parts, meter.device).tolist(), (part.sum().item() for part in parts), strict=True)
-        mine = [(shards.offset(p), part.numel(), total) for p, part, total in zip(replicated.values(), parts, sums, strict=True)]
+        mine = [
+            (shards.offset(p), part.numel(), total)
+            for p, part, total in zip(replicated.values(), parts, sums, strict=True)
+        ]
         everyone = shards.gather(mine)
         for index, name in enumerate(replicated):
             first = next(each[index] for each in everyone if each[index][:2] == mine[index][:2])

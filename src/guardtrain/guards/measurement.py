@@ -64,7 +64,9 @@ class Meter:
                 name = self._names[id(parameter)] = f"optimizer.params.{len(self._names)}"
                 self.parameters[name] = parameter
         # Each rank adds its squares, so a part that several ranks hold is counted several times.
-        self._shares = np.array([shards.shard_count(p) / shards.world_size() for p in self.parameters.values()])
+        self._shares = np.array(
+            [shards.shard_count(p) / shards.world_size() for p in self.parameters.values()]
+        )
         self.masks: dict[tuple[str, torch.Size], bool] = {}
         """Whether a buffer held infinities when it was first seen, which makes them part of its design."""
         self._empty = torch.zeros(0, device=device)
@@ -81,7 +83,11 @@ class Meter:
         self._has_passes, signals = losses is not None, signals or {}
         count, world = len(self.parameters), shards.world_size()
         weights, grads = self._weights(), self._gradients()
-        groups = [self._optimizer_state(), self._buffer_values("buffers"), self._buffer_values("touched buffers")]
+        groups = [
+            self._optimizer_state(),
+            self._buffer_values("buffers"),
+            self._buffer_values("touched buffers"),
+        ]
         sizes = norms([*weights, *grads, *(t for group in groups for t in group)], self.device)
         weight_sizes, grad_sizes, *rest = sizes.split([count, count, *map(len, groups)])
         if grad_scale is not None:
@@ -100,7 +106,9 @@ class Meter:
         values = np.array(packed.tolist())
 
         squares = values[: 2 * count].reshape(2, count) * self._shares
-        weight_norms, grad_norms = (dict(zip(self.parameters, row, strict=True)) for row in np.sqrt(squares).tolist())
+        weight_norms, grad_norms = (
+            dict(zip(self.parameters, row, strict=True)) for row in np.sqrt(squares).tolist()
+        )
         end = 2 * count + rows.numel()
         by_rank = dict(zip(CATEGORIES, values[2 * count : end].reshape(world, -1).T.tolist(), strict=True))
         return Measurement(
@@ -129,7 +137,10 @@ class Meter:
         merged: dict[tuple[str, str | None], Suspect] = {}
         for suspect in (suspect for each in shards.gather(found) for suspect in each):
             first = merged.setdefault((suspect.name, suspect.part), suspect)
-            first.ranks, first.rows = sorted({*first.ranks, *suspect.ranks}), sorted({*first.rows, *suspect.rows})
+            first.ranks, first.rows = (
+                sorted({*first.ranks, *suspect.ranks}),
+                sorted({*first.rows, *suspect.rows}),
+            )
         return list(merged.values())
 
     def _scalar(self, value: Tensor | float) -> Tensor:
@@ -138,7 +149,12 @@ class Meter:
         return torch.full((), value, device=self.device)  # unlike torch.tensor, this does not wait for a GPU
 
     def _optimized(self) -> dict[int, Tensor]:
-        return {id(p): p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]}
+        return {
+            id(p): p
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for p in group["params"]
+        }
 
     def _weights(self) -> list[Tensor]:
         return [self._empty if nn.parameter.is_lazy(p) else local(p) for p in self.parameters.values()]
@@ -168,7 +184,9 @@ class Meter:
             found = {name: saved.value for name, saved in self.buffers.saved.items()}
         else:
             found = self.buffers.live()
-        return {name: self._without_mask(name, local(b)) for name, b in found.items() if b.is_floating_point()}
+        return {
+            name: self._without_mask(name, local(b)) for name, b in found.items() if b.is_floating_point()
+        }
 
     def _buffer_values(self, category: str) -> list[Tensor]:
         return list(self._buffers(category).values())
@@ -202,7 +220,11 @@ class Meter:
             return [(name, None, p) for name, p in self.parameters.items() if not nn.parameter.is_lazy(p)]
         if category == "gradients":
             optimized = self._optimized()
-            return [(n, None, p.grad) for n, p in self.parameters.items() if p.grad is not None and id(p) in optimized]
+            return [
+                (n, None, p.grad)
+                for n, p in self.parameters.items()
+                if p.grad is not None and id(p) in optimized
+            ]
         if category == "optimizer":
             return [
                 (self._names.get(id(parameter), "optimizer"), str(key), tensor)

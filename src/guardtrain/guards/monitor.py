@@ -19,7 +19,9 @@ class GradNormMonitor(Guard):
     def attached(self) -> Iterator[None]:
         self._members: dict[str, list[str]] = {}
         for name in self.supervisor.meter.parameters:
-            self._members.setdefault(f"grad_norm/{block_of(name, self.supervisor.blocks) or name}", []).append(name)
+            self._members.setdefault(
+                f"grad_norm/{block_of(name, self.supervisor.blocks) or name}", []
+            ).append(name)
         self._clock = time.perf_counter()
         yield
 
@@ -40,7 +42,11 @@ class GradNormMonitor(Guard):
         if trainer.state.fn != "fit" or trainer.sanity_checking or trainer._results is None:
             return
         logged = {metric.meta.name for metric in trainer._results.values()}
-        values = {name: float(v) for name, v in trainer.callback_metrics.items() if name in logged and name != "step"}
+        values = {
+            name: float(v)
+            for name, v in trainer.callback_metrics.items()
+            if name in logged and name != "step"
+        }
         if values:
             self.supervisor.recorder.write_row(trainer.global_step, values | {"phase": "validation"})
         self._clock = time.perf_counter()

@@ -107,7 +107,9 @@ class Replayer:
     def drop_gradients(self) -> None:
         trainer = self._trainer
         batch_index = trainer.fit_loop.epoch_loop.batch_idx
-        trainer.lightning_module.optimizer_zero_grad(trainer.current_epoch, batch_index, trainer.optimizers[0])
+        trainer.lightning_module.optimizer_zero_grad(
+            trainer.current_epoch, batch_index, trainer.optimizers[0]
+        )
         if self.scaler is not None and self.scaler._scale is not None:
             self.scaler.update(self.scaler.get_scale())  # forgets what it saw, and keeps its scale
 

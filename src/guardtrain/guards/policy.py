@@ -98,7 +98,9 @@ class Policy:
             target = self.snapshots[-2]  # it came back from the same start, so its seed may be older
         self.snapshots = [kept for kept in self.snapshots if kept <= target]
         if not self.allows("rollback", step):
-            return Decision("halt", target, reason + self._spent_budget("rollback") + " No rollback cures it.")
+            return Decision(
+                "halt", target, reason + self._spent_budget("rollback") + " No rollback cures it."
+            )
         self._spent["rollback"].append(step)
         self._streak, self._rolled_back_in_streak = 0, True
         self._last_rollback = (target, trouble.where)
@@ -110,7 +112,12 @@ class Policy:
 
     def state_dict(self) -> dict[str, Any]:
         spent = {action: list(steps) for action, steps in self._spent.items()}
-        return {"spent": spent, "failing_since": self._failing_since, "streak": self._streak, "rolled_back_in_streak": self._rolled_back_in_streak}
+        return {
+            "spent": spent,
+            "failing_since": self._failing_since,
+            "streak": self._streak,
+            "rolled_back_in_streak": self._rolled_back_in_streak,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._spent = {action: list(steps) for action, steps in state["spent"].items()}

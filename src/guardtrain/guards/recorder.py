@@ -31,7 +31,9 @@ class Recorder:
     def start(self, trainer: Trainer) -> None:
         self._trainer, self._writes = trainer, trainer.is_global_zero
         self.folder = RunFolder(trainer.log_dir or trainer.default_root_dir)
-        self._views = [WandbView(lg) for lg in trainer.loggers if isinstance(lg, WandbLogger) and self._writes]
+        self._views = [
+            WandbView(lg) for lg in trainer.loggers if isinstance(lg, WandbLogger) and self._writes
+        ]
         if self._writes:
             with self.unbreakable(f"Writing to {self.folder.path}"):
                 self.folder.continue_from(trainer.global_step)

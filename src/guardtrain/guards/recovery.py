@@ -112,7 +112,9 @@ class Recovery(Guard):
         if due:
             self._fit_budget()
             self.policy.trust(step, len(self._slots))
-            self._taken = {s: slot for s, slot in self._taken.items() if s in self.policy.snapshots and s != step}
+            self._taken = {
+                s: slot for s, slot in self._taken.items() if s in self.policy.snapshots and s != step
+            }
             if self._slots:
                 self._taken[step] = next(slot for slot in self._slots if slot not in self._taken.values())
                 self._taken[step].take()

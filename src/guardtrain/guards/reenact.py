@@ -11,12 +11,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from guardtrain.errors import InputError
-from guardtrain.guards.base import Guard
+from guardtrain.guards.base import Guard, Incident
 from guardtrain.guards.blowup import BlowupGuard
 from guardtrain.guards.diagnosis import Diagnosis
+from guardtrain.guards.ladder import open_incident
 from guardtrain.guards.passes import Pass
 from guardtrain.guards.progress import fast_forward
 from guardtrain.guards.spike import SpikeGuard
+from guardtrain.guards.wording import incident_message
 from guardtrain.numerics import shards
 from guardtrain.records.bundle import read_manifest, read_part
 from guardtrain.records.journal import Record
@@ -65,7 +67,9 @@ class _Reenactment(Guard):
     def __init__(self, folder: Path) -> None:
         self.manifest = manifest = read_manifest(folder)
         if not manifest["has_state"]:
-            raise InputError(f"{folder} has no weights, because they did not fit in bundle_budget_gb. Raise it.")
+            raise InputError(
+                f"{folder} has no weights, because they did not fit in bundle_budget_gb. Raise it."
+            )
         self._parts = [read_part(folder, rank) for rank in range(manifest["world_size"])]
         event = manifest["event"]
         # A spike is a property of the whole global batch. Anything else needs only its own ranks'.
@@ -92,21 +96,45 @@ class _Reenactment(Guard):
         for guard in supervisor.guards:
             if (saved := self.manifest["guards"].get(type(guard).__name__)) and saved["state"]:
                 guard.load_state_dict(saved["state"])
-        if (scaler := supervisor.replayer.scaler) and self.manifest["grad_scale"]:
+        if (scaler := supervisor.examiner.replayer.scaler) and self.manifest["grad_scale"]:
             scaler.load_state_dict(scaler.state_dict() | {"scale": self.manifest["grad_scale"]})
 
         def to_device(passes: list[Pass]) -> list[Pass]:
             return [Pass((trainer.strategy.batch_to_device(p.args[0]), *p.args[1:]), p.rng) for p in passes]
 
-        incident = supervisor.reenact(to_device(self.passes), to_device(self._passes("last_good_passes")))
+        incident = self._diagnose(to_device(self.passes), to_device(self._passes("last_good_passes")))
         if incident is not None:
             found, each = incident.event, max(len(self.passes) // len(self._ranks), 1)
             index, micro_batch = divmod(found.details.get("micro_batch", 0), each)
             found.ranks = [self._ranks[index]] if "micro_batch" in found.details else event["ranks"]
             if "micro_batch" in found.details:
                 found.details["micro_batch"] = micro_batch
+            found.message = incident_message(incident, "")
             self.diagnosis = found.record()
         raise _Finished
+
+    def _diagnose(self, passes: list[Pass], last_good_passes: list[Pass]) -> Incident | None:
+        """Treat the recorded passes as this step's, and do nothing about them."""
+        examiner, guards = self.supervisor.examiner, self.supervisor.guards
+        examiner.passes, examiner.last_good_passes = passes, last_good_passes
+        self.supervisor.meter.buffers.save()
+        if passes and last_good_passes:  # shows the guards what a healthy step looks like
+            usual = examiner.replay(last_good_passes, "training")
+            for guard in guards:
+                guard.after_passes(usual, None)
+        measurement = examiner.replay(passes, "training") if passes else examiner.measure_state()
+        if (finding := examiner.detect(measurement)) is None:
+            return None
+        incident = open_incident(measurement.step, finding, measurement)
+        for guard in guards:
+            guard.gather_evidence(incident)
+        if finding.scope == "pass":
+            examiner.try_same_batch(incident)
+        for guard in guards:
+            guard.after_passes(measurement, incident)
+        for guard in guards:
+            guard.investigate(incident)
+        return incident
 
     def _load(self, module: LightningModule) -> None:
         meter = self.supervisor.meter

@@ -24,7 +24,9 @@ class SpikeGuard(Detector):
 
     def __post_init__(self) -> None:
         self._tests = {
-            name: SpikeTest(rise=rise, spreads=self.spreads, window=self.window, warmup=min(self.warmup, self.window))
+            name: SpikeTest(
+                rise=rise, spreads=self.spreads, window=self.window, warmup=min(self.warmup, self.window)
+            )
             for name, rise in (("loss", self.loss_rise), ("gradient norm", self.grad_norm_rise))
         }
 

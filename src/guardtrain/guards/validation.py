@@ -13,7 +13,7 @@ from torch import Tensor
 
 from guardtrain.guards.base import Guard, options
 from guardtrain.guards.passes import Pass, off_the_record, replaced
-from guardtrain.guards.wording import place
+from guardtrain.guards.wording import birthplace, place
 from guardtrain.numerics import shards
 from guardtrain.numerics.norms import floats, peak, spell
 from guardtrain.numerics.origin import Origin
@@ -48,7 +48,12 @@ class ValidationGuard(Guard):
             yield
 
     def on_validation_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
         self._position = (batch_idx, dataloader_idx)
 
@@ -85,7 +90,11 @@ class ValidationGuard(Guard):
             return
         counts = shards.gather((self._bad_batches, self._pass is not None))
         if any(count for count, _ in counts):
-            repeats = self._trace() if self.supervisor.can_replay and all(ran for _, ran in counts) else None
+            repeats = (
+                self._trace()
+                if self.supervisor.examiner.can_replay and all(ran for _, ran in counts)
+                else None
+            )
             failures = {rank: f for rank, f in enumerate(shards.gather((self._failure, repeats))) if f[0]}
             first, repeats = next(iter(failures.values()))
             assert first is not None
@@ -114,7 +123,7 @@ class ValidationGuard(Guard):
         traced = {k: v for k, v in origin.details().items() if k != "micro_batch"} if origin else {}
         message = f"{spell(failure.value)} in {failure.name} at validation batch {failure.batch}"
         if origin:
-            message += f", born in {origin.where or {'data': 'the batch', 'loss': 'the loss'}.get(origin.phase, 'validation_step')}"
+            message += f", born in {birthplace(origin, 'validation_step')}"
         message += f"{place(None, ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
         if origin and origin.phase == "forward":
             message += " To check the device, run: guardtrain doctor"

@@ -1,6 +1,7 @@
 """What W&B gets beyond scalars: the table of events, alerts and the outcome."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
@@ -36,7 +37,8 @@ class WandbView:
             run.alert(title=title, text=f"Step {record['step']}: {record['message']}"[:4000], level=level)
         if record.get("upload_bundle"):
             artifact = wandb.Artifact(f"incident-{run.id}-{record['step']}", type="incident")
-            artifact.add_dir(record["bundle"])
+            for file in Path(record["bundle"]).iterdir():
+                artifact.add_file(str(file))
             run.log_artifact(artifact)
 
     def summarise(self, outcome: dict[str, Any]) -> None:

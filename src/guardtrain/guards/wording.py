@@ -5,6 +5,7 @@ import shlex
 
 from guardtrain.guards.base import Incident
 from guardtrain.numerics.norms import LISTED
+from guardtrain.numerics.origin import Origin
 from guardtrain.numerics.shards import world_size
 
 _EXPERIMENTS = {
@@ -19,6 +20,10 @@ _EXPERIMENTS = {
 def listed(noun: str, values: list[int]) -> str:
     more = ", ..." if len(values) >= LISTED else ""
     return f"{noun}{'s' * (len(values) > 1)} {', '.join(map(str, values[:LISTED]))}{more}"
+
+
+def birthplace(origin: Origin, step_name: str) -> str:
+    return origin.where or {"data": "the batch", "loss": "the loss"}.get(origin.phase, step_name)
 
 
 def place(phase: str | None, ranks: list[int] | None, details: dict) -> str:
@@ -37,9 +42,13 @@ def place(phase: str | None, ranks: list[int] | None, details: dict) -> str:
 def incident_message(incident: Incident, reason: str) -> str:
     event = incident.event
     sentences = [event.message.rstrip(".") + place(event.phase, event.ranks, event.details) + "."]
-    tried = [texts[not incident.experiments[n]] for n, texts in _EXPERIMENTS.items() if n in incident.experiments]
+    tried = [
+        texts[not incident.experiments[n]] for n, texts in _EXPERIMENTS.items() if n in incident.experiments
+    ]
     if tried:
-        event.details["experiments"] = {n: "passed" if ok else "failed" for n, ok in incident.experiments.items()}
+        event.details["experiments"] = {
+            n: "passed" if ok else "failed" for n, ok in incident.experiments.items()
+        }
         sentences.append(", ".join(tried).capitalize() + ".")
     if reason:
         sentences.append(reason)
@@ -51,4 +60,6 @@ def incident_message(incident: Incident, reason: str) -> str:
 
 
 def replay_command(bundle: str, from_cli: bool) -> str:
-    return f"guardtrain replay {shlex.quote(bundle)}" if from_cli else f"guardtrain.replay({bundle!r}, module)"
+    return (
+        f"guardtrain replay {shlex.quote(bundle)}" if from_cli else f"guardtrain.replay({bundle!r}, module)"
+    )

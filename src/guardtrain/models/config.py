@@ -79,7 +79,9 @@ class ModelConfig(Section):
         if self.fp8 and self.backend != "te":
             raise ValueError("model.fp8 needs model.backend=te. For native blocks, set model.fp8=null.")
         if self.fp8 and any(size % 16 for size in (self.dim, self.ffn_dim, *self.qkv_sizes)):
-            raise ValueError("FP8 needs model.dim, model.ffn_dim and the attention widths in multiples of 16.")
+            raise ValueError(
+                "FP8 needs model.dim, model.ffn_dim and the attention widths in multiples of 16."
+            )
         return self
 
 

@@ -32,12 +32,14 @@ def hf_names(name: str) -> list[str]:
     match = re.fullmatch(r"blocks\.(\d+)\.(.*)", name)
     prefix, rest = (f"model.layers.{match[1]}.", match[2]) if match else ("", name)
     if rest not in _PARTS:
-        raise InputError(f"Hugging Face's Llama has no counterpart of {name}. Drop the model option that adds it.")
+        raise InputError(
+            f"Hugging Face's Llama has no counterpart of {name}. Drop the model option that adds it."
+        )
     return [f"{prefix}{part}.weight" for part in _PARTS[rest]]
 
 
 def to_hf(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
-    converted = {}
+    converted: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         names = hf_names(name)
         parts = tensor.split(config.qkv_sizes) if len(names) == 3 else tensor.chunk(len(names))

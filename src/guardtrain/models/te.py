@@ -65,7 +65,9 @@ def llama_arguments(config: ModelConfig) -> dict[str, Any]:
 class TEBlock(te.TransformerLayer):
     def __init__(self, config: ModelConfig) -> None:
         for name in config.te_kwargs.keys() - _DEFAULTS.keys():
-            raise InputError(f"model.te_kwargs.{name} is no argument of TE's layer. {choices(name, _DEFAULTS)}")
+            raise InputError(
+                f"model.te_kwargs.{name} is no argument of TE's layer. {choices(name, _DEFAULTS)}"
+            )
         overrides = {k: tuple(v) if isinstance(v, list) else v for k, v in config.te_kwargs.items()}
         # TE defers allocation only for the string "meta".
         arguments = llama_arguments(config) | overrides | {"device": torch.get_default_device().type}
@@ -90,7 +92,10 @@ class TEBlock(te.TransformerLayer):
         built = _DEFAULTS | self.arguments
         built["hidden_dropout"] = self.hidden_dropout
         built["attention_dropout"] = self.self_attention.core_attention.attention_dropout
-        eps = {self.layernorm_mlp.eps, getattr(self.self_attention, "layernorm_qkv", self.layernorm_mlp).eps}
+        eps = {
+            self.layernorm_mlp.eps,
+            self.self_attention._modules.get("layernorm_qkv", self.layernorm_mlp).eps,
+        }
         built["layernorm_epsilon"] = max(eps, key=lambda value: value != self.config.norm_eps)
         inert = set() if built["qk_norm_type"] else {"qk_norm_eps", "qk_norm_before_rope"}
         if not built["fuse_qkv_params"]:
@@ -110,14 +115,24 @@ def _spell(value: Any) -> str:
     """A value as it is typed on the command line."""
     if value is None:
         return "null"
-    return f"{value:g}" if isinstance(value, float) else str(value).lower() if isinstance(value, bool) else str(value)
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
 
 
 class Fp8:
     """FP8 for a whole model. TE updates every layer's delayed scales when its context exits."""
 
     def __init__(self, scaling: str) -> None:
-        self.recipe = recipe.DelayedScaling(amax_history_len=16) if scaling == "delayed" else recipe.Float8CurrentScaling()
+        self.recipe = (
+            recipe.DelayedScaling(amax_history_len=16)
+            if scaling == "delayed"
+            else recipe.Float8CurrentScaling()
+        )
 
     def context(self) -> AbstractContextManager[None]:
         return te.autocast(enabled=True, recipe=self.recipe)

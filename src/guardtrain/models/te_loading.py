@@ -42,5 +42,7 @@ def load_te(device_type: str) -> Literal["cuda", "reference"]:
             if device_type == "cuda"
             else 'pip install ".[te]" in the guardtrain checkout'
         )
-        raise InputError(f"Transformer Engine does not load on {device_type} ({reason}). Run {fix}.") from None
+        raise InputError(
+            f"Transformer Engine does not load on {device_type} ({reason}). Run {fix}."
+        ) from None
     return "cuda" if device_type == "cuda" else "reference"

@@ -41,7 +41,9 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
 
     def visit(prefix: str, parent: nn.Module) -> None:
         for name, child in parent.named_children():
-            is_member = isinstance(parent, _CONTAINERS) and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+            is_member = isinstance(parent, _CONTAINERS) and not isinstance(
+                child, nn.ModuleList | nn.ModuleDict
+            )
             holds_blocks = not is_member and any(isinstance(m, _CONTAINERS) for m in child.modules())
             if any(True for _ in child.children()) and (holds_blocks or size(child) > 0.9 * total):
                 visit(f"{prefix}{name}.", child)

@@ -32,8 +32,12 @@ class Saved:
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
-        self._modules = [(f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()]
-        self._fp8_modules = [(prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)]
+        self._modules = [
+            (f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()
+        ]
+        self._fp8_modules = [
+            (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
+        ]
         self.saved: dict[str, Saved] = {}
 
     def live(self) -> dict[str, Tensor]:

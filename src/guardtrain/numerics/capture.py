@@ -80,7 +80,10 @@ def capturing(module: nn.Module, device: torch.device, done: Callable[[Call], No
     def after(module: nn.Module, args: Any, output: Any) -> Any:
         return started.pop().finish_forward(output) if started else None
 
-    with module.register_forward_pre_hook(Hook(before), with_kwargs=True), module.register_forward_hook(Hook(after)):
+    with (
+        module.register_forward_pre_hook(Hook(before), with_kwargs=True),
+        module.register_forward_hook(Hook(after)),
+    ):
         yield
 
 
@@ -130,7 +133,11 @@ class _Recording:
             if node is None or node in seen or node._sequence_nr() < self._first_node:
                 continue
             seen.add(node)
-            exits = [(i, self._targets[edge]) for i, edge in enumerate(node.next_functions) if edge in self._targets]
+            exits = [
+                (i, self._targets[edge])
+                for i, edge in enumerate(node.next_functions)
+                if edge in self._targets
+            ]
             if exits:
                 self._waiting.add(node)
                 node.register_hook(partial(self._on_exit, exits))
@@ -153,7 +160,9 @@ class _Recording:
         for position, key in exits:
             if (grad := grads[position]) is not None:
                 grad = grad.detach().to_dense()
-                sums: dict[Any, Tensor] = results.input_grads if isinstance(key, int) else results.weight_grads
+                sums: dict[Any, Tensor] = (
+                    results.input_grads if isinstance(key, int) else results.weight_grads
+                )
                 sums[key] = sums[key] + grad if key in sums else grad.clone()
         self._remaining -= 1
         if self._remaining == 0:

@@ -59,7 +59,9 @@ class Settings:
 
 
 def _ratio(name: str, subject: Tensor, reference: Tensor, noise: Tensor, eps: float) -> float:
-    return noise_ratio(subject, reference, noise, eps, is_activation=name.startswith(("output", "gradient of input")))
+    return noise_ratio(
+        subject, reference, noise, eps, is_activation=name.startswith(("output", "gradient of input"))
+    )
 
 
 class Comparison:
@@ -103,7 +105,9 @@ class Comparison:
         forward = {name: ratio for name, ratio in ratios.items() if name.startswith("output")}
         is_forward = other_rates or max(forward.values(), default=0) > 2 * SUSPECT * threshold
         verdict.direction = "forward" if is_forward else "backward"
-        verdict.tensor = max(forward if is_forward and forward else ratios, key=ratios.__getitem__, default=None)
+        verdict.tensor = max(
+            forward if is_forward and forward else ratios, key=ratios.__getitem__, default=None
+        )
         verdict.part = self._faulty_part(dtype)
         return verdict
 
@@ -117,7 +121,11 @@ class Comparison:
         except (KeyError, RuntimeError) as error:
             return f"Its parameters do not map to the reference's ({error!r})"
         wanted = {plain_name(name): weight for name, weight in self._reference.named_parameters()}
-        odd = sorted(n for n in given.keys() | wanted.keys() if n not in given or n not in wanted or given[n].shape != wanted[n].shape)
+        odd = sorted(
+            n
+            for n in given.keys() | wanted.keys()
+            if n not in given or n not in wanted or given[n].shape != wanted[n].shape
+        )
         return f"Its parameters do not map to the reference's: {', '.join(odd)}" if odd else None
 
     def _run(
@@ -205,7 +213,12 @@ class Comparison:
         return self._ratios(self._run("live", dtype, cut, None, state), low, dtype, cut, state)
 
     def _ratios(
-        self, subject: Named, low: Named, dtype: torch.dtype | None, cut: Cut | None, state: Named | None = None
+        self,
+        subject: Named,
+        low: Named,
+        dtype: torch.dtype | None,
+        cut: Cut | None,
+        state: Named | None = None,
     ) -> dict[str, float]:
         """`subject` against the reference, whose result for the same input and precision is `low`."""
         eps = torch.finfo(dtype or self._call.dtype).eps
@@ -217,7 +230,9 @@ class Comparison:
                 break
         else:
             level = _ASSUMED_ROUNDINGS * (torch.finfo(torch.float16).eps if matmul == "tf32" else eps)
-            return {n: _ratio(n, subject[n], low[n], low[n] * level, eps) for n in subject.keys() & low.keys()}
+            return {
+                n: _ratio(n, subject[n], low[n], low[n] * level, eps) for n in subject.keys() & low.keys()
+            }
         direct = side == "reference" and small == cut
         rough = low if direct else self._run(side, dtype, small, matmul, state)
         ratios = {}
@@ -273,8 +288,12 @@ class Comparison:
         for part, silenced in zip(_PARTS, reversed(_PARTS.values()), strict=True):
             if not any(map(silenced.search, self._call.weights)):
                 return None
-            state = {n: torch.zeros_like(w) if silenced.search(n) else w for n, w in self._call.weights.items()}
-            ratios = [ratio for name, ratio in self._judge_rerun(dtype, state).items() if not silenced.search(name)]
+            state = {
+                n: torch.zeros_like(w) if silenced.search(n) else w for n, w in self._call.weights.items()
+            }
+            ratios = [
+                ratio for name, ratio in self._judge_rerun(dtype, state).items() if not silenced.search(name)
+            ]
             if max(ratios) > 2 * SUSPECT * self._settings.threshold:
                 faulty.append(part)
         return faulty[0] if len(faulty) == 1 else None

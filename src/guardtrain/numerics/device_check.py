@@ -28,7 +28,10 @@ _OPERATIONS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
     "matmul": (torch.matmul, [(192, 320), (320, 160)]),
     "rms norm": (lambda x, gain: F.rms_norm(x, gain.shape, gain, 1e-5), [(96, 512), (512,)]),
     "layer norm": (lambda x, gain: F.layer_norm(x, gain.shape, gain), [(96, 512), (512,)]),
-    "attention": (lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), [(2, 4, 96, 64)] * 3),
+    "attention": (
+        lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True),
+        [(2, 4, 96, 64)] * 3,
+    ),
     "cross-entropy": (_cross_entropy, [(96, 2048)]),
 }
 
@@ -38,12 +41,17 @@ def check_device(device: torch.device) -> list[Check]:
     checks, unsteady = [_check_conversion(device, generator)], []
     for name, (function, shapes) in _OPERATIONS.items():
         # Multiples of 1/32, which every dtype holds, so that only the operation is on trial.
-        inputs = [(torch.randn(shape, generator=generator) * 32).round().clamp(-127, 127) / 32 for shape in shapes]
+        inputs = [
+            (torch.randn(shape, generator=generator) * 32).round().clamp(-127, 127) / 32 for shape in shapes
+        ]
         expected = _with_gradient(function, [x.double() for x in inputs])
         for dtype, roundings in _ROUNDINGS.items():
             label = f"{name} {'fp32' if dtype == torch.float32 else 'bf16'}"
             runs = [_with_gradient(function, [x.to(device, dtype) for x in inputs]) for _ in range(_REPEATS)]
-            errors = [(got - want).abs().max() / want.abs().max() for got, want in zip(runs[0], expected, strict=True)]
+            errors = [
+                (got - want).abs().max() / want.abs().max()
+                for got, want in zip(runs[0], expected, strict=True)
+            ]
             error, limit = torch.stack(errors).max().item(), roundings * torch.finfo(dtype).eps
             checks.append(Check(label, error <= limit, f"error {error:.1e}, limit {limit:.1e}"))
             # Outputs only: some backward kernels add in a free order by design.

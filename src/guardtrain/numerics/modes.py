@@ -47,7 +47,9 @@ class RoundedMatmuls(TorchDispatchMode):
 
 # function: the position and name of its dropout rate
 _DROPOUTS: dict[Callable[..., Any], tuple[int, str]] = {
-    **dict.fromkeys([F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout], (1, "p")),
+    **dict.fromkeys(
+        [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout], (1, "p")
+    ),
     F.scaled_dot_product_attention: (4, "dropout_p"),
     F.multi_head_attention_forward: (
         list(inspect.signature(F.multi_head_attention_forward).parameters).index("dropout_p"),
@@ -74,7 +76,11 @@ class WithoutDropout(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _DROPOUTS:
             position, name = _DROPOUTS[func]
-            is_training = argument(args, kwargs, 2, "train", True) if func is torch.dropout else kwargs.get("training", True)
+            is_training = (
+                argument(args, kwargs, 2, "train", True)
+                if func is torch.dropout
+                else kwargs.get("training", True)
+            )
             if (rate := argument(args, kwargs, position, name)) and is_training:
                 self.rates.add(float(rate))
                 if position < len(args):
@@ -106,9 +112,17 @@ class AttentionWatch(TorchFunctionMode):
             self.look_at(query, key, kwargs.get("scale"))
         elif func is F.multi_head_attention_forward and args[0].ndim == 3 and args[5] is not None:
             query, key, _, width, heads, weight = args[:6]
-            projected = (F.linear(x[:, :1].float(), w.float()) for x, w in zip((query, key), weight.split(width), strict=False))
+            projected = (
+                F.linear(x[:, :1].float(), w.float())
+                for x, w in zip((query, key), weight.split(width), strict=False)
+            )
             self.look_at(*(p.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for p in projected))
-        elif func in self._SOFTMAXES and args and args[0].ndim >= 3 and args[0].shape[-1] == args[0].shape[-2] > 0:
+        elif (
+            func in self._SOFTMAXES
+            and args
+            and args[0].ndim >= 3
+            and args[0].shape[-1] == args[0].shape[-2] > 0
+        ):
             self._report(args[0].amax().float())
 
     def look_at(self, query: Tensor, key: Tensor, scale: float | None = None) -> None:

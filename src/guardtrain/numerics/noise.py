@@ -26,7 +26,9 @@ def noise_ratio(subject: Tensor, reference: Tensor, noise: Tensor, eps: float, i
         return 0.0
     dtype = torch.promote_types(reference.dtype, torch.float32)
     width = reference.shape[-1] if reference.ndim else 1
-    subject, reference, noise = (t.to(reference.device, dtype).reshape(-1, width) for t in (subject, reference, noise))
+    subject, reference, noise = (
+        t.to(reference.device, dtype).reshape(-1, width) for t in (subject, reference, noise)
+    )
     if not (subject + noise).sum().isfinite():
         known = reference.isfinite() & noise.isfinite()
         if not subject[known].isfinite().all():

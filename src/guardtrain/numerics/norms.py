@@ -48,7 +48,9 @@ def _norms_of_one_kind(tensors: list[Tensor]) -> Tensor:
 def floats(tree: Any) -> list[Tensor]:
     """The dense floating-point tensors in a tree of containers."""
     leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
-    return [t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and t.layout == torch.strided]
+    return [
+        t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and t.layout == torch.strided
+    ]
 
 
 def peak(tensor: Tensor) -> float:

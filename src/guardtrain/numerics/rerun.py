@@ -53,7 +53,7 @@ def standalone(
         inner = standalone(module._orig_mod, tensors, buffer, prefix)
         return OptimizedModule(inner, module.dynamo_ctx)
     kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
-    twin: nn.Module = object.__new__(kind)
+    twin: Any = object.__new__(kind)
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
             value = MethodType(value.__func__, twin)
@@ -68,7 +68,7 @@ def standalone(
             del hooks[key]
     for name, weight in module._parameters.items():
         if weight is not None:
-            twin._parameters[name] = tensors[plain_name(prefix + name)]  # type: ignore[assignment]
+            twin._parameters[name] = tensors[plain_name(prefix + name)]
     for name, value in module._buffers.items():
         if value is not None:
             twin._buffers[name] = buffer(tensors.get(plain_name(prefix + name), value)).clone()
@@ -128,8 +128,11 @@ def rerun(
     if pairs and sources:
         with torch.autocast(device.type, enabled=False):
             grads = torch.autograd.grad(
-                [y for y, _ in pairs], [*sources.values()], [g.to(y.dtype) for y, g in pairs], materialize_grads=True
+                [y for y, _ in pairs],
+                [*sources.values()],
+                [g.to(y.dtype) for y, g in pairs],
+                materialize_grads=True,
             )
         for key, grad in zip(sources, grads, strict=True):
-            (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad.to_dense()  # type: ignore[index]
+            (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad.to_dense()
     return results

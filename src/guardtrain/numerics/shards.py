@@ -28,7 +28,9 @@ def offset(tensor: Tensor) -> tuple[int, ...]:
     """Where this rank's part starts in the whole."""
     if not isinstance(tensor, DTensor):
         return (0,) * tensor.ndim
-    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+    return tuple(
+        compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+    )
 
 
 def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -44,7 +46,9 @@ def shard_count(tensor: Tensor) -> int:
     """How many different parts the ranks hold."""
     if not isinstance(tensor, DTensor):
         return 1
-    return math.prod(tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if not p.is_replicate())
+    return math.prod(
+        tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if not p.is_replicate()
+    )
 
 
 def reshard(model: nn.Module) -> None:

@@ -26,7 +26,9 @@ class _Stored:
 class Snapshot:
     """One slot. Its memory is allocated once, and again only if the state changes shape."""
 
-    def __init__(self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer], buffers: Buffers) -> None:
+    def __init__(
+        self, parameters: Sequence[Tensor], optimizers: Sequence[Optimizer], buffers: Buffers
+    ) -> None:
         self._parameters, self._optimizers, self._buffers = parameters, optimizers, buffers
         self._host: list[Tensor] = []
         self._states: list[dict[Tensor, Any]] = []
@@ -75,7 +77,9 @@ class Snapshot:
         def layout(value: Any) -> Any:
             if isinstance(value, Tensor):
                 tensors.append(local(value))
-                return _Stored(len(tensors) - 1, value.device, value._spec if isinstance(value, DTensor) else None)
+                return _Stored(
+                    len(tensors) - 1, value.device, value._spec if isinstance(value, DTensor) else None
+                )
             if isinstance(value, dict):
                 return {key: layout(item) for key, item in value.items()}
             if type(value) in (list, tuple):
@@ -93,7 +97,9 @@ class Snapshot:
     def _fill(self, layout: Any, live: Any) -> Any:
         """The saved state, written into the live tensors wherever they still exist."""
         if isinstance(layout, dict):
-            return {k: self._fill(v, live.get(k) if isinstance(live, dict) else None) for k, v in layout.items()}
+            return {
+                k: self._fill(v, live.get(k) if isinstance(live, dict) else None) for k, v in layout.items()
+            }
         if type(layout) in (list, tuple):
             return type(layout)(self._fill(item, None) for item in layout)
         if not isinstance(layout, _Stored):

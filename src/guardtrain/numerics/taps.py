@@ -97,7 +97,11 @@ class Taps:
             if bad[index] and loss_is_bad:
                 return index, "loss", None
             if bad[index]:
-                return index, "backward", reading.name if reading.side == "weight" else entered or reading.name
+                return (
+                    index,
+                    "backward",
+                    reading.name if reading.side == "weight" else entered or reading.name,
+                )
             if reading.side == "gradient":
                 entered = reading.name
         return None
@@ -118,20 +122,28 @@ class Taps:
             return
         tensor = local(tensor).detach()
         # One norm for each token of [sample, position, width], or else for each sample.
-        dims = None if side != "output" or tensor.ndim < 2 else [2] if tensor.ndim == 3 else [*range(1, tensor.ndim)]
+        dims = (
+            None
+            if side != "output" or tensor.ndim < 2
+            else [2]
+            if tensor.ndim == 3
+            else [*range(1, tensor.ndim)]
+        )
         dtype = torch.float32 if tensor.dtype == torch.float16 else None
         size = torch.linalg.vector_norm(tensor, dim=dims, dtype=dtype)
         self._readings.append(_Reading(self.micro_batch, side, name, size))
 
     def _tap_weights(self, hooks: ExitStack, prefix: str, module: nn.Module) -> None:
         for name, weight in module.named_parameters(prefix):
-            tappable = weight.requires_grad and not isinstance(weight, DTensor) and not nn.parameter.is_lazy(weight)
+            tappable = (
+                weight.requires_grad and not isinstance(weight, DTensor) and not nn.parameter.is_lazy(weight)
+            )
             if tappable and weight not in self._tapped_weights:
                 self._tapped_weights[weight] = True
                 tap = Hook(partial(self._on_weight_gradient, plain_name(name)))
                 hooks.enter_context(weight.register_post_accumulate_grad_hook(tap))
 
-    def _tap_gathered_weights(self, hooks: ExitStack, name: str, module: nn.Module) -> None:
+    def _tap_gathered_weights(self, hooks: ExitStack, name: str, module: Any) -> None:
         """FSDP makes the gathered weights in its first forward pass, and reuses them ever after."""
 
         def once(module: nn.Module, args: Any) -> None:

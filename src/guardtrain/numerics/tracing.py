@@ -42,7 +42,9 @@ def _severity(value: float) -> int:
 
 
 def _plain(tree: Any) -> list[Tensor]:
-    return [t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta and not t.is_nested]
+    return [
+        t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta and not t.is_nested
+    ]
 
 
 def _key(tensor: Tensor) -> int:
@@ -127,7 +129,9 @@ class Tracer(TorchDispatchMode):
 
     def _inherited(self, inputs: list[Tensor]) -> tuple[Origin | None, int]:
         """The origin of the worst input, and how bad that input is."""
-        ranked = [(_severity(peak(t)), self._origins.get(_key(t))) for t in inputs if _key(t) in self._origins]
+        ranked = [
+            (_severity(peak(t)), self._origins.get(_key(t))) for t in inputs if _key(t) in self._origins
+        ]
         severity, origin = max(ranked, key=lambda pair: pair[0], default=(0, None))
         return origin if severity else None, severity
 
@@ -137,7 +141,7 @@ class Tracer(TorchDispatchMode):
             return NotImplemented  # and we see the operations on the local shards
         if "c10d" in func.namespace or func.namespace == "profiler":
             return func(*args, **kwargs)
-        node = torch._C._current_autograd_node()
+        node: Any = torch._C._current_autograd_node()
         if self._stack or torch.is_grad_enabled():
             node = None  # forward, or its recomputation inside backward
         if node is None:
@@ -156,7 +160,9 @@ class Tracer(TorchDispatchMode):
                     self._origins.pop(_key(tensor), None)
                 continue
             fully_masked = math.isnan(value) and severity < 3 and ("softmax" in name or "attention" in name)
-            absorbed_in_forward = node is not None and severity < 4 and inherited and inherited.phase != "backward"
+            absorbed_in_forward = (
+                node is not None and severity < 4 and inherited and inherited.phase != "backward"
+            )
             origin = None if fully_masked or absorbed_in_forward else inherited
             self._origins[_key(tensor)] = origin or self._born(name, value, tensor, node)
         return result

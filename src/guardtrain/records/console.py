@@ -19,11 +19,15 @@ def plain(text: object, style: str = "") -> Text:
 
 def print_event(record: dict[str, Any]) -> None:
     console = rich.get_console()
-    head = Text.assemble(f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]]))
+    head = Text.assemble(
+        f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]])
+    )
     message = plain(record["message"])
     if console.is_terminal:
         # Wrap between words only, so that a path or a command can be copied.
-        lines = textwrap.wrap(message.plain, max(console.width - len(head), 30), break_long_words=False, break_on_hyphens=False)
+        lines = textwrap.wrap(
+            message.plain, max(console.width - len(head), 30), break_long_words=False, break_on_hyphens=False
+        )
         message = Text(("\n" + " " * len(head)).join(lines))
     console.print(head + message, soft_wrap=True)
 

@@ -59,7 +59,9 @@ class RunFolder:
         """Set aside the records of steps that a run starting at `step` will take again."""
 
         def is_past(record: Record) -> bool:
-            return record["step"] < step or (record["step"] == step > 0 and record.get("phase") == "validation")
+            return record["step"] < step or (
+                record["step"] == step > 0 and record.get("phase") == "validation"
+            )
 
         self.path.mkdir(parents=True, exist_ok=True)
         for journal in (self.events, self.metrics):

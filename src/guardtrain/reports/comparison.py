@@ -54,7 +54,9 @@ class Comparison:
     @cached_property
     def settings(self) -> list[str]:
         """The keys whose values differ between runs."""
-        keys = dict.fromkeys(key for flat in self._flat.values() for key in flat if not key.startswith(_NOT_SETTINGS))
+        keys = dict.fromkeys(
+            key for flat in self._flat.values() for key in flat if not key.startswith(_NOT_SETTINGS)
+        )
         return [key for key in keys if len({repr(flat.get(key)) for flat in self._flat.values()}) > 1]
 
     @cached_property
@@ -70,14 +72,20 @@ class Comparison:
         rows = []
         for label, run in self.runs.items():
             failure, step = run.failure() or (None, None)
-            counts = {key: run.summary[key] for key in ("retries", "skips", "rollbacks", "first_divergence_step")}
+            counts = {
+                key: run.summary[key] for key in ("retries", "skips", "rollbacks", "first_divergence_step")
+            }
             rows.append(
                 {"run": label}
                 | {key: self._flat[label].get(key) for key in self.settings}
                 | {"status": run.status, "steps": run.steps}
                 | {"train_loss": run.last("train/loss"), "val_loss": run.last("val/loss")}
                 | counts
-                | {"tokens_per_second": run.summary.get("tokens_per_second"), "failure": failure, "failure_step": step}
+                | {
+                    "tokens_per_second": run.summary.get("tokens_per_second"),
+                    "failure": failure,
+                    "failure_step": step,
+                }
             )
         return rows
 
@@ -89,7 +97,13 @@ class Comparison:
         sentences = []
         for failure, rows in alike.items():
             steps = sorted({row["failure_step"] for row in rows} - {None})
-            when = f" at step {steps[0]}" if len(steps) == 1 else f" at steps {steps[0]} to {steps[-1]}" if steps else ""
+            when = (
+                f" at step {steps[0]}"
+                if len(steps) == 1
+                else f" at steps {steps[0]} to {steps[-1]}"
+                if steps
+                else ""
+            )
             key = "seed" if self.settings == ["seed"] else "run"
             which = f"{key}{'s' * (len(rows) > 1)} {', '.join(str(row[key]) for row in rows)}"
             sentences.append(f"{len(rows)} of {len(self.runs)} runs {failure}{when}: {which}.")
@@ -110,7 +124,15 @@ class Comparison:
 
     def write_json(self, path: Path) -> None:
         partings = [vars(parting) for parting in self.curve_partings]
-        write_document(path, {"settings": self.settings, "runs": self.rows(), "failures": self.failures(), "partings": partings})
+        write_document(
+            path,
+            {
+                "settings": self.settings,
+                "runs": self.rows(),
+                "failures": self.failures(),
+                "partings": partings,
+            },
+        )
 
     def write_csv(self, path: Path) -> None:
         rows, text = self.rows(), io.StringIO()
@@ -138,7 +160,7 @@ def _runs_under(path: Path, depth: int = 3) -> list[Path]:
 
 
 def _flatten(config: Record, prefix: str = "") -> Record:
-    flat = {}
+    flat: Record = {}
     for key, value in config.items():
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
@@ -146,7 +168,9 @@ def _flatten(config: Record, prefix: str = "") -> Record:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return (
+        f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    )
 
 
 def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bool]:

@@ -13,7 +13,13 @@ from guardtrain.reports.run import Run, Series
 Figure = dict[str, Any]
 
 PALETTE = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#0891b2", "#64748b"]
-ACTION_COLOURS = {"retry": "#0891b2", "skip": "#d97706", "rollback": "#9333ea", "halt": "#dc2626", "log": "#475569"}
+ACTION_COLOURS = {
+    "retry": "#0891b2",
+    "skip": "#d97706",
+    "rollback": "#9333ea",
+    "halt": "#dc2626",
+    "log": "#475569",
+}
 _POINTS = 120_000
 """For all the lines of one figure together."""
 _MAX_BUCKETS = 4000
@@ -84,7 +90,15 @@ def _with_events(run: Run, figure: Figure) -> Figure:
                 "hoverinfo": "text",
             }
         )
-    shade = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": "#9333ea", "opacity": 0.1, "line": {"width": 0}}
+    shade = {
+        "type": "rect",
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "fillcolor": "#9333ea",
+        "opacity": 0.1,
+        "line": {"width": 0},
+    }
     undone = [event for event in run.events[-_MAX_MARKS:] if event["restored_step"] is not None]
     figure["layout"] |= {
         "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
@@ -94,13 +108,24 @@ def _with_events(run: Run, figure: Figure) -> Figure:
 
 
 def _by_block(run: Run, prefix: str) -> dict[str, Series]:
-    return {k.removeprefix(prefix): s for k, s in run.series.items() if k.startswith(prefix) and k != f"{prefix}total"}
+    return {
+        k.removeprefix(prefix): s
+        for k, s in run.series.items()
+        if k.startswith(prefix) and k != f"{prefix}total"
+    }
 
 
 def run_figures(run: Run) -> dict[str, Figure]:
     figures, series = {}, run.series
     if "train/loss" in series:
-        names = ["train/loss", *(key for key in series if "val" in key and "loss" in key and not key.startswith(("grad_norm/", "divergence/")))]
+        names = [
+            "train/loss",
+            *(
+                key
+                for key in series
+                if "val" in key and "loss" in key and not key.startswith(("grad_norm/", "divergence/"))
+            ),
+        ]
         lines = [_line(name, series[name], PALETTE[i % len(PALETTE)]) for i, name in enumerate(names)]
         figures["Loss"] = _with_events(run, _figure(lines, {}))
     if "grad_norm/total" in series:
@@ -111,7 +136,10 @@ def run_figures(run: Run) -> dict[str, Figure]:
     if blocks := _by_block(run, "divergence/"):
         thresholds = (event["threshold"] for event in run.events if "threshold" in event)
         limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 16.0))
-        lines = [_line(name, s, PALETTE[i % len(PALETTE)], len(blocks)) for i, (name, s) in enumerate(blocks.items())]
+        lines = [
+            _line(name, s, PALETTE[i % len(PALETTE)], len(blocks))
+            for i, (name, s) in enumerate(blocks.items())
+        ]
         band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.1, "y1": limit, "layer": "below"}
         shapes = [band | {"fillcolor": "#059669", "opacity": 0.08, "line": {"width": 0}}]
         title = "Divergence from the reference, in units of rounding noise (the band counts as noise)"
@@ -130,8 +158,13 @@ def _heat_map(blocks: dict[str, Series]) -> Figure:
         first = np.minimum(np.searchsorted(series.steps, starts), len(series.steps) - 1)
         rows.append(_numbers(np.log10(np.maximum(np.maximum.reduceat(series.values, first), 1e-12))))
     trace = {"type": "heatmap", "x": starts.tolist(), "y": [html.escape(name) for name in blocks], "z": rows}
-    trace |= {"colorscale": "Viridis", "colorbar": {"thickness": 10, "outlinewidth": 0}}  # type: ignore[dict-item]
-    return _figure([trace], {"autorange": "reversed", "type": "category"}, min(90 + 18 * len(blocks), 700), showlegend=False)
+    trace |= {"colorscale": "Viridis", "colorbar": {"thickness": 10, "outlinewidth": 0}}
+    return _figure(
+        [trace],
+        {"autorange": "reversed", "type": "category"},
+        min(90 + 18 * len(blocks), 700),
+        showlegend=False,
+    )
 
 
 def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
@@ -146,14 +179,29 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
             colour = PALETTE[index % len(PALETTE)]
             runs = {name: run for name in labels if key in (run := comparison.runs[name]).series}
             for position, (name, run) in enumerate(runs.items()):
-                style = {"legendgroup": str(index), "showlegend": position == 0, "opacity": max(0.3, len(runs) ** -0.5)}
-                hover = {"hovertext": html.escape(f"run {name}"), "hoverinfo": "x+y+text"}
+                style = {
+                    "legendgroup": str(index),
+                    "showlegend": position == 0,
+                    "opacity": max(0.3, len(runs) ** -0.5),
+                }
+                hover: Figure = {"hovertext": html.escape(f"run {name}"), "hoverinfo": "x+y+text"}
                 traces.append(_line(group, run.series[key], colour, len(comparison.runs), **style, **hover))
                 finite = np.flatnonzero(np.isfinite(run.series[key].values))
                 if key == "train/loss" and run.failure() and len(finite):
                     end = Series(run.series[key].steps[finite[-1:]], run.series[key].values[finite[-1:]])
                     cross = {"symbol": "x", "size": 8, "color": ACTION_COLOURS["halt"]}
-                    traces.append(_line(name, end, colour, mode="markers", marker=cross, showlegend=False, zorder=1, **hover))
+                    traces.append(
+                        _line(
+                            name,
+                            end,
+                            colour,
+                            mode="markers",
+                            marker=cross,
+                            showlegend=False,
+                            zorder=1,
+                            **hover,
+                        )
+                    )
         if traces:
             figures[title] = _figure(traces, axis, 320)
     return figures

@@ -28,10 +28,21 @@ def _render(template: str, path: Path, **context: Any) -> Path:
 def write_report(run: Run) -> Path:
     # The halt comes first, since it is what the reader came for.
     cards = sorted(run.events, key=lambda event: event["action"] != "halt")[:_MAX_CARDS]
-    return _render("report.html", run.folder.report, run=run, cards=cards, colours=ACTION_COLOURS, figures=run_figures(run))
+    return _render(
+        "report.html",
+        run.folder.report,
+        run=run,
+        cards=cards,
+        colours=ACTION_COLOURS,
+        figures=run_figures(run),
+    )
 
 
 def write_comparison(comparison: Comparison, path: Path) -> Path:
     reports = {name: run.folder.report for name, run in comparison.runs.items() if run.folder.report.exists()}
-    links = {name: "./" + quote(os.path.relpath(report, path.parent.resolve())) for name, report in reports.items()}
-    return _render("comparison.html", path, comparison=comparison, links=links, figures=comparison_figures(comparison))
+    links = {
+        name: "./" + quote(os.path.relpath(report, path.parent.resolve())) for name, report in reports.items()
+    }
+    return _render(
+        "comparison.html", path, comparison=comparison, links=links, figures=comparison_figures(comparison)
+    )

@@ -45,16 +45,22 @@ class Run:
     def load(cls, path: Path) -> Self:
         folder = RunFolder(path)
         if not folder.is_run():
-            raise InputError(f"{path} is not a run folder: it has no events.jsonl, metrics.jsonl or summary.json.")
+            raise InputError(
+                f"{path} is not a run folder: it has no events.jsonl, metrics.jsonl or summary.json."
+            )
         columns: dict[str, tuple[array[int], array[float]]] = {}
         for row in folder.metrics:
             step = row["step"]
             for key, value in row.items():
-                if key not in ("step", "format_version") and (value is None or isinstance(value, float | int)):
+                if key not in ("step", "format_version") and (
+                    value is None or isinstance(value, float | int)
+                ):
                     steps, values = columns.get(key) or columns.setdefault(key, (array("q"), array("d")))
                     steps.append(step)
                     values.append(math.nan if value is None else value)
-        series = {key: Series(np.asarray(steps), np.asarray(values)) for key, (steps, values) in columns.items()}
+        series = {
+            key: Series(np.asarray(steps), np.asarray(values)) for key, (steps, values) in columns.items()
+        }
         events = list(folder.events)
         return cls(folder, folder.read_summary() | tally(events), folder.read_config(), events, series)
 
@@ -68,6 +74,10 @@ class Run:
         return self.summary.get("status") or ("halted" if halted else "running")
 
     @property
+    def is_guarded(self) -> bool:
+        return self.config.get("guards", {}).get("enabled", True)
+
+    @property
     def steps(self) -> int:
         if self.status != "running" or "train/loss" not in self.series:
             return self.summary.get("steps", 0)
@@ -77,36 +87,54 @@ class Run:
         return float(self.series[key].values[-1]) if key in self.series else None
 
     def lost_at(self) -> int | None:
-        """The step from which the loss has never been finite again, unless the guards left those steps out."""
-        loss = self.series.get("train/loss")
-        if loss is None or not math.isnan(loss.values[-1]) or any(e["step"] == loss.steps[-1] and e["action"] != "log" for e in self.events):
+        """The first step whose loss was not finite and whose update no guard left out."""
+        if "train/loss" not in self.series:
             return None
-        finite = np.flatnonzero(np.isfinite(loss.values))
-        return int(loss.steps[finite[-1] + 1 if len(finite) else 0])
+        loss, handled = self.series["train/loss"], {e["step"] for e in self.events if e["action"] != "log"}
+        return next(
+            (step for step in loss.steps[np.isnan(loss.values)].tolist() if step not in handled), None
+        )
 
     def failure(self) -> tuple[str, int | None] | None:
         """How the run failed and at which step, in words that other runs with the same fault share."""
         halt = next((event for event in self.events if event["action"] == "halt"), None)
         if halt:
             where = f" in {halt['where']}" if halt["where"] else ""
-            return f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})", halt["step"]
+            return f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})", halt[
+                "step"
+            ]
         if self.status in ("crashed", "invalid"):
-            return f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0]}", None
-        return None if (step := self.lost_at()) is None else ("went to a non-finite loss for good", step)
+            return (
+                f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0]}",
+                None,
+            )
+        return None if (step := self.lost_at()) is None else ("trained on a non-finite loss", step)
 
     def verdict(self) -> str:
         """One sentence."""
         if failure := self.failure():
             how, step = failure
             return f"{self.name} {how}{'' if step is None else f' at step {step}'}."
-        state = {"finished": "finished", "running": "is running, or was killed, after"}.get(self.status, f"was {self.status} after")
-        actions = [counted(self.summary[name], action, name) for action, name in COUNTERS.items() if self.summary[name]]
+        state = {"finished": "finished", "running": "is running, or was killed, after"}.get(
+            self.status, f"was {self.status} after"
+        )
+        actions = [
+            counted(self.summary[name], action, name)
+            for action, name in COUNTERS.items()
+            if self.summary[name]
+        ]
         clauses = [f"survived with {', '.join(actions)}"] if actions else []
         if divergence := next((event for event in self.events if event["kind"] == "divergence"), None):
             clauses.append(f"{divergence['where']} left its reference at step {divergence['step']}")
         if warnings := sum(e["action"] == "log" and e["kind"] != "divergence" for e in self.events):
             clauses.append(f"{counted(warnings, 'warning', 'warnings')} logged")
-        ending = f": {'; '.join(clauses)}" if clauses else " with no events"
+        ending = (
+            f": {'; '.join(clauses)}"
+            if clauses
+            else " with no events"
+            if self.is_guarded
+            else " with the guards off"
+        )
         return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}."
 
     def facts(self) -> dict[str, str]:
@@ -115,14 +143,17 @@ class Run:
             facts["backend"] = summary["backend"]
             facts["kernels"] = _KERNELS[summary["kernels"]]
             fp8 = f" + FP8 ({summary['fp8']})" if summary.get("fp8") else ""
-            facts["set-up"] = f"{summary['strategy']} {summary['precision']}{fp8}, {summary['world_size']} x {summary['device']}"
+            facts["set-up"] = (
+                f"{summary['strategy']} {summary['precision']}{fp8}, {summary['world_size']} x {summary['device']}"
+            )
         for name, key in (("train loss", "train/loss"), ("val loss", "val/loss")):
             if key in self.series:
                 facts[name] = shown(self.last(key))
         if summary.get("tokens_per_second"):
             facts["tokens/s"] = f"{summary['tokens_per_second']:,.0f}"
-        is_on = self.config.get("guards", {}).get("enabled", True)
-        facts["guards"] = ", ".join(counted(summary[n], a, n) for a, n in COUNTERS.items()) if is_on else "off"
+        facts["guards"] = (
+            ", ".join(counted(summary[n], a, n) for a, n in COUNTERS.items()) if self.is_guarded else "off"
+        )
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"

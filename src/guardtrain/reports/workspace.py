@@ -13,7 +13,9 @@ def build(entity: str, project: str) -> Any:
         import wandb_workspaces.reports.v2 as panels
         from wandb_workspaces import workspaces
     except ImportError:
-        raise InputError("The dashboard needs wandb-workspaces. Install guardtrain's `dashboard` extra.") from None
+        raise InputError(
+            "The dashboard needs wandb-workspaces. Install guardtrain's `dashboard` extra."
+        ) from None
 
     def plot(title: str, *keys: str, **options: Any) -> Any:
         return panels.LinePlot(title=title, x=_STEP, y=list(keys), **options)
@@ -32,7 +34,9 @@ def build(entity: str, project: str) -> Any:
             plot("Actions so far", *(f"guards/{name}" for name in COUNTERS.values())),
             plot("Events so far", "guards/events"),
         ],
-        "TE against native": [plot("Error over rounding noise, by block", metric_regex="^divergence/", log_y=True)],
+        "TE against native": [
+            plot("Error over rounding noise, by block", metric_regex="^divergence/", log_y=True)
+        ],
         "Sweep comparison": [
             plot("Validation loss by recipe", "val/loss", groupby="name", groupby_rangefunc="minmax"),
             panels.BarPlot(title="Final validation loss", metrics=["val_loss"]),
@@ -43,7 +47,9 @@ def build(entity: str, project: str) -> Any:
         entity=entity,
         project=project,
         name="guardtrain",
-        sections=[workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()],
+        sections=[
+            workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()
+        ],
     )
 
 
@@ -62,4 +68,6 @@ def save(entity: str, project: str) -> str:
             raise RuntimeError("there is no API key")
         return workspace.save().url
     except Exception as error:  # the client has no common base for its errors
-        raise InputError(f"W&B did not save the workspace ({error}). Run `wandb login`, and check --entity.") from None
+        raise InputError(
+            f"W&B did not save the workspace ({error}). Run `wandb login`, and check --entity."
+        ) from None

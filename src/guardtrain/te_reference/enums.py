@@ -2,6 +2,7 @@
 
 from enum import IntEnum
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,8 +23,10 @@ class DType(IntEnum):
 
 def installed_dtypes() -> Any:
     """`DType` with the members that the installed TE names. It refuses an extension with others."""
-    constants = metadata.distribution("transformer-engine").locate_file("transformer_engine/pytorch/constants.py")
-    source = constants.read_text(encoding="utf-8")
+    constants = metadata.distribution("transformer-engine").locate_file(
+        "transformer_engine/pytorch/constants.py"
+    )
+    source = Path(str(constants)).read_text(encoding="utf-8")
     known = {m.name: m.value for m in DType if m <= DType.kFloat8E5M2 or m.name in source}
     return IntEnum("DType", known)
 

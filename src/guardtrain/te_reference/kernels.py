@@ -127,7 +127,9 @@ def layernorm_fwd(
     margin: int,
     centered: bool,
 ) -> tuple[Any, Tensor, Tensor]:
-    y, mean, rsigma = torch.native_layer_norm(x.float(), weight.shape, _gain(weight, centered), bias.float(), eps)
+    y, mean, rsigma = torch.native_layer_norm(
+        x.float(), weight.shape, _gain(weight, centered), bias.float(), eps
+    )
     return _emit(y, torch_dtype(otype), quantizer, out), mean.flatten(), rsigma.flatten()
 
 
@@ -207,7 +209,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "fused_rope_forward": partial(_rope, direction=1),
     "fused_rope_backward": partial(_rope, direction=-1),
 }
-for _kernel in (generic_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd, layernorm_bwd, *fp8.KERNELS):
-    KERNELS[_kernel.__name__] = _kernel
+_NAMED: list[Any] = [generic_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd, layernorm_bwd, *fp8.KERNELS]
+KERNELS |= {kernel.__name__: kernel for kernel in _NAMED}
 for _names, _functions in _ACTIVATIONS.items():
     KERNELS |= _activation_kernels(_names, *_functions)

@@ -114,6 +114,6 @@ class Matmuls:
             return torch.bmm(a.float(), b.float()).to(b.dtype)
 
     @staticmethod
-    def baddbmm(addend: Tensor, a: Tensor, b: Tensor, **scales: float) -> Tensor:
+    def baddbmm(addend: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Tensor:
         with torch.autocast("cpu", enabled=False):
             return torch.baddbmm(addend.float(), a.float(), b.float(), **scales).to(b.dtype)

@@ -41,10 +41,16 @@ def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
     try:
         dcp.save(tensors, checkpoint_id=scratch, no_dist=not dist.is_initialized())
         mine = sorted(scratch.iterdir())[shards.rank() :: shards.world_size()]
-        files = {name: digest for part in shards.gather({p.name: file_digest(p) for p in mine}) for name, digest in part.items()}
+        files = {
+            name: digest
+            for part in shards.gather({p.name: file_digest(p) for p in mine})
+            for name, digest in part.items()
+        }
         if shards.rank() == 0:
             kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
-            write_document(scratch / MANIFEST, manifest | {"optimizer": kind, "optimizer_values": values, "files": files})
+            write_document(
+                scratch / MANIFEST, manifest | {"optimizer": kind, "optimizer_values": values, "files": files}
+            )
             _publish(scratch, folder)
     except dcp.CheckpointException as error:
         problem = str(next(iter(error.failures.values()))[0])
@@ -71,12 +77,20 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
     parameters = _parameters(model)
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
     wanted = {key: tensor.shape for key, tensor in tensors.items()}
-    if odd := wanted.items() ^ {key: meta.size for key, meta in stored.items() if key.startswith("weights/")}.items():
+    if (
+        odd := wanted.items()
+        ^ {key: meta.size for key, meta in stored.items() if key.startswith("weights/")}.items()
+    ):
         name = min(odd)[0].removeprefix("weights/")
-        raise InputError(f"The weights in {folder} do not fit this model, starting at {name}. Use the settings that it was saved with, or another output_dir.")
+        raise InputError(
+            f"The weights in {folder} do not fit this model, starting at {name}. "
+            "Use the settings that it was saved with, or another output_dir."
+        )
     kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
     if kind != manifest["optimizer"]:
-        raise InputError(f"{folder} holds the state of {manifest['optimizer']}, not {kind}. Choose another output_dir.")
+        raise InputError(
+            f"{folder} holds the state of {manifest['optimizer']}, not {kind}. Choose another output_dir."
+        )
     # Scales that the checkpoint lacks, as after a change of backend, start afresh.
     tensors |= {key: b for name, b in Buffers(model).live().items() if (key := f"buffers/{name}") in stored}
     optimizer.state.clear()
@@ -99,6 +113,10 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
 def read_weights(folder: Path) -> dict[str, Tensor]:
     """The whole weights, by native name, in one process."""
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    tensors = {k: torch.empty(m.size, dtype=m.properties.dtype) for k, m in stored.items() if k.startswith("weights/")}
+    tensors = {
+        k: torch.empty(m.size, dtype=m.properties.dtype)
+        for k, m in stored.items()
+        if k.startswith("weights/")
+    }
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)
     return {key.removeprefix("weights/"): tensor for key, tensor in tensors.items()}

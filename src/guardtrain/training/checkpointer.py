@@ -15,7 +15,13 @@ from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import read_document
 from guardtrain.training import checkpoint_io
-from guardtrain.training.checkpoint_files import MANIFEST, folder_for, list_checkpoints, newest_sound, read_sound
+from guardtrain.training.checkpoint_files import (
+    MANIFEST,
+    folder_for,
+    list_checkpoints,
+    newest_sound,
+    read_sound,
+)
 from guardtrain.training.config import RunConfig
 from guardtrain.training.loader import Loader
 
@@ -98,7 +104,9 @@ class Checkpointer(Guard):
             self.save_now()
         except OSError as error:
             if self._trainer.is_global_zero:
-                say(f"The checkpoint of step {self._tried} could not be saved ({error}). The earlier ones are kept.")
+                say(
+                    f"The checkpoint of step {self._tried} could not be saved ({error}). The earlier ones are kept."
+                )
 
     def save_now(self) -> Path:
         trainer, config, root = self._trainer, self._config, self._folder.checkpoints
@@ -125,4 +133,6 @@ class Checkpointer(Guard):
     def restore_latest(self) -> None:
         assert self._latest is not None
         folder, trainer = self._latest[1], self._trainer
-        checkpoint_io.load(folder, trainer.lightning_module, trainer.optimizers[0], read_document(folder / MANIFEST))
+        checkpoint_io.load(
+            folder, trainer.lightning_module, trainer.optimizers[0], read_document(folder / MANIFEST)
+        )

@@ -38,7 +38,9 @@ class DataConfig(Section):
         try:
             "".encode(name or "utf-8")
         except LookupError:
-            raise ValueError(f"data.encoding={name} is no text encoding. Try utf-8, utf-16-le or cp1252.") from None
+            raise ValueError(
+                f"data.encoding={name} is no text encoding. Try utf-8, utf-16-le or cp1252."
+            ) from None
         return name
 
 
@@ -138,7 +140,9 @@ class RunConfig(Section):
         if trainer.strategy == "single" and trainer.world_size > 1:
             raise ValueError("trainer.strategy=single needs trainer.devices=1. For more, choose fsdp or ddp.")
         if trainer.world_size % trainer.replicas:
-            raise ValueError(f"trainer.replicas={trainer.replicas} must divide the {trainer.world_size} ranks.")
+            raise ValueError(
+                f"trainer.replicas={trainer.replicas} must divide the {trainer.world_size} ranks."
+            )
         if self.compile.blocks and self.model.backend == "te":
             raise ValueError("compile.blocks needs model.backend=native: TE blocks are fused already.")
         if self.model.fp8 and self.micro_batch_size * self.data.seq_len % 16:

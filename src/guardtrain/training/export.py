@@ -27,12 +27,18 @@ def export(source: Path, destination: Path) -> Path:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
     checkpoint = source if (source / MANIFEST).exists() else None
-    checkpoint = checkpoint or newest_sound(RunFolder(source).checkpoints, lambda path, why: say(f"Passing over {path}: {why}."))
+    checkpoint = checkpoint or newest_sound(
+        RunFolder(source).checkpoints, lambda path, why: say(f"Passing over {path}: {why}.")
+    )
     if checkpoint is None:
-        raise InputError(f"{source} has no sound checkpoint. Name a run folder, or a folder under its checkpoints/.")
+        raise InputError(
+            f"{source} has no sound checkpoint. Name a run folder, or a folder under its checkpoints/."
+        )
     config = stored_config(read_sound(checkpoint)["config"])
     if config.model.backend == "te" and config.model.te_kwargs:
-        say(f"The run had model.te_kwargs={config.model.te_kwargs}. The export is a plain Llama with its weights.")
+        say(
+            f"The run had model.te_kwargs={config.model.te_kwargs}. The export is a plain Llama with its weights."
+        )
     hf_config = to_hf_config(config.model, config.data.seq_len)
     weights = to_hf(to_native(read_weights(checkpoint)), config.model)
     with atomic(destination) as scratch:

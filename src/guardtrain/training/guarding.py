@@ -69,7 +69,9 @@ def probes(config: RunConfig, device_type: str) -> list[DivergenceProbe]:
     options = dict(config.guards.probe)
     is_enabled, backend = options.pop("enabled"), options.pop("reference")
     if backend not in ("native", "te"):
-        raise InputError(f"guards.probe.reference={backend} is not valid. {choices(str(backend), ['native', 'te'])}")
+        raise InputError(
+            f"guards.probe.reference={backend} is not valid. {choices(str(backend), ['native', 'te'])}"
+        )
     live, elsewhere = config.model, options.get("device") not in (None, device_type)
     modules = ["blocks.*"] if "te" in (backend, live.backend) or config.compile.blocks or elsewhere else []
     if modules or config.compile.head:

@@ -46,10 +46,16 @@ def prepare(values: dict[str, Any]) -> Job:
             raise InputError("A data path is empty. Name a file, or set it to null.")
         files = find_files([paths] if isinstance(paths, str) else paths or [])
         cache = Path(data.cache_dir).expanduser() if data.cache_dir else cache_dir() / "tokens"
-        return build_store(files, tokenizer, cache=cache, vocab_size=vocab_size, field=data.field, encoding=data.encoding)
+        return build_store(
+            files, tokenizer, cache=cache, vocab_size=vocab_size, field=data.field, encoding=data.encoding
+        )
 
-    job = Job(config=config, store=store(data.path), val_store=store(data.val_path) if data.val_path else None)
-    for tokens, source, use in zip(job.tokens(), (data.path, data.val_path), ("training", "validation"), strict=True):
+    job = Job(
+        config=config, store=store(data.path), val_store=store(data.val_path) if data.val_path else None
+    )
+    for tokens, source, use in zip(
+        job.tokens(), (data.path, data.val_path), ("training", "validation"), strict=True
+    ):
         if len(tokens) <= data.seq_len:
             raise InputError(
                 f"{source or data.path or 'The built-in text'} leaves {len(tokens)} tokens for {use}, and one "

@@ -68,7 +68,9 @@ class LlamaModule(Llama, LightningModule):
         for group, peak in zip(self.trainer.optimizers[0].param_groups, self._peak_rates, strict=True):
             group["lr"] = peak * lr_factor(step, self.run)
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            seed = int.from_bytes(hashlib.sha256(f"{self.run.seed}/{step}/{self.global_rank}".encode()).digest()[:7])
+            seed = int.from_bytes(
+                hashlib.sha256(f"{self.run.seed}/{step}/{self.global_rank}".encode()).digest()[:7]
+            )
             torch.default_generator.manual_seed(seed)
             if self.device.type == "cuda":
                 torch.cuda.manual_seed(seed)

@@ -32,5 +32,7 @@ def instantiate(key: str, spec: Spec, *args: Any) -> Any:
     try:
         factory = pkgutil.resolve_name(target)
     except (ImportError, AttributeError, TypeError, ValueError) as error:
-        raise InputError(f"{key}._target_={target} cannot be imported ({error}). Give a dotted path.") from None
+        raise InputError(
+            f"{key}._target_={target} cannot be imported ({error}). Give a dotted path."
+        ) from None
     return construct(key, factory, *args, **options)

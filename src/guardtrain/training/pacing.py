@@ -23,7 +23,9 @@ class Stopper(Guard):
 
     def __init__(self, config: RunConfig) -> None:
         last = config.trainer.stop_after_step
-        self._last_step = config.trainer.max_steps - 1 if last is None else min(last, config.trainer.max_steps - 1)
+        self._last_step = (
+            config.trainer.max_steps - 1 if last is None else min(last, config.trainer.max_steps - 1)
+        )
         self._received = 0
         self.stopped_by: int | None = None
 
@@ -61,7 +63,9 @@ class ProgressView(Guard):
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
         before, self._clock = self._clock, time.perf_counter()
-        speed = self.supervisor.recorder.row["train/tokens_per_second"] = self._tokens / (self._clock - before)
+        speed = self.supervisor.recorder.row["train/tokens_per_second"] = self._tokens / (
+            self._clock - before
+        )
         trainer, step = self.supervisor.trainer, measurement.step
         text = f"loss {measurement.loss:.3f}"
         if (validation := trainer.callback_metrics.get("val/loss")) is not None:

@@ -15,7 +15,9 @@ from guardtrain.training.objects import construct, instantiate
 
 
 def device_type(config: TrainerConfig) -> str:
-    wants_gpu = config.accelerator in ("cuda", "gpu") or (config.accelerator == "auto" and torch.cuda.is_available())
+    wants_gpu = config.accelerator in ("cuda", "gpu") or (
+        config.accelerator == "auto" and torch.cuda.is_available()
+    )
     visible = torch.cuda.device_count()
     if wants_gpu and visible < config.devices:
         raise InputError(
@@ -29,7 +31,9 @@ def strategy_for(config: TrainerConfig) -> Strategy | str:
     timeout = timedelta(minutes=config.timeout_minutes)
     if config.strategy == "fsdp":
         # This is Lightning's strategy for FSDP2. Its defaults would give no data parallelism.
-        return ModelParallelStrategy(data_parallel_size=config.world_size, tensor_parallel_size=1, timeout=timeout)
+        return ModelParallelStrategy(
+            data_parallel_size=config.world_size, tensor_parallel_size=1, timeout=timeout
+        )
     return DDPStrategy(timeout=timeout) if config.strategy == "ddp" else "auto"
 
 
@@ -48,9 +52,15 @@ def compile_parts(model: Llama, config: CompileConfig) -> None:
     parts = [*(model.blocks if config.blocks else ()), *([model.head] if config.head else ())]
     if not parts:
         return
-    backend = config.backend if isinstance(config.backend, str) else instantiate("compile.backend", config.backend)
+    backend = (
+        config.backend if isinstance(config.backend, str) else instantiate("compile.backend", config.backend)
+    )
+    # Validation, the probe and experiments each add variants. Past the limit, torch would run them uncompiled.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     mode = None if config.mode == "default" else config.mode
     for part in parts:
         # Static shapes: a probe on part of a batch must not swap the run's kernels for dynamic ones.
-        forward = construct("compile", torch.compile, type(part).forward, backend=backend, mode=mode, dynamic=False)
-        part.forward = MethodType(forward, part)  # type: ignore[method-assign]
+        forward = construct(
+            "compile", torch.compile, type(part).forward, backend=backend, mode=mode, dynamic=False
+        )
+        part.forward = MethodType(forward, part)

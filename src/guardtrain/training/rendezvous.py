@@ -32,7 +32,9 @@ class _StartedRanks(LightningEnvironment):
 
 
 @contextmanager
-def local_group(folder: Path, rank: int, world_size: int, config: TrainerConfig) -> Iterator[LightningEnvironment]:
+def local_group(
+    folder: Path, rank: int, world_size: int, config: TrainerConfig
+) -> Iterator[LightningEnvironment]:
     """Lightning finds the process group made, and uses it."""
     if config.strategy == "single":
         yield _StartedRanks(rank)

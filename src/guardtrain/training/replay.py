@@ -16,8 +16,16 @@ from guardtrain.training.defaults import stored_config
 from guardtrain.training.module import LlamaModule
 from guardtrain.training.rendezvous import local_group
 
-_OUR_TARGETS = ("guardtrain.faults.standins.BadConversionIn", "guardtrain.faults.standins.wrapping_matmul_backend")
-_FIXED = ["trainer.devices=1", "trainer.num_nodes=1", "trainer.replicas=1", "trainer.accumulate_grad_batches=1"]
+_OUR_TARGETS = (
+    "guardtrain.faults.standins.BadConversionIn",
+    "guardtrain.faults.standins.wrapping_matmul_backend",
+)
+_FIXED = [
+    "trainer.devices=1",
+    "trainer.num_nodes=1",
+    "trainer.replicas=1",
+    "trainer.accumulate_grad_batches=1",
+]
 
 
 def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Record, Record | None]:
@@ -25,7 +33,9 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     manifest = read_manifest(bundle)
     stored = manifest.get("config")
     if not isinstance(stored, dict):
-        raise InputError(f"{bundle} is from someone's own LightningModule. Call guardtrain.replay(bundle, module).")
+        raise InputError(
+            f"{bundle} is from someone's own LightningModule. Call guardtrain.replay(bundle, module)."
+        )
     if not trust and (foreign := [target for target in _targets(stored) if target not in _OUR_TARGETS]):
         raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")
     # This one process stands in for whichever rank failed.
@@ -39,8 +49,15 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     config = config.model_copy(update={"faults": [fault for fault in config.faults if fault.get("lasting")]})
     module = LlamaModule(config, initial_weights=lambda name, shape: torch.zeros(shape))
     callbacks = [*guarding.planted(config), *guarding.probes(config, device_type)]
-    with tempfile.TemporaryDirectory() as scratch, local_group(Path(scratch), 0, 1, config.trainer) as environment:
-        options = {"accelerator": device_type, "strategy": parallel.strategy_for(config.trainer), "plugins": environment}
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        local_group(Path(scratch), 0, 1, config.trainer) as environment,
+    ):
+        options = {
+            "accelerator": device_type,
+            "strategy": parallel.strategy_for(config.trainer),
+            "plugins": environment,
+        }
         return manifest["event"], replay(bundle, module, callbacks=callbacks, **options)
 
 

@@ -42,10 +42,17 @@ def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
     kernels = load_te(device_type) if config.model.backend == "te" else "torch"
     training_tokens, validation_tokens = job.tokens()
     loader = Loader(Sequences(training_tokens, config.data.seq_len, config.seed), config)
-    validation = Loader(Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches)
+    validation = Loader(
+        Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches
+    )
     module, checkpointer, stopper = LlamaModule(config), Checkpointer(config, loader), Stopper(config)
     supervisor = Supervisor()
-    callbacks = [*guarding.planted(config), *guarding.guards(config, device_type), stopper, ProgressView(config)]
+    callbacks = [
+        *guarding.planted(config),
+        *guarding.guards(config, device_type),
+        stopper,
+        ProgressView(config),
+    ]
     facts = supervisor.recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
@@ -58,7 +65,7 @@ def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
     }
     logger = None
-    if rank_zero_only.rank == 0:
+    if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
         say(_headline(facts, settings.world_size), "bold")
         logger = start_wandb(config)
     trainer = Trainer(
@@ -110,7 +117,9 @@ def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
 
 
 def _headline(facts: Record, world_size: int) -> str:
-    blocks = {"torch": "native blocks", "cuda": "TE blocks on NVIDIA's kernels"}.get(facts["kernels"], "TE blocks on the CPU reference kernels")
+    blocks = {"torch": "native blocks", "cuda": "TE blocks on NVIDIA's kernels"}.get(
+        facts["kernels"], "TE blocks on the CPU reference kernels"
+    )
     precision = facts["precision"] + (" with FP8" if facts["fp8"] else "")
     return (
         f"{facts['name']}: {facts['parameters']:,} parameters, {blocks}, "
@@ -122,7 +131,11 @@ def _latest_metrics(folder: RunFolder) -> Record:
     losses: Record = {"train_loss": None, "val_loss": None}
     speeds: deque[float] = deque(maxlen=1000)
     for row in folder.metrics:
-        losses |= {name: row[key] for name, key in (("train_loss", "train/loss"), ("val_loss", "val/loss")) if key in row}
+        losses |= {
+            name: row[key]
+            for name, key in (("train_loss", "train/loss"), ("val_loss", "val/loss"))
+            if key in row
+        }
         if row.get("train/tokens_per_second"):
             speeds.append(row["train/tokens_per_second"])
     return losses | {"tokens_per_second": statistics.harmonic_mean(speeds) if speeds else None}

@@ -1,0 +1,276 @@
+"""Speed and memory, each as a ratio within one run.
+
+`guards` also runs on two ranks: `torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.speed guards`.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import psutil
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import Callback, Trainer
+
+import guardtrain
+from benchmarks.harness import job_for, print_table
+from benchmarks.timing import Step, alternate, ratio, seconds, stepwise
+from guardtrain.data.batches import Sequences
+from guardtrain.models.hf_config import to_hf_config
+from guardtrain.models.te_loading import load_te
+from guardtrain.training import guarding, parallel
+from guardtrain.training.loader import Loader
+from guardtrain.training.module import LlamaModule
+from guardtrain.training.run import quieten
+
+SIZES = {
+    "1M": (),
+    "25M": (
+        "model.dim=512",
+        "model.n_layers=8",
+        "model.n_heads=8",
+        "model.n_kv_heads=4",
+        "model.ffn_dim=1536",
+    ),
+}
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+Row = list[object]
+
+
+def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
+    """The Llama under Lightning, with 8 x 128 tokens for each rank. `None` stands for the recipe's guards."""
+    base = (
+        "recipe=native_llama",
+        "trainer.strategy=single",
+        "trainer.precision=fp32",
+        "trainer.max_steps=100000",
+    )
+    job = job_for(*base, f"trainer.devices={RANKS}", f"data.batch_size={8 * RANKS}", *overrides)
+    config = job.config
+    device = parallel.device_type(config.trainer)
+    if config.model.backend == "te":
+        load_te(device)
+
+    def make(pause: Callback) -> Trainer:
+        return Trainer(
+            accelerator=device,
+            devices=RANKS,
+            strategy=parallel.strategy_for(config.trainer),
+            gradient_clip_val=1.0,
+            max_steps=config.trainer.max_steps,
+            callbacks=[pause, *(guarding.guards(config, device) if callbacks is None else callbacks)],
+            default_root_dir=config.output_dir,
+            limit_val_batches=0,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+
+    return stepwise(
+        make, LlamaModule(config), Loader(Sequences(job.tokens()[0], config.data.seq_len, 0), config)
+    )
+
+
+def guards() -> Iterator[Row]:
+    layout = ("trainer.strategy=fsdp", "trainer.precision=bf16") if RANKS > 1 else ()
+    for size, rounds, period in (("1M", 300, 100), ("25M", 50, 50)):
+        loops = {"plain": [], "again": [], "guarded": guardtrain.default_guards()}
+        times = alternate({name: trainer_step(c, *SIZES[size], *layout) for name, c in loops.items()}, rounds)
+        guarded, again = (ratio(times[name], times["plain"], period) for name in ("guarded", "again"))
+        case = f"{size}, {'2 FSDP2 ranks' if layout else '1 rank'} ({statistics.median(times['plain']) * 1e3:.0f} ms)"
+        yield [
+            f"Step time with `default_guards()`, {case}",
+            f"{guarded:.3f} (baseline against itself {again:.3f})",
+        ]
+
+
+def scaling() -> Iterator[Row]:
+    """A tiny model, in which the guards' cost is not hidden by the step's."""
+    tiny = ("model.dim=16", "model.ffn_dim=16", "model.n_heads=2", "data.seq_len=8")
+    loops = {
+        f"{name}{layers}": trainer_step(
+            guardtrain.default_guards() if name == "guarded" else [], *tiny, f"model.n_layers={layers}"
+        )
+        for layers in (4, 40)
+        for name in ("plain", "guarded")
+    }
+    times = {name: statistics.median(values) for name, values in alternate(loops, 200).items()}
+    yield [
+        "Guard cost at 40 layers over 4",
+        f"{(times['guarded40'] - times['plain40']) / (times['guarded4'] - times['plain4']):.1f}",
+    ]
+    pair, costs, memory = {name: loops[name] for name in ("plain4", "guarded4")}, [], []
+    for _ in range(10):
+        stretch = alternate(pair, 200, warmup=0)
+        costs.append(ratio(stretch["guarded4"], stretch["plain4"]))
+        memory.append(psutil.Process().memory_info().rss)
+    yield ["Step time with guards after 2,200 steps over after 200", f"{costs[-1] / costs[0]:.2f}"]
+    yield ["Process memory, likewise", f"{memory[-1] / memory[0]:.3f}"]
+
+
+def rollback() -> Iterator[Row]:
+    for size in SIZES:
+        recovery = guardtrain.Recovery(snapshot_every_n_steps=2)
+        step = trainer_step(guardtrain.default_guards(recovery), *SIZES[size])
+        usual = statistics.median([seconds(step) for _ in range(8)])
+        optimizer = recovery.supervisor.trainer.optimizers[0]
+        state = sum(t.nbytes for p, each in optimizer.state.items() for t in (p, *each.values()))
+        spent = seconds(partial(recovery.restore, 6)) + seconds(recovery.supervisor.examiner.check_new_state)
+        yield [f"A rollback, with its check, over one step, {size}", f"{spent / usual:.2f}"]
+        yield [
+            f"Snapshot memory over weights and optimizer state, {size}",
+            f"{recovery.bytes_held() / state:.2f}",
+        ]
+
+
+def probe() -> Iterator[Row]:
+    te = ("model.backend=te", "trainer.precision=bf16")
+    times = alternate(
+        {
+            "off": trainer_step(None, *te, "guards.probe.enabled=false"),
+            "on": trainer_step(None, *te, "guards.probe.every_n_steps=1"),
+        },
+        30,
+    )
+    probed = ratio(times["on"], times["off"])
+    yield [
+        "A probed TE step over an unprobed one, 1M",
+        f"{probed:.1f}, so {(probed - 1) / 200:.1%} more time at one probe in 200 steps",
+    ]
+
+
+def peer_step(model: torch.nn.Module, logits: Callable[[torch.Tensor], torch.Tensor]) -> Step:
+    """A plain loop with the same fused optimizer and clipping."""
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
+    sequences = Sequences(job_for().tokens()[0], 128, 0)
+    batches = cycle([torch.from_numpy(sequences.take(8 * index, 8)) for index in range(100)])
+
+    def step() -> None:
+        batch = next(batches)
+        F.cross_entropy(logits(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def peers(size: str = "1M") -> Iterator[Row]:
+    """Needs `pip install --no-deps litgpt`."""
+    import litgpt
+    import transformers
+
+    config = job_for(*SIZES[size]).config.model
+    shape = {
+        "n_layer": config.n_layers,
+        "n_head": config.n_heads,
+        "n_embd": config.dim,
+        "n_query_groups": config.n_kv_heads,
+    }
+    loops = {}
+    for mode, wrap in (("eager", lambda model: model), ("compiled", torch.compile)):
+        hf = wrap(transformers.LlamaForCausalLM(transformers.LlamaConfig(**to_hf_config(config, 128))))
+        lit = wrap(
+            litgpt.GPT(
+                litgpt.Config.from_name(
+                    "Llama-3.2-1B",
+                    **shape,
+                    head_size=config.head_size,
+                    intermediate_size=config.ffn_dim,
+                    padded_vocab_size=256,
+                    block_size=128,
+                )
+            )
+        )
+        loops[f"transformers {mode}"] = peer_step(
+            hf, lambda tokens, hf=hf: hf(tokens, use_cache=False).logits
+        )  # type: ignore[misc]
+        loops[f"litgpt {mode}"] = peer_step(lit, lit)
+    compiled = (*SIZES[size], "compile.blocks=true", "compile.head=true")
+    loops["ours eager"], loops["ours compiled"] = (
+        trainer_step(None, *SIZES[size]),
+        trainer_step(None, *compiled),
+    )
+    loops["ours best"] = trainer_step(None, *compiled, "trainer.precision=bf16")
+    times = alternate(loops, 100)
+    for ours, mode in (
+        ("eager", "eager"),
+        ("compiled", "compiled"),
+        ("compiled", "eager"),
+        ("best", "eager"),
+    ):
+        speeds = {
+            peer: ratio(times[f"{peer} {mode}"], times[f"ours {ours}"], 20)
+            for peer in ("transformers", "litgpt")
+        }
+        name = {"best": "compiled bf16"}.get(ours, f"{ours} fp32")
+        yield [
+            f"Tokens per second with guards, {name}, over {mode} fp32 peers, {size}",
+            ", ".join(f"{v:.2f} {k}" for k, v in speeds.items()),
+        ]
+
+
+def bf16() -> Iterator[Row]:
+    """To see a CPU without fast bf16 on one that has it, set ONEDNN_MAX_CPU_ISA=AVX2 ATEN_CPU_CAPABILITY=avx2."""
+    fsdp = "trainer.strategy=fsdp"
+    times = alternate(
+        {"fp32": trainer_step(None, fsdp), "bf16": trainer_step(None, fsdp, "trainer.precision=bf16")}, 60
+    )
+    yield ["FSDP bf16 step time over fp32, 1M", f"{ratio(times['bf16'], times['fp32']):.2f}"]
+
+
+_LOSS = """
+import resource, sys, torch
+from guardtrain.models.config import ModelConfig
+from guardtrain.models.llama import Head
+chunk = int(sys.argv[1])
+head = Head(ModelConfig(vocab_size=49152, dim=256, loss_chunk_tokens=chunk if chunk < 8192 else None))
+torch.nn.init.normal_(head.out.weight, 0, 0.02)
+x, y = torch.randn(8192, 256, requires_grad=True), torch.randint(49152, (8192,))
+head(x[:2], y[:2]).sum().backward()
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+torch.cat([head(*part) for part in zip(x.split(chunk), y.split(chunk))]).mean().backward()
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+"""
+
+
+def loss() -> Iterator[Row]:
+    chunked, whole = (
+        int(subprocess.check_output([sys.executable, "-c", _LOSS, size])) for size in ("1024", "8192")
+    )
+    yield [
+        "Peak memory of the loss in chunks of 1,024 over full logits (49,152 x 8,192)",
+        f"{chunked / whole:.2f}",
+    ]
+
+
+def start() -> Iterator[Row]:
+    times = [
+        seconds(lambda: subprocess.check_output([sys.executable, "-m", "guardtrain", "--help"]))
+        for _ in range(5)
+    ]
+    yield ["`--help`", f"{statistics.median(times):.2f} s"]
+
+
+MEASURES: dict[str, Any] = {
+    f.__name__: f for f in (guards, scaling, rollback, probe, peers, bf16, loss, start)
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="+", choices=MEASURES)
+    names = parser.parse_args().what
+    quieten()
+    torch.set_num_threads(1)
+    rows = [row for name in names for row in MEASURES[name]()]
+    if os.environ.get("RANK", "0") == "0":
+        print_table(["What", "Measured"], rows)
+    sys.stdout.flush()
+    os._exit(0)  # the loops are paused in mid-fit

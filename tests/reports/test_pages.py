@@ -1,0 +1,192 @@
+"""The report and the comparison, in a real browser with no network."""
+
+import csv
+import math
+import shutil
+
+import numpy as np
+import pytest
+from lightning.pytorch.loggers import WandbLogger
+
+from guardtrain import Fault, Recovery, default_guards
+from guardtrain.records.event import Event
+from guardtrain.records.folder import RunFolder
+from guardtrain.reports.comparison import compare
+from guardtrain.reports.figures import thin
+from guardtrain.reports.pages import write_comparison, write_report
+from guardtrain.reports.run import Run, Series
+from tests.support.toy import Toy, fit
+from tests.support.wandb_file import WandbFile
+
+MARKUP = '</script><img src=x onerror="document.title=`owned`"><a href="https://example.com">link</a>'
+
+
+@pytest.fixture(scope="module")
+def visit():
+    from playwright.sync_api import sync_playwright
+
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    with sync_playwright() as playwright:
+        if not shutil.which("chromium"):
+            pytest.skip("needs chromium on PATH")
+        context = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_context(offline=True)
+
+        def open_page(path):
+            page, problems = context.new_page(), []
+            page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+            page.on("pageerror", lambda error: problems.append(error))
+            page.on(
+                "request", lambda r: r.url.startswith(("file:", "data:", "blob:")) or problems.append(r.url)
+            )
+            page.goto(path.as_uri())
+            page.wait_for_function(
+                "[...document.querySelectorAll('[id^=figure]')].every(f => f.querySelector('.main-svg'))"
+            )
+            assert problems == []
+            return page
+
+        yield open_page
+
+
+def write_run(path, losses, config=None, events=(), name="run"):
+    folder = RunFolder(path)
+    folder.continue_from(0)
+    folder.write_config(config or {})
+    for step, loss in enumerate(losses):
+        folder.metrics.append(
+            {
+                "step": step,
+                "train/loss": loss,
+                "grad_norm/total": 1.0,
+                f"grad_norm/{name}": 0.5,
+                f"divergence/{name}": 1.5,
+            }
+        )
+    for event in events:
+        folder.events.append(event.record())
+    folder.write_summary({"name": name, "status": "halted" if events else "finished", "steps": len(losses)})
+    return path
+
+
+@pytest.mark.browser
+def test_a_library_users_halted_run(visit, tmp_path):
+    planted = [Fault(target="batch", step=2), Fault(target="weight", where="last", step=6, lasting=True)]
+    fit(
+        Toy(), [*planted, *default_guards(Recovery(max_rollbacks=1, snapshot_every_n_steps=4))], root=tmp_path
+    )
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"format_version": 1, "step": 8, "train/lo')
+    page = visit(write_report(Run.load(tmp_path)))
+    assert page.inner_text("h1").endswith(
+        "halted on nonfinite in last.weight (phase optimizer, cause state) at step 7."
+    )
+    assert page.locator("article h2").all_inner_texts() == [
+        "Step 7: halted",
+        "Step 2: skipped",
+        "Step 6: rolled back",
+    ]
+    assert "guardtrain.replay(" in page.locator("article code").first.inner_text()
+    assert page.evaluate("document.getElementById('figure-0').layout.shapes.map(s => [s.x0, s.x1])") == [
+        [4, 6],
+        [0, 7],
+    ]
+    assert page.locator(".heatmaplayer image").count() == 1
+
+
+@pytest.mark.browser
+def test_markup_stays_text_on_both_pages(visit, tmp_path):
+    halt = Event(
+        step=1, kind="nonfinite", where=MARKUP, action="halt", message=MARKUP, details={"replay": MARKUP}
+    )
+    for seed in (0, 1):
+        write_run(
+            tmp_path / f"<b>{seed}", [1.0, math.nan], {"name": MARKUP * seed, "seed": seed}, [halt], MARKUP
+        )
+    for path in (
+        write_report(Run.load(tmp_path / "<b>0")),
+        write_comparison(compare([tmp_path]), tmp_path / "comparison.html"),
+    ):
+        page = visit(path)
+        assert MARKUP in page.inner_text("main") and page.title() != "owned"
+        assert page.locator("main img, main b, main svg a, main a[href*='example']").count() == 0
+        assert any(MARKUP in text for text in page.locator("svg text").all_text_contents())
+    page.click("table a")
+    assert page.url.endswith("/report.html")
+
+
+def test_a_formula_stays_text_in_the_csv(tmp_path):
+    for index, name in enumerate(["=1+1", "@SUM(A1)"]):
+        write_run(tmp_path / str(index), [1.0], {"name": name, "offset": -index})
+    compare([tmp_path]).write_csv(tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open() as file:
+        assert [(row["name"], row["offset"]) for row in csv.DictReader(file)] == [
+            ("'=1+1", "0"),
+            ("'@SUM(A1)", "-1"),
+        ]
+
+
+def test_thinning_keeps_every_spike_and_every_gap():
+    values = np.random.default_rng(0).normal(2, 0.01, 1_000_000)
+    spikes = np.arange(137, len(values), 9973)
+    values[spikes], values[spikes + 1] = 9.0, math.nan
+    kept = thin(Series(np.arange(len(values)), values), 4000)
+    assert len(kept.steps) < 10_000 and np.isin([*spikes, *(spikes + 1)], kept.steps).all()
+
+
+@pytest.mark.parametrize(("seeds", "shift", "parts"), [(4, 0.3, True), (4, 0.0, False), (1, 0.3, True)])
+def test_curves_part_against_the_spread_between_seeds(tmp_path, seeds, shift, parts):
+    noise = np.random.default_rng(0)
+    for backend in ("native", "te"):
+        for seed in range(seeds):
+            losses = 3 + noise.normal(0, 0.05, 200) + shift * (np.arange(200) >= 120) * (backend == "te")
+            write_run(tmp_path / f"{backend}{seed}", losses.tolist(), {"backend": backend, "seed": seed})
+    (parting,) = compare([tmp_path]).curve_partings
+    assert parting.calibrated == (seeds > 1) and ("uncalibrated" in parting.sentence()) == (seeds == 1)
+    assert 118 <= parting.step <= 126 if parts else parting.step is None
+
+
+def test_failures_are_grouped_by_their_diagnosis(tmp_path):
+    for seed in range(12):
+        halt = Event(
+            step=seed, kind="blowup", phase="optimizer", where="embed.weight", cause="state", action="halt"
+        )
+        write_run(tmp_path / str(seed), [1.0] * 12, {"seed": seed}, [halt] if seed in (2, 10) else [])
+    assert compare([tmp_path]).failures() == [
+        "2 of 12 runs halted on blowup in embed.weight (phase optimizer, cause state) at steps 2 to 10: seeds 2, 10."
+    ]
+
+
+def test_a_library_users_wandb_run_loses_no_row_after_a_rollback(tmp_path):
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    planted = [Fault(target="weight", where="last", step=step) for step in (3, 8)]
+    fit(Toy(), [*planted, *default_guards()], logger=logger, log_every_n_steps=1)
+    logger.experiment.finish()
+    file = WandbFile(tmp_path)
+    assert [row["trainer/global_step"] for row in file.history if "train/loss" in row] == list(range(12))
+    assert [row["step"] for row in file.table()] == [3, 8] and len(
+        file.of("alert")
+    ) == 1  # the second is too soon
+    assert file.summary["status"] == "finished"
+
+
+def test_a_wandb_failure_never_stops_training(tmp_path):
+    class Quiet(Toy):
+        def log(self, *args, **kwargs):
+            """So that only the guards use the logger."""
+
+    logger = WandbLogger(save_dir=tmp_path, offline=True)
+    logger.experiment.finish()  # every later call on this run raises
+    outcome = fit(
+        Quiet(),
+        [Fault(target="batch", step=2), *default_guards()],
+        logger=logger,
+        enable_autolog_hparams=False,
+    )
+    assert (outcome.actions, outcome.trainer.global_step) == ([(2, "skip")], 12)

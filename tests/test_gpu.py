@@ -1,0 +1,65 @@
+"""What only a GPU can show. Each runs in a fresh process, since other tests load TE for the CPU."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.support.cli import events, guardtrain, summary
+
+pytestmark = pytest.mark.gpu
+JOB = ("trainer.accelerator=cuda", "trainer.max_steps=30", "wandb.mode=disabled")
+FAULTS = "faults=[{target:activation,where:blocks.1,step:3},"
+FAULTS += (
+    "{target:activation,where:blocks.0,step:5,until:5,lasting:true},{target:weight,where:blocks.2,step:25}]"
+)
+
+
+@pytest.fixture(params=["native_llama", "te_llama", "te_llama_fp8"])
+def recipe(request):
+    if request.param != "native_llama" and not importlib.util.find_spec("transformer_engine"):
+        pytest.skip("needs TE")
+    if request.param == "te_llama_fp8" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with FP8")
+    return f"recipe={request.param}"
+
+
+def test_a_healthy_run_has_no_events(recipe, tmp_path):
+    guardtrain(recipe, *JOB, f"output_dir={tmp_path}")
+    assert events(tmp_path) == [] and summary(tmp_path)["val_loss"] < 4
+    assert summary(tmp_path)["kernels"] == ("torch" if "native" in recipe else "cuda")
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_the_ladder(recipe, devices, tmp_path):
+    if torch.cuda.device_count() < devices:
+        pytest.skip("needs two GPUs")
+    guardtrain(recipe, *JOB, FAULTS, f"trainer.devices={devices}", f"output_dir={tmp_path}")
+    assert [(e["step"], e["action"]) for e in events(tmp_path)] == [
+        (3, "retry"),
+        (5, "skip"),
+        (25, "rollback"),
+    ]
+
+
+def test_default_dropout_is_a_divergence(tmp_path):
+    guardtrain("recipe=te_llama", *JOB, "++model.te_kwargs.hidden_dropout=0.1", f"output_dir={tmp_path}")
+    assert summary(tmp_path)["first_divergence_step"] == 0
+
+
+def test_recovery_is_exact_with_dropout_on_the_device():
+    from guardtrain import Fault, default_guards
+    from tests.support.toy import LeaveOut, Toy, assert_same, fit
+
+    planted = [
+        Fault(target="activation", where="blocks.1", step=2),
+        Fault(target="weight", where="last", step=23),
+    ]
+    options = {"accelerator": "cuda", "devices": 1, "max_steps": 26}
+    faulty = fit(Toy("fused"), [*planted, *default_guards()], **options)
+    assert faulty.actions == [(2, "retry"), (23, "rollback")]
+    assert_same(faulty, fit(Toy("fused"), [LeaveOut(faulty.left_out)], **options))
+
+
+def test_doctor():
+    assert "FAILED" not in guardtrain("doctor", "--device", "cuda").stdout
