@@ -40,6 +40,11 @@ def thin(series: Series, buckets: int) -> Series:
     return Series(series.steps[kept], series.values[kept])
 
 
+def _text(label: str) -> str:
+    """Plotly renders tags and links in its labels."""
+    return html.escape(label, quote=False)
+
+
 def _numbers(values: np.ndarray) -> list[float | None]:
     return [float(f"{value:.5g}") if np.isfinite(value) else None for value in values]
 
@@ -47,7 +52,7 @@ def _numbers(values: np.ndarray) -> list[float | None]:
 def _line(name: str, series: Series, colour: str, lines: int = 1, **style: Any) -> Figure:
     series = thin(series, max(50, min(_MAX_BUCKETS, _POINTS // (2 * lines))))
     return {
-        "name": html.escape(name),  # Plotly renders tags and links in its labels
+        "name": _text(name),
         "x": series.steps.tolist(),
         "y": _numbers(series.values),
         "mode": "lines" if len(series.steps) > 20 else "lines+markers",
@@ -80,13 +85,13 @@ def _with_events(run: Run, figure: Figure) -> Figure:
     for (name, action), events in kinds.items():
         figure["data"].append(
             {
-                "name": html.escape(name),
+                "name": _text(name),
                 "x": [event["step"] for event in events],
                 "y": [0.96] * len(events),
                 "yaxis": "y2",
                 "mode": "markers",
                 "marker": {"symbol": "triangle-down", "size": 10, "color": ACTION_COLOURS[action]},
-                "hovertext": [html.escape(f"step {e['step']}: {e['kind']} in {e['where']}") for e in events],
+                "hovertext": [_text(f"step {e['step']}: {e['kind']} in {e['where']}") for e in events],
                 "hoverinfo": "text",
             }
         )
@@ -157,7 +162,7 @@ def _heat_map(blocks: dict[str, Series]) -> Figure:
     for series in blocks.values():
         first = np.minimum(np.searchsorted(series.steps, starts), len(series.steps) - 1)
         rows.append(_numbers(np.log10(np.maximum(np.maximum.reduceat(series.values, first), 1e-12))))
-    trace = {"type": "heatmap", "x": starts.tolist(), "y": [html.escape(name) for name in blocks], "z": rows}
+    trace = {"type": "heatmap", "x": starts.tolist(), "y": [_text(name) for name in blocks], "z": rows}
     trace |= {"colorscale": "Viridis", "colorbar": {"thickness": 10, "outlinewidth": 0}}
     return _figure(
         [trace],
@@ -184,7 +189,7 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
                     "showlegend": position == 0,
                     "opacity": max(0.3, len(runs) ** -0.5),
                 }
-                hover: Figure = {"hovertext": html.escape(f"run {name}"), "hoverinfo": "x+y+text"}
+                hover: Figure = {"hovertext": _text(f"run {name}"), "hoverinfo": "x+y+text"}
                 traces.append(_line(group, run.series[key], colour, len(comparison.runs), **style, **hover))
                 finite = np.flatnonzero(np.isfinite(run.series[key].values))
                 if key == "train/loss" and run.failure() and len(finite):
