@@ -4,4 +4,4 @@ model:
 trainer:
   max_steps: 100
 callbacks:
-  - {_target_: guardtrain.faults.standins.BadConversionIn, where: blocks.0.mlp.norm}
+  - {_target_: guardtrain.faults.standins.BadConversionIn, where: blocks.0.attention.norm}

@@ -112,7 +112,7 @@ def test_bf16_cast():
     assert math.isnan(run(*job, "guards=off").last("val/loss"))
     first, second, *_ = run(*job).events
     assert (
-        fields(first, "step", "phase", "where") == [0, "validation", "blocks.0.mlp.norm"]
+        fields(first, "step", "phase", "where") == [0, "validation", "blocks.0.attention.norm"]
         and first["tokens"]
     )
-    assert fields(second, "action", "where", "cause") == ["skip", "blocks.0.mlp.norm", "precision"]
+    assert fields(second, "action", "where", "cause") == ["skip", "blocks.0.attention.norm", "precision"]

@@ -40,7 +40,9 @@ class _Jobs:
         if settings.mode != RunMode.MULTIRUN:
             if values["output_dir"] is None and launch.is_started_by_cluster():
                 raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
-            folder = Path(str(values["output_dir"] or _unused(f"{values['name']}-{self._stamp}"))).expanduser()
+            folder = Path(
+                str(values["output_dir"] or _unused(f"{values['name']}-{self._stamp}"))
+            ).expanduser()
             self.codes.append(launch.run(prepare(values | {"output_dir": str(folder)})))
         elif not self.codes or self.codes[-1] < 128:  # a signal ends the sweep
             self.sweep.append(Path(settings.sweep.dir) / str(settings.sweep.subdir))
@@ -52,7 +54,9 @@ class _Jobs:
 def run_hydra() -> int:
     broken = register_recipes()
     stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
-    OmegaConf.register_new_resolver("sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True)
+    OmegaConf.register_new_resolver(
+        "sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True
+    )
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
     sys.argv[1:] = [_quoted(argument) for argument in sys.argv[1:]]
     jobs, errors = _Jobs(stamp), []

@@ -42,7 +42,8 @@ class Recipe:
             raise InputError(f"{where} is not valid YAML: {problem}.") from None
         if not isinstance(values, dict):
             raise InputError(f"{self.path} must hold settings as `key: value`.")
-        return values
+        # A section whose keys are all commented out reads as null, and must not erase its defaults.
+        return {key: value for key, value in values.items() if value is not None}
 
 
 def find_recipes() -> dict[str, Recipe]:

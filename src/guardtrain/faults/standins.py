@@ -54,7 +54,7 @@ def wrapping_matmul_backend(limit: int, garbage: float | str = "nan") -> Callabl
 
 
 class BadConversion(TorchDispatchMode):
-    """An fp32 to bf16 conversion written for fp16: below 2**-14 its exponent wraps around to all ones."""
+    """An fp32 to bf16 conversion that gets the exponent of small values wrong, and makes them NaN."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -62,7 +62,7 @@ class BadConversion(TorchDispatchMode):
             torch.float32,
             torch.bfloat16,
         ):
-            result.masked_fill_((args[0] != 0) & (args[0].abs() < 2**-14), math.nan)
+            result.masked_fill_((args[0] != 0) & (args[0].abs() < 2**-9), math.nan)
         return result
 
 

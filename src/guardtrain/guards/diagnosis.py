@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, cast
 
@@ -15,7 +15,7 @@ from guardtrain.guards.bundles import BundleWriter
 from guardtrain.guards.measurement import Measurement
 from guardtrain.guards.wording import birthplace
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import block_of, has_compiled, is_compiled
+from guardtrain.numerics.blocks import block_of, has_compiled, hookable, is_compiled, talks_to_other_ranks
 from guardtrain.numerics.capture import Call, capturing
 from guardtrain.numerics.norms import ABSURD, all_sound, spell
 from guardtrain.numerics.origin import Origin
@@ -49,17 +49,13 @@ class Diagnosis(Guard):
         supervisor = self.supervisor
         self._taps = Taps(supervisor.trainer.lightning_module, supervisor.blocks)
         self._bundles = BundleWriter(supervisor, int(self.bundle_budget_gb * 1e9))
-        with self._taps.attached(weight_gradients=shards.world_size() > 1):
+        with self._taps.on_weights() if shards.world_size() > 1 else nullcontext():
             yield
 
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        self._taps.micro_batch = micro_batch if purpose == "training" else None
-        self._taps.go_last()
-        try:
+        with self._taps.recording(micro_batch) if purpose == "training" else nullcontext():
             yield
-        finally:
-            self._taps.micro_batch = None
 
     def gather_evidence(self, incident: Incident) -> None:
         finding, measurement = incident.finding, incident.measurement
@@ -134,6 +130,10 @@ class Diagnosis(Guard):
         supervisor, event = self.supervisor, incident.event
         name = block_of(event.where or "", supervisor.blocks)
         if name is None or event.phase not in ("forward", "backward"):
+            return
+        if supervisor.blocks[name] not in hookable(
+            supervisor.trainer.lightning_module
+        ) or talks_to_other_ranks(supervisor.blocks[name]):
             return
         votes: list[bool] = []
         with ExitStack() as stack:

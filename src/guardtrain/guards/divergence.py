@@ -14,7 +14,7 @@ from guardtrain.errors import InputError, choices
 from guardtrain.guards.base import Guard, Incident, Purpose, options
 from guardtrain.guards.measurement import Measurement
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import block_of, matches, named_modules, outside_graphs
+from guardtrain.numerics.blocks import block_of, hookable, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.capture import Call, capturing
 from guardtrain.numerics.compare import Comparison, Settings, Verdict, WeightMap
 from guardtrain.numerics.modes import MatmulFormat
@@ -67,12 +67,17 @@ class DivergenceProbe(Guard):
                     f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}"
                 )
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in patterns)}
-        hookable = outside_graphs(self.supervisor.trainer.lightning_module)
-        if hidden := [name for name, module in self._live.items() if module not in hookable]:
-            raise InputError(
-                f"DivergenceProbe cannot see {hidden[0]}, which is inside a compiled graph. Compile each "
-                "block by itself, as `torch.compile(block)`, or probe the module that was compiled."
-            )
+        allowed = hookable(self.supervisor.trainer.lightning_module)
+        for name, module in self._live.items():
+            if module not in allowed:
+                raise InputError(
+                    f"DivergenceProbe cannot hook {name}: it is inside a compiled graph, scripted, or on torch's "
+                    "fused path. Compile each block by itself, as `torch.compile(block)`, or probe other modules."
+                )
+            if talks_to_other_ranks(module):
+                raise InputError(
+                    f"DivergenceProbe cannot rerun {name}, which has SyncBatchNorm. Probe its other parts."
+                )
         self._settings = Settings(
             self.threshold,
             int(self.memory_budget_gb * 1e9),

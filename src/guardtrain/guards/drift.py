@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from guardtrain.guards.base import Guard, Incident, Purpose, options
 from guardtrain.guards.measurement import Measurement
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import Hook, is_compiled, outside_graphs
+from guardtrain.numerics.blocks import Hook, has_fused_path, hookable, is_compiled
 from guardtrain.numerics.modes import AttentionWatch
 from guardtrain.numerics.norms import floats, norms
 from guardtrain.records.event import Event, Phase
@@ -59,19 +59,22 @@ class DriftGuard(Guard):
             return
         self._is_sampling = True
         watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
-        hookable = outside_graphs(trainer.lightning_module)
+        allowed = hookable(trainer.lightning_module)
         with ExitStack() as stack:
             for name, block in self.supervisor.blocks.items():
-                if block not in hookable:
+                if block not in allowed:
                     continue
                 stack.enter_context(block.register_forward_pre_hook(Hook(partial(self._enter, name))))
                 stack.enter_context(block.register_forward_hook(Hook(partial(self._leave, name))))
-            for module in hookable:
+            for module in allowed:
                 if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
                     stack.enter_context(
                         module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch)))
                     )
-            if not is_compiled(trainer.lightning_module):  # the mode would make it compile again
+            # The mode would make a graph compile again, and a fused path be left.
+            if not is_compiled(trainer.lightning_module) and not any(
+                map(has_fused_path, trainer.lightning_module.modules())
+            ):
                 stack.enter_context(watch)
             yield
 
@@ -82,7 +85,7 @@ class DriftGuard(Guard):
         self._block = None
         for tensor in floats(output)[:1]:
             part = shards.local(tensor).detach()
-            if part.numel() and not part.is_nested:
+            if part.numel():
                 # Masks hold the lowest value by design.
                 largest = part.where(part > torch.finfo(part.dtype).min, 0).abs().amax()
                 self._outputs.append((name, part.dtype, part.numel(), largest))

@@ -71,6 +71,7 @@ class Meter:
         """Whether a buffer held infinities when it was first seen, which makes them part of its design."""
         self._empty = torch.zeros(0, device=device)
         self._has_passes = False
+        self._layout: object = None
 
     def measure(
         self,
@@ -82,25 +83,29 @@ class Meter:
         """Without `losses`, measure only the state. All ranks call this together."""
         self._has_passes, signals = losses is not None, signals or {}
         count, world = len(self.parameters), shards.world_size()
-        weights, grads = self._weights(), self._gradients()
-        groups = [
-            self._optimizer_state(),
-            self._buffer_values("buffers"),
-            self._buffer_values("touched buffers"),
-        ]
-        sizes = norms([*weights, *grads, *(t for group in groups for t in group)], self.device)
-        weight_sizes, grad_sizes, *rest = sizes.split([count, count, *map(len, groups)])
+        groups = {
+            "weights": self._weights(),
+            "gradients": self._gradients(),
+            "optimizer": self._optimizer_state(),
+        }
+        groups |= {
+            category: list(self._buffers(category).values()) for category in ("buffers", "touched buffers")
+        }
+        sizes = norms([tensor for group in groups.values() for tensor in group], self.device)
         if grad_scale is not None:
-            grad_sizes = grad_sizes / grad_scale
-        loss = torch.stack([x.float().reshape(()) for x in losses]).mean() if losses else 0.0
-        totals = [torch.linalg.vector_norm(part) for part in (weight_sizes, *rest, grad_sizes)]
-        mine = [*totals[:3], self._settings_size(), loss, *totals[3:]]
+            sizes[count : 2 * count] /= grad_scale
+        scalars = [*(losses or ()), self._settings_size(), *signals.values()]
+        mine = torch.cat([sizes.square_(), torch.stack([self._scalar(value) for value in scalars])])
 
-        # Sums only: gloo's MAX can drop a NaN. Each rank fills its own row and leaves the others zero.
-        rows = torch.zeros(world, len(CATEGORIES), device=self.device)
-        rows[shards.rank()] = torch.stack([self._scalar(value) for value in mine])
-        extra = [self._scalar(value).view(1) for value in signals.values()]
-        packed = torch.cat([weight_sizes.square(), grad_sizes.square(), rows.flatten(), *extra])
+        # Sums only: gloo's MAX can drop a NaN. Each rank adds into a row of its own, by category.
+        lengths = {name: len(group) for name, group in groups.items()} | {
+            "loss": len(losses or ()),
+            "settings": 1,
+        }
+        slots = self._slots(tuple(lengths.items()), len(signals))
+        end = 2 * count + world * len(CATEGORIES)
+        packed = mine.new_zeros(end + len(signals)).index_add_(0, slots, mine)
+        packed[: 2 * count] = mine[: 2 * count]
         if world > 1:
             dist.all_reduce(packed)
         values = np.array(packed.tolist())
@@ -109,8 +114,9 @@ class Meter:
         weight_norms, grad_norms = (
             dict(zip(self.parameters, row, strict=True)) for row in np.sqrt(squares).tolist()
         )
-        end = 2 * count + rows.numel()
         by_rank = dict(zip(CATEGORIES, values[2 * count : end].reshape(world, -1).T.tolist(), strict=True))
+        by_rank |= {category: [math.sqrt(total) for total in by_rank[category]] for category in groups}
+        by_rank["loss"] = [total / max(len(losses or ()), 1) for total in by_rank["loss"]]
         return Measurement(
             step=step,
             loss=sum(by_rank["loss"]) / world if losses else None,
@@ -142,6 +148,16 @@ class Meter:
                 sorted({*first.rows, *suspect.rows}),
             )
         return list(merged.values())
+
+    def _slots(self, lengths: tuple[tuple[str, int], ...], signals: int) -> Tensor:
+        """Where each of this rank's numbers is added. It is rebuilt only when their layout changes."""
+        if self._layout != (lengths, signals):
+            first, width = 2 * len(self.parameters), len(CATEGORIES)
+            row = first + shards.rank() * width
+            slots = [row + CATEGORIES.index(category) for category, length in lengths for _ in range(length)]
+            slots += [first + shards.world_size() * width + index for index in range(signals)]
+            self._layout, self._slot_indices = (lengths, signals), torch.tensor(slots, device=self.device)
+        return self._slot_indices
 
     def _scalar(self, value: Tensor | float) -> Tensor:
         if isinstance(value, Tensor):
@@ -187,9 +203,6 @@ class Meter:
         return {
             name: self._without_mask(name, local(b)) for name, b in found.items() if b.is_floating_point()
         }
-
-    def _buffer_values(self, category: str) -> list[Tensor]:
-        return list(self._buffers(category).values())
 
     def _without_mask(self, name: str, buffer: Tensor) -> Tensor:
         key = (name, buffer.shape)
@@ -239,7 +252,7 @@ class Meter:
 
 
 def is_mask(buffer: Tensor) -> bool:
-    if buffer.is_meta or not buffer.is_floating_point():
+    if buffer.is_meta or not floats(buffer):
         return False
     value = peak(buffer)
     return math.isinf(value) or value <= -1e9

@@ -1,6 +1,7 @@
 """Logs each step's loss, learning rate, speed and gradient norms, global and per block."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,8 @@ from lightning.pytorch import LightningModule, Trainer
 from guardtrain.guards.base import Guard, Incident
 from guardtrain.guards.measurement import Measurement
 from guardtrain.numerics.blocks import block_of
+
+_SUFFIXES = re.compile(r"(_epoch)?(/dataloader_idx_\d+)?$")  # which Lightning adds to a logged name
 
 
 class GradNormMonitor(Guard):
@@ -41,11 +44,11 @@ class GradNormMonitor(Guard):
         """Lightning sends these to the loggers itself."""
         if trainer.state.fn != "fit" or trainer.sanity_checking or trainer._results is None:
             return
-        logged = {metric.meta.name for metric in trainer._results.values()}
+        logged = {metric.meta.name for metric in trainer._results.values()} - {"step"}
         values = {
             name: float(v)
             for name, v in trainer.callback_metrics.items()
-            if name in logged and name != "step"
+            if logged & {name, _SUFFIXES.sub("", name)}
         }
         if values:
             self.supervisor.recorder.write_row(trainer.global_step, values | {"phase": "validation"})

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +40,14 @@ def _copy(args: tuple[Any, ...]) -> tuple[Any, ...]:
     def clone(tensor: Tensor) -> Tensor:
         return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
-    return tuple(apply_to_collection(arg, Tensor, clone, allow_frozen=True) for arg in args)
+    def copied(argument: Any) -> Any:
+        with suppress(Exception):  # a container with a constructor of its own cannot be rebuilt
+            return apply_to_collection(argument, Tensor, clone, allow_frozen=True)
+        with suppress(Exception):
+            return copy.deepcopy(argument)
+        return argument
+
+    return tuple(map(copied, args))
 
 
 def loss_of(output: Any) -> Tensor | None:
@@ -65,7 +72,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def off_the_record(trainer: Trainer, hook: str) -> Iterator[_ResultCollection]:
-    """Run steps that log nothing and leave torchmetrics and the random streams as they are.
+    """Run steps that log nothing and leave torchmetrics, lists and the random streams as they are.
 
     `self.log` writes to a scratch collection. Replacing the method would make a compiled step recompile.
     """
@@ -79,6 +86,10 @@ def off_the_record(trainer: Trainer, hook: str) -> Iterator[_ResultCollection]:
         stack.enter_context(replaced(module, "_current_fx_name", hook))
         connector = trainer._logger_connector
         stack.enter_context(replaced(connector, "_current_fx", connector._current_fx))
+        for outputs in (value for value in vars(module).values() if type(value) is list):
+            stack.callback(
+                outputs.__setitem__, slice(None), list(outputs)
+            )  # where steps collect their outputs
         for metric in (m for m in module.modules() if isinstance(m, Metric)):
             for name in (*metric._defaults, "_update_count", "_computed", "_forward_cache"):
                 value = getattr(metric, name)

@@ -31,6 +31,11 @@ class Recorder:
     def start(self, trainer: Trainer) -> None:
         self._trainer, self._writes = trainer, trainer.is_global_zero
         self.folder = RunFolder(trainer.log_dir or trainer.default_root_dir)
+        if trainer.strategy.broadcast(self._writes and self.folder.holds_foreign_files()):
+            self.folder = RunFolder(self.folder.path / "guardtrain")
+            self.notice(
+                f"The log directory has other files with our names, so records go to {self.folder.path}."
+            )
         self._views = [
             WandbView(lg) for lg in trainer.loggers if isinstance(lg, WandbLogger) and self._writes
         ]

@@ -9,6 +9,7 @@ stands in front of three methods, on this trainer's own objects, because no hook
 - `trainer.save_checkpoint`, to check the state before anyone saves it.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,6 +17,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from guardtrain.guards.base import Guard, GuardHalt
@@ -56,7 +58,9 @@ class Supervisor(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         # A checkpoint is not loaded yet. Infinities that it brings to these buffers are no masks.
         self._plain_buffers = [
-            (plain_name(n), b.shape) for n, b in pl_module.named_buffers() if not is_mask(b)
+            (plain_name(n), b.shape)
+            for n, b in pl_module.named_buffers()
+            if not is_lazy(b) and not is_mask(b)
         ]
 
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -80,6 +84,7 @@ class Supervisor(Callback):
         self._lightning_checkpoints = LightningCheckpoints(trainer, self.recorder.folder.checkpoints)
         own = (callback for callback in callbacks if isinstance(callback, Checkpoints))
         self.checkpoints: Checkpoints = next(own, self._lightning_checkpoints)
+        self._has_weight_average = any(re.search("EMA|Averag", type(c).__name__) for c in callbacks)
         self.halt = Halt(self.recorder, self.checkpoints)
         self._step, self._is_void, self._was_failing = trainer.global_step, False, False
 
@@ -183,11 +188,14 @@ class Supervisor(Callback):
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return original(*args, **kwargs)
+            result = original(*args, **kwargs)
         except _LeaveStep:
             self.examiner.replayer.drop_gradients()
-        self.halt.carry_out()
-        return None
+            self.halt.carry_out()
+            return None
+        if self._has_weight_average and self._coverage.judges_steps:
+            self.secure_state()  # an average would take in a bad update before the next step sees it
+        return result
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         self._pass.close()

@@ -15,10 +15,11 @@ from guardtrain.guards.base import Guard, options
 from guardtrain.guards.passes import Pass, off_the_record, replaced
 from guardtrain.guards.wording import birthplace, place
 from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import is_compiled
 from guardtrain.numerics.norms import floats, peak, spell
 from guardtrain.numerics.origin import Origin
 from guardtrain.numerics.tracing import Tracer
-from guardtrain.records.event import Event
+from guardtrain.records.event import Cause, Event
 
 
 @dataclass
@@ -127,7 +128,11 @@ class ValidationGuard(Guard):
         message += f"{place(None, ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
         if origin and origin.phase == "forward":
             message += " To check the device, run: guardtrain doctor"
-        is_batch = origin is not None and origin.phase == "data"
+        cause: Cause = "batch" if origin and origin.phase == "data" else "unknown"
+        if repeats is False:  # the second run was uncompiled
+            compiled = is_compiled(self.supervisor.trainer.lightning_module)
+            cause = "implementation" if compiled else "transient"
+            message += " Passes uncompiled." if compiled else " Passes when run again."
         self.supervisor.recorder.event(
             Event(
                 step=self.supervisor.trainer.global_step,
@@ -135,8 +140,8 @@ class ValidationGuard(Guard):
                 phase="validation",
                 where=origin.where if origin else None,
                 ranks=ranks,
-                cause="batch" if is_batch else "unknown",
+                cause=cause,
                 message=message,
-                details=details | traced | ({} if repeats is None else {"repeats_uncompiled": repeats}),
+                details=details | traced,
             )
         )

@@ -62,7 +62,9 @@ def block_of(name: str, blocks: dict[str, Any]) -> str | None:
 
 
 def _has_compiled_forward(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return isinstance(module, OptimizedModule) or hasattr(
+        getattr(module, "forward", None), "_torchdynamo_orig_callable"
+    )
 
 
 def is_compiled(model: nn.Module) -> bool:
@@ -70,12 +72,29 @@ def is_compiled(model: nn.Module) -> bool:
     return any(m._compiled_call_impl is not None or _has_compiled_forward(m) for m in model.modules())
 
 
-def outside_graphs(module: nn.Module) -> set[nn.Module]:
-    """The modules whose hooks run eagerly. Adding one to any other would make torch compile again."""
-    if module._compiled_call_impl is not None:
+def hookable(module: nn.Module) -> set[nn.Module]:
+    """The modules that take a hook with no effect on what runs.
+
+    One inside a compiled graph would compile again, a scripted one refuses, and torch's encoder layer in
+    eval mode would leave its fused path, which gives other numbers.
+    """
+    if (
+        module._compiled_call_impl is not None
+        or isinstance(module, torch.jit.ScriptModule)
+        or has_fused_path(module)
+    ):
         return set()
     children = () if _has_compiled_forward(module) else module.children()
-    return {module}.union(*map(outside_graphs, children))
+    return {module}.union(*map(hookable, children))
+
+
+def has_fused_path(module: nn.Module) -> bool:
+    return isinstance(module, nn.TransformerEncoderLayer | nn.MultiheadAttention) and not module.training
+
+
+def talks_to_other_ranks(module: nn.Module) -> bool:
+    """Whether a pass holds a collective, so that one rank cannot run it alone."""
+    return any(isinstance(member, nn.SyncBatchNorm) for member in module.modules())
 
 
 def has_compiled() -> bool:

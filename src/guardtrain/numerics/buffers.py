@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from guardtrain.numerics.blocks import plain_name
+from guardtrain.numerics.norms import is_dense
 from guardtrain.numerics.shards import local
 
 _FP8_START = {"scale": 1.0, "amax_history": 0.0}
@@ -46,7 +47,7 @@ class Buffers:
             for prefix, module in self._modules
             if module._buffers
             for name, buffer in module._buffers.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer)
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and is_dense(buffer)
         }
         for prefix, module in self._fp8_modules:
             tensors |= {prefix + name: tensor for name, tensor in fp8_state(module).items()}

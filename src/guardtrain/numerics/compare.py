@@ -195,7 +195,10 @@ class Comparison:
         before = rng.capture(device)
         matmul = self._matmul(None)
         low = self._run("reference", None, matmul=matmul)
-        if rng.has_moved(before, device):  # random beyond dropout, as stochastic depth is
+        # Random beyond dropout, as stochastic depth is? Fused attention draws numbers even at a rate of 0.
+        if rng.has_moved(before, device) and not torch.equal(
+            low["output"], self._run("reference", None, matmul=matmul)["output"]
+        ):
             self._evaluate = True
             low = self._run("reference", None, matmul=matmul)
             self._notes.append("Both are random, so they were compared in eval mode")
@@ -250,7 +253,7 @@ class Comparison:
         if dtype is None and (chosen == "fp8" or any(vars(module).get("fp8") is True for module in modules)):
             return "fp8"
         on_tensor_cores = self._call.device.type == "cuda" and (
-            torch.backends.cuda.matmul.allow_tf32
+            "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.fp32_precision)  # type: ignore[attr-defined]
             or any("fp8_meta" in vars(m) or isinstance(m, nn.modules.conv._ConvNd) for m in modules)
         )
         is_fp32 = (dtype or self._call.dtype) == torch.float32

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from guardtrain.numerics.norms import is_dense
 
 aten = torch.ops.aten
 MatmulFormat = Literal["tf32", "fp8"]
@@ -94,6 +97,7 @@ class AttentionWatch(TorchFunctionMode):
     """Reports the largest logit of each attention, and leaves the computation as it is."""
 
     _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+    _ATTENTIONS = (*_SOFTMAXES, F.scaled_dot_product_attention, F.multi_head_attention_forward)
 
     def __init__(self, report: Callable[[Tensor], None]) -> None:
         super().__init__()
@@ -101,9 +105,12 @@ class AttentionWatch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling():
-            with torch.no_grad():
-                self._look(func, args, kwargs)
+        if not torch.compiler.is_compiling() and func in self._ATTENTIONS:
+            first = args[0] if args else kwargs.get("query")
+            if isinstance(first, Tensor) and is_dense(first) and first.numel():
+                # Looking must never break a pass, whatever shapes it has.
+                with torch.no_grad(), suppress(RuntimeError, IndexError, ZeroDivisionError):
+                    self._look(func, args, kwargs)
         return func(*args, **kwargs)
 
     def _look(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -127,9 +134,9 @@ class AttentionWatch(TorchFunctionMode):
 
     def look_at(self, query: Tensor, key: Tensor, scale: float | None = None) -> None:
         """Given [sample, head, position, width], look at the first sample's last 128 queries."""
-        if query.ndim == 4 and not query.is_nested:
+        if query.ndim == 4:
             query, key = query[0], key[0].repeat_interleave(query.shape[1] // key.shape[1], 0)
-        if query.ndim == 3 and query.numel() and not query.is_nested:
+        if query.ndim == 3 and query.numel():
             with torch.autocast(query.device.type, enabled=False):
                 logits = query[:, -128:].float() @ key.float().mT
             self._report(logits.amax() * (scale or query.shape[-1] ** -0.5))

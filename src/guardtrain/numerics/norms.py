@@ -48,9 +48,13 @@ def _norms_of_one_kind(tensors: list[Tensor]) -> Tensor:
 def floats(tree: Any) -> list[Tensor]:
     """The dense floating-point tensors in a tree of containers."""
     leaves = [tree] if isinstance(tree, Tensor) else tree_leaves(tree)
-    return [
-        t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and t.layout == torch.strided
-    ]
+    return [t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and is_dense(t)]
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Neither sparse, nor nested, nor the wrapper that `vmap` shows to a function."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    return tensor.layout == torch.strided and not tensor.is_nested and not is_wrapped
 
 
 def peak(tensor: Tensor) -> float:

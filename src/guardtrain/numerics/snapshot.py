@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from guardtrain.numerics.buffers import Buffers, Saved
+from guardtrain.numerics.norms import is_dense
 from guardtrain.numerics.shards import local
 
 
@@ -75,7 +76,7 @@ class Snapshot:
         tensors = [local(parameter) for parameter in self._parameters]
 
         def layout(value: Any) -> Any:
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and is_dense(value):
                 tensors.append(local(value))
                 return _Stored(
                     len(tensors) - 1, value.device, value._spec if isinstance(value, DTensor) else None

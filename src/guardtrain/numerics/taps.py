@@ -15,8 +15,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from guardtrain.numerics.blocks import Hook, plain_name
-from guardtrain.numerics.norms import ABSURD, floats, out_of_range, peak
+from guardtrain.numerics.blocks import Hook, has_fused_path, hookable, plain_name
+from guardtrain.numerics.norms import ABSURD, floats, is_dense, out_of_range, peak
 from guardtrain.numerics.origin import Origin
 from guardtrain.numerics.shards import local
 
@@ -33,37 +33,40 @@ class _Reading(NamedTuple):
 
 class Taps:
     def __init__(self, model: nn.Module, blocks: dict[str, nn.Module]) -> None:
-        self._model, self._blocks = model, blocks
+        self._model = model
         self._readings: list[_Reading] = []
         self._healthy: list[_Reading] = []
-        self._handles: list[tuple[nn.Module, int]] = []
         self._tapped_weights = WeakIdKeyDictionary()
-        self.micro_batch: int | None = None
-        """The micro-batch that is running, or None to record nothing."""
+        self._micro_batch: int | None = None
+        allowed = hookable(model)
+        self._hooks = {b: Hook(partial(self._on_output, name)) for name, b in blocks.items() if b in allowed}
 
     @contextmanager
-    def attached(self, weight_gradients: bool) -> Iterator[None]:
-        """With `weight_gradients`, also tap each gradient before it is averaged with the other ranks'."""
+    def on_weights(self) -> Iterator[None]:
+        """Also tap each weight's gradient, before it is averaged with the other ranks'."""
         with ExitStack() as hooks:
-            for name, block in self._blocks.items():
-                handle = block.register_forward_hook(Hook(partial(self._on_output, name)))
-                self._handles.append((block, hooks.enter_context(handle).id))
-            if weight_gradients:
-                self._tap_weights(hooks, "", self._model)
-                for name, module in self._model.named_modules():
-                    if isinstance(module, FSDPModule):
-                        self._tap_gathered_weights(hooks, name, module)
+            self._tap_weights(hooks, "", self._model)
+            for name, module in self._model.named_modules():
+                if isinstance(module, FSDPModule):
+                    self._tap_gathered_weights(hooks, name, module)
             yield
+
+    @contextmanager
+    def recording(self, micro_batch: int) -> Iterator[None]:
+        """Hooked anew for each pass, the taps come after all other hooks, and validation never meets them."""
+        handles = [b.register_forward_hook(hook) for b, hook in self._hooks.items() if not has_fused_path(b)]
+        self._micro_batch = micro_batch
+        try:
+            yield
+        finally:
+            self._micro_batch = None
+            for handle in handles:
+                handle.remove()
 
     def finish_step(self, healthy: bool) -> None:
         if healthy:
             self._healthy = self._readings
         self._readings = []
-
-    def go_last(self) -> None:
-        """A hook that someone has added to a block since counts as part of that block."""
-        for block, key in self._handles:
-            block._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
 
     def origin(self, loss_is_bad: bool, finite: bool) -> Origin | None:
         """Where this rank's pass went wrong. With `finite`, look for a jump and not for absurd values."""
@@ -107,8 +110,6 @@ class Taps:
         return None
 
     def _on_output(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if self.micro_batch is None:
-            return
         for tensor in floats(output)[:1]:
             self._record("output", name, tensor)
             if tensor.requires_grad and not tensor.is_leaf:
@@ -118,7 +119,7 @@ class Taps:
         self._record("weight", name, weight.grad)
 
     def _record(self, side: str, name: str, tensor: Tensor | None) -> None:
-        if self.micro_batch is None or tensor is None or tensor.layout != torch.strided or tensor.is_nested:
+        if self._micro_batch is None or tensor is None or not is_dense(tensor):
             return
         tensor = local(tensor).detach()
         # One norm for each token of [sample, position, width], or else for each sample.
@@ -131,7 +132,7 @@ class Taps:
         )
         dtype = torch.float32 if tensor.dtype == torch.float16 else None
         size = torch.linalg.vector_norm(tensor, dim=dims, dtype=dtype)
-        self._readings.append(_Reading(self.micro_batch, side, name, size))
+        self._readings.append(_Reading(self._micro_batch, side, name, size))
 
     def _tap_weights(self, hooks: ExitStack, prefix: str, module: nn.Module) -> None:
         for name, weight in module.named_parameters(prefix):

@@ -42,9 +42,7 @@ def _severity(value: float) -> int:
 
 
 def _plain(tree: Any) -> list[Tensor]:
-    return [
-        t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta and not t.is_nested
-    ]
+    return [t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta]
 
 
 def _key(tensor: Tensor) -> int:

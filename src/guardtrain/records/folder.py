@@ -20,6 +20,8 @@ from guardtrain.records.journal import (
     write_document,
 )
 
+_SIGNATURE = b'{"format_version":'
+
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
@@ -34,6 +36,16 @@ class RunFolder:
 
     def is_run(self) -> bool:
         return self.summary.exists() or self.events.path.exists() or self.metrics.path.exists()
+
+    def holds_foreign_files(self) -> bool:
+        """Whether somebody else's file has the name of one of our records."""
+        for path in (self.summary, self.events.path, self.metrics.path):
+            if path.is_file():
+                with path.open("rb") as file:
+                    start = b"".join(file.read(32).split())
+                if start[: len(_SIGNATURE)] != _SIGNATURE[: len(start)]:
+                    return True
+        return False
 
     def write_config(self, config: Record) -> None:
         versioned = {"format_version": FORMAT_VERSION, **config}
@@ -60,7 +72,8 @@ class RunFolder:
 
         def is_past(record: Record) -> bool:
             return record["step"] < step or (
-                record["step"] == step > 0 and record.get("phase") == "validation"
+                record["step"] == step > 0
+                and (record.get("phase") == "validation" or record.get("action") == "halt")
             )
 
         self.path.mkdir(parents=True, exist_ok=True)

@@ -2,9 +2,10 @@
 
 import json
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, write_text
@@ -58,10 +59,16 @@ class Journal:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._file: BinaryIO | None = None
 
     def append(self, record: Record) -> None:
-        with self.path.open("a", encoding="utf-8") as file:
-            file.write(encode(record))
+        if self._file is None:
+            self._file = self.path.open("ab", buffering=0)
+            weakref.finalize(self, self._file.close)
+        self._file.write(encode(record).encode())
+
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
+        return Journal, (self.path,)
 
     def __iter__(self) -> Iterator[Record]:
         """Every record. A missing file has none, and a last line torn by a crash is left out."""
@@ -83,6 +90,7 @@ class Journal:
         """Move the other records to `NAME.superseded.jsonl`, and drop a torn last line."""
         if not self.path.exists():
             return
+        self._file = None  # it is about to be replaced
         superseded = Journal(self.path.with_suffix(".superseded.jsonl"))
         with atomic(self.path) as scratch, scratch.open("w", encoding="utf-8") as kept:
             for record in self:

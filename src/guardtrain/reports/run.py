@@ -97,8 +97,8 @@ class Run:
 
     def failure(self) -> tuple[str, int | None] | None:
         """How the run failed and at which step, in words that other runs with the same fault share."""
-        halt = next((event for event in self.events if event["action"] == "halt"), None)
-        if halt:
+        halt = next((event for event in reversed(self.events) if event["action"] == "halt"), None)
+        if halt and self.status == "halted":  # and not resumed since
             where = f" in {halt['where']}" if halt["where"] else ""
             return f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})", halt[
                 "step"

@@ -1,6 +1,7 @@
 """The typed config of a run. `conf/config.yaml` has the defaults and says what each key does."""
 
 import math
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -127,6 +128,13 @@ class RunConfig(Section):
     @property
     def tokenizer(self) -> str:
         return self.data.tokenizer or self.model.pretrained or "bytes"
+
+    @field_validator("optimizer")
+    @classmethod
+    def _read_quoted_numbers(cls, spec: Spec) -> Spec:
+        """Pydantic does this for the typed sections."""
+        is_number = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?").fullmatch
+        return {key: float(v) if isinstance(v, str) and is_number(v) else v for key, v in spec.items()}
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
