@@ -66,10 +66,10 @@ def _figure(traces: list[Figure], y_axis: Figure, height: int = 270, **layout: A
         "data": traces,
         "layout": {
             "height": height,
-            "margin": {"l": 84, "r": 16, "t": 8, "b": 36},
+            "margin": {"l": 84, "r": 60, "t": 8, "b": 36},
             "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#334155"},
             "xaxis": axis | {"title": {"text": "step", "standoff": 4}},
-            "yaxis": axis | {"exponentformat": "e"} | y_axis,
+            "yaxis": axis | {"exponentformat": "e", "minorloglabels": "complete"} | y_axis,
             "showlegend": True,
             "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "x": 1, "xanchor": "right"},
         }
@@ -152,6 +152,9 @@ def run_figures(run: Run) -> dict[str, Figure]:
     if "drift/attention_logit" in series:
         line = _line("sampled", series["drift/attention_logit"], PALETTE[3])
         figures["Largest attention logit"] = _figure([line], {"type": "log"}, 180)
+    last = max(run.steps, 1)
+    for figure in figures.values():  # so that a step is at the same place in each
+        figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
     return figures
 
 
