@@ -39,7 +39,7 @@ def probe_row(
         len(ratios),
         f"{np.median(ratios):.1f}",
         f"{ratios.max():.1f}",
-        sum(len(r.events) for r in runs),
+        sum(event["kind"] == "divergence" for r in runs for event in r.events),
     ]
 
 
@@ -82,7 +82,15 @@ def main() -> None:
     options = parser.parse_args()
     data = [f"data.path='{options.data}'"] if options.data else []
     if options.what == "probe":
-        header = ["Model", "Precision", "Learning rate", "Probed steps", "Median ratio", "Highest", "Events"]
+        header = [
+            "Model",
+            "Precision",
+            "Learning rate",
+            "Probed steps",
+            "Median ratio",
+            "Highest",
+            "Divergences",
+        ]
         print_table(header, (probe_row(data, *row) for row in PROBED))
     else:
         print_table(

@@ -19,7 +19,7 @@ blowup:
 spike:
   enabled: true
   loss_rise: 0.5
-  grad_norm_rise: 9.0
+  grad_norm_rise: 24.0
   spreads: 6.0
   window: 100
   warmup: 20

@@ -189,6 +189,10 @@ def test_a_run_that_skips_every_step_halts():
         batch["labels"].fill_(-100)
     outcome = fit(Tagger(), default_guards(), data, max_steps=100)
     assert "budget" in str(outcome.halt) and outcome.trainer.global_step < 40
+    assert [event["cause"] for event in outcome.events[-2:]] == [
+        "unknown",
+        "batch",
+    ]  # past the rate limit, and the halt
     assert (
         len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6
     )  # the rate limit, and the halt

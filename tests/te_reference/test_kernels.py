@@ -77,7 +77,7 @@ def test_a_missing_kernel_is_a_one_line_error(te):
     with pytest.raises(
         InputError, match=r"^Transformer Engine's \w+ has no CPU reference kernel\. Run on a GPU.*$"
     ):
-        te.LayerNormMLP(16, 32, activation="glu")(torch.randn(4, 16))
+        te.MXFP8Quantizer(te.Float8Quantizer(torch.ones(1), torch.ones(1), 7).dtype)(torch.randn(32, 32))
 
 
 def test_torch_is_not_patched(te):

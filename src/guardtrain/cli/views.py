@@ -4,6 +4,7 @@ from pathlib import Path
 
 import rich
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from guardtrain.records.console import plain, say
@@ -50,8 +51,8 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
                 for name in columns
             )
         )
-    console = rich.get_console()
-    console.print(table, width=None if console.is_terminal else 400, crop=False)
+    # In a log file, rows stay on one line.
+    (rich.get_console() if rich.get_console().is_terminal else Console(width=400)).print(table)
     for sentence in [*comparison.failures(), *comparison.partings()]:
         say(sentence)
     if page:

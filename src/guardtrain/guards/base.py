@@ -53,6 +53,8 @@ class Incident:
     event: Event
     experiments: dict[str, bool] = field(default_factory=dict)
     """Whether each experiment passed."""
+    may_halt: bool = False
+    """Whether this could be the run's last incident, which no rate limit should leave unexplained."""
 
 
 class Guard(Callback):

@@ -104,7 +104,7 @@ class Diagnosis(Guard):
         supervisor, event = self.supervisor, incident.event
         if incident.finding.scope != "pass":
             return
-        if supervisor.examiner.can_replay and self._may_investigate(event.step):
+        if supervisor.examiner.can_replay and (incident.may_halt or self._may_investigate(event.step)):
             if event.kind != "spike":
                 self._trace(incident)
                 self._try_fp32(incident)

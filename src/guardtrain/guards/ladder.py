@@ -71,6 +71,7 @@ class Ladder:
     def climb(self, incident: Incident) -> None:
         """Act on a failure that no retry has cured. The event then says what was done."""
         finding = incident.finding
+        incident.may_halt = self._policy.is_nearly_spent(incident.event.step)
         for guard in self._supervisor.guards:
             guard.investigate(incident)
         if finding.may_be_new_normal and self._policy.has_skipped_enough:

@@ -59,6 +59,12 @@ class Policy:
     def has_skipped_enough(self) -> bool:
         return self._streak >= self.skips_in_a_row
 
+    def is_nearly_spent(self, step: int) -> bool:
+        """Whether one more failed step could be a halt."""
+        return not self.allows("skip", step) or (
+            self.has_skipped_enough and not self.allows("rollback", step)
+        )
+
     def snapshot_is_due(self, step: int) -> bool:
         return step >= self._next_snapshot or step in self.snapshots
 

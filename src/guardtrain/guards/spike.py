@@ -13,8 +13,8 @@ from guardtrain.numerics.spike import SpikeTest
 class SpikeGuard(Detector):
     loss_rise: PositiveFloat = 0.5
     """How far above its median a loss must be, as a share of the median."""
-    grad_norm_rise: PositiveFloat = 9.0
-    """The same for the gradient norm."""
+    grad_norm_rise: PositiveFloat = 24.0
+    """The same for the gradient norm. Healthy batches of real text reach 12 times the median."""
     spreads: PositiveFloat = 6.0
     """How far above the median either must also be, in distances from the median to the 95th percentile."""
     window: PositiveInt = 100

@@ -37,7 +37,9 @@ class RoundedMatmuls(TorchDispatchMode):
     def _to_tf32(x: Tensor) -> Tensor:
         if x.dtype != torch.float32:
             return x
-        return ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
+        return (x.view(torch.int32) & -0x2000).view(
+            torch.float32
+        )  # a kernel may truncate, which is the worse
 
     @staticmethod
     def _to_fp8(x: Tensor) -> Tensor:

@@ -22,12 +22,12 @@ class DType(IntEnum):
 
 
 def installed_dtypes() -> Any:
-    """`DType` with the members that the installed TE names. It refuses an extension with others."""
+    """A TE that has a `DType` of its own refuses an extension whose members differ from it."""
     constants = metadata.distribution("transformer-engine").locate_file(
         "transformer_engine/pytorch/constants.py"
     )
     source = Path(str(constants)).read_text(encoding="utf-8")
-    known = {m.name: m.value for m in DType if m <= DType.kFloat8E5M2 or m.name in source}
+    known = {m.name: m.value for m in DType if m.name in source or "class DType" not in source}
     return IntEnum("DType", known)
 
 

@@ -34,7 +34,7 @@ def emulate_tf32() -> Iterator[None]:
 def _operand(x: Any) -> Tensor:
     wide = fp8.widen(x)
     if _tf32 and wide is x:
-        wide = (wide.view(torch.int32) & -0x2000).view(torch.float32)  # tensor cores may truncate
+        wide = ((wide.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
     return wide
 
 
