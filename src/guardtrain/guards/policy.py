@@ -114,7 +114,8 @@ class Policy:
         return Decision("rollback", target, reason.strip())
 
     def _spent_budget(self, action: str) -> str:
-        return f"The budget of {self.budgets[action]} {COUNTERS[action]} in {self.window} steps is spent."
+        count = self.budgets[action]
+        return f"The budget of {count} {action if count == 1 else COUNTERS[action]} in {self.window} steps is spent."
 
     def state_dict(self) -> dict[str, Any]:
         spent = {action: list(steps) for action, steps in self._spent.items()}

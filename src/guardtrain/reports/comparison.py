@@ -32,9 +32,14 @@ class Parting:
     other: str
     step: int | None
     calibrated: bool
+    shared_steps: int
 
     def sentence(self) -> str:
-        what = "do not part" if self.step is None else f"part at step {self.step}"
+        what = (
+            f"do not part in the {self.shared_steps:,} steps that all their runs share"
+            if self.step is None
+            else f"part at step {self.step}"
+        )
         how = (
             "judged against the spread between seeds"
             if self.calibrated
@@ -106,6 +111,8 @@ class Comparison:
             )
             key = "seed" if self.settings == ["seed"] else "run"
             which = f"{key}{'s' * (len(rows) > 1)} {', '.join(str(row[key]) for row in rows)}"
+            if key == "run" and "seed" in self.settings:
+                which += f" (seed{'s' * (len(rows) > 1)} {', '.join(str(row['seed']) for row in rows)})"
             sentences.append(f"{len(rows)} of {len(self.runs)} runs {failure}{when}: {which}.")
         return sentences or [f"None of the {len(self.runs)} runs failed."]
 
@@ -173,14 +180,14 @@ def _inert(value: Any) -> Any:
     )
 
 
-def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bool]:
+def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bool, int]:
     series = [run.series["train/loss"] for run in (*baseline, *other)]
     steps = series[0].steps
     for each in series[1:]:
         steps = np.intersect1d(steps, each.steps)
     calibrated = min(len(baseline), len(other)) > 1
     if not len(steps):
-        return None, calibrated
+        return None, calibrated, 0
     window = min(_SMOOTHING, len(steps))
     curves = np.stack([_trailing_mean(s.values[np.searchsorted(s.steps, steps)], window) for s in series])
     first, second = curves[: len(baseline)], curves[len(baseline) :]
@@ -193,7 +200,7 @@ def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bo
         allowed = _UNCALIBRATED_GAP * np.abs(first.mean(0))
     is_lost = np.isnan(first).any(0) != np.isnan(second).any(0)
     lasting = np.convolve((gap > allowed) | is_lost, np.ones(window), "valid") == window
-    return (int(steps[lasting.argmax()]) if lasting.any() else None), calibrated
+    return (int(steps[lasting.argmax()]) if lasting.any() else None), calibrated, len(steps)
 
 
 def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:

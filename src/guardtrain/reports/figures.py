@@ -194,7 +194,9 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
                 }
                 hover: Figure = {"hovertext": _text(f"run {name}"), "hoverinfo": "x+y+text"}
                 traces.append(_line(group, run.series[key], colour, len(comparison.runs), **style, **hover))
-                finite = np.flatnonzero(np.isfinite(run.series[key].values))
+                failed_at = (run.failure() or (None, None))[1]
+                before = run.series[key].steps <= (run.steps if failed_at is None else failed_at)
+                finite = np.flatnonzero(np.isfinite(run.series[key].values) & before)
                 if key == "train/loss" and run.failure() and len(finite):
                     end = Series(run.series[key].steps[finite[-1:]], run.series[key].values[finite[-1:]])
                     cross = {"symbol": "x", "size": 8, "color": ACTION_COLOURS["halt"]}
