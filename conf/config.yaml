@@ -47,7 +47,7 @@ data:
   cache_dir: null   # for token stores; by default under $GUARDTRAIN_CACHE or the user's cache folder
 
 trainer:
-  max_steps: 300
+  max_steps: 200
   stop_after_step: null  # stop early, on the schedule of max_steps
   accelerator: auto # auto, cpu or cuda
   devices: 1        # ranks on each node

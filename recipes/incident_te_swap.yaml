@@ -14,3 +14,5 @@ model:
 guards:
   probe:
     halt: true
+trainer:
+  max_steps: 300

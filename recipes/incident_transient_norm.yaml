@@ -3,3 +3,5 @@ model:
   backend: native
 faults:
   - {target: activation, kind: -inf, where: blocks.2.mlp.norm, probability: 0.02}
+trainer:
+  max_steps: 300

@@ -11,3 +11,5 @@ optimizer:
   weight_decay: 0.0
 schedule:
   final_lr_fraction: 1.0
+trainer:
+  max_steps: 300
