@@ -83,7 +83,8 @@ def test_doctor_passes_here():
 def test_doctor_names_a_bad_conversion(capsys):
     with BadConversion():
         assert examine("cpu") == 1
-    assert "fails: bf16 conversion." in capsys.readouterr().err
+    # torch's bf16 norm ends in such a conversion.
+    assert "fails: bf16 conversion, rms norm bf16." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             raise RuntimeError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
         logger = TolerantWandbLogger(
             name=Path(config.output_dir).name,
-            save_dir=config.output_dir,
+            save_dir=Path(config.output_dir).absolute(),  # an inherited W&B service has another directory
             project=settings.project,
             entity=settings.entity,
             group=settings.group,
