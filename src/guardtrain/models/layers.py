@@ -15,7 +15,7 @@ def at_least_fp32(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def for_matmul(x: Tensor) -> Tensor:
+def _for_matmul(x: Tensor) -> Tensor:
     """Without bf16 instructions torch's bf16 matmul is 9 times slower than widening to fp32.
 
     The result is the same but for summation order: bf16 operands, fp32 sums, one rounding.
@@ -31,7 +31,7 @@ class Linear(nn.Linear):
         """Weights come from `models.weights`, so that they do not depend on the order of building."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(for_matmul(x), for_matmul(self.weight.to(x.dtype))).to(x.dtype)
+        return F.linear(_for_matmul(x), _for_matmul(self.weight.to(x.dtype))).to(x.dtype)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from guardtrain.models.config import ModelConfig
-from guardtrain.models.layers import Linear, RMSNorm, at_least_fp32, for_matmul
+from guardtrain.models.layers import Linear, RMSNorm, at_least_fp32
 from guardtrain.models.rope import Rope
 
 
@@ -30,7 +30,10 @@ class Attention(nn.Module):
         qkv_BTHK = self.qkv(self.norm(x_BTD)).unflatten(-1, (sum(self.heads), -1))
         q_BTHK, k_BTHK, v_BTHK = qkv_BTHK.split(self.heads, dim=2)
         q_BTHK, k_BTHK = self._rotate(self.q_norm(q_BTHK)), self._rotate(self.k_norm(k_BTHK))
-        q_BHTK, k_BHTK, v_BHTK = (for_matmul(t).transpose(1, 2) for t in (q_BTHK, k_BTHK, v_BTHK))
+        # On a CPU, torch's attention takes 3 times as long in bf16, even with bf16 instructions.
+        q_BHTK, k_BHTK, v_BHTK = (
+            (at_least_fp32(t) if t.is_cpu else t).transpose(1, 2) for t in (q_BTHK, k_BTHK, v_BTHK)
+        )
         y_BHTK = F.scaled_dot_product_attention(
             q_BHTK, k_BHTK, v_BHTK, dropout_p=self.dropout * self.training, is_causal=True, enable_gqa=True
         )
