@@ -75,7 +75,7 @@ compile:
 checkpoint:
   every_n_steps: 100  # null saves only at the end
   keep: 3
-  resume_from: null   # another run's checkpoint, used when output_dir has none
+  resume_from: null   # another run or one of its checkpoints, used when output_dir has none
 
 faults: []          # fire drills: each entry holds the arguments of guardtrain.Fault
 callbacks: []       # more Lightning callbacks, each as {_target_: ..., arguments}

@@ -7,6 +7,11 @@ from collections.abc import Iterable
 class InputError(ValueError):
     """Bad input or a broken installation. The message names the cause and the fix."""
 
+    @staticmethod
+    def from_os(error: OSError) -> "InputError":
+        path = error.filename2 or error.filename  # the first of a rename's two is a scratch file
+        return InputError(f"{error.strerror or error}: {path}. Check the path and its permissions.")
+
 
 def choices(wrong: str, options: Iterable[str]) -> str:
     """The tail of a message about a mistyped name: the nearest option, then all of them."""

@@ -52,6 +52,10 @@ def test_every_recipe_is_valid_and_described(name):
         ("data.path=short.txt", "Add data, or lower data.seq_len"),
         ("data.encoding=klingon", "no text encoding"),
         ("recipe=broken", "broken.yaml, line 2"),
+        ("recipe=loop", "give yours another name"),
+        ("recipe=unguarded", "defaults: [{override /guards: 'off'}]"),
+        ("seed=0,1 -m output_dir=short.txt", "short.txt. Check the path"),
+        ("recipe=native_llama optimizer.lr=abc wandb.mode=disabled", "lr='abc'"),
         ("++model.te_kwargs.hiden_dropout=0", "Did you mean hidden_dropout?"),
         ("recipe=native_llama ++guards.spike.windw=3", "Did you mean window?"),
         ("recipe=native_llama optimizer.lr=-1 wandb.mode=disabled", "optimizer: Invalid learning rate"),
@@ -62,8 +66,21 @@ def test_a_mistake_exits_with_2_and_one_line_and_leaves_nothing(arguments, compl
     (tmp_path / "short.txt").write_text("too little")
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes/broken.yaml").write_text("model:\n\tdim: 3\n")
+    (tmp_path / "recipes/loop.yaml").write_text("defaults: [loop]\n")
+    (tmp_path / "recipes/unguarded.yaml").write_text("guards: off\n")
     assert complaint in refused(*arguments.split(), cwd=tmp_path)
     assert not list(tmp_path.glob("runs/*"))
+
+
+@pytest.mark.parametrize(
+    "name", ["config.yaml", "metrics.jsonl", "report.html", "checkpoints/step-100/model.pt"]
+)
+@pytest.mark.parametrize("where", ["output_dir=0", "hydra.run.dir=0", "-m hydra.sweep.dir=."])
+def test_a_folder_with_somebody_elses_files_is_refused(name, where, tmp_path):
+    (mine := tmp_path / "0" / name).parent.mkdir(parents=True)
+    mine.write_text("my: own")
+    assert "0 is not a guardtrain run" in refused(*where.split(), cwd=tmp_path)
+    assert [(p, p.read_text()) for p in (tmp_path / "0").rglob("*") if p.is_file()] == [(mine, "my: own")]
 
 
 def test_a_users_recipe_inherits_in_any_encoding(tmp_path):
@@ -101,9 +118,24 @@ def test_bisect_pins_a_fault_between_two_probes(target, phase, tmp_path):
         f"output_dir={tmp_path}",
     )
     assert [(event["step"], event["last_agreed_step"]) for event in seen.events] == [(20, 10)]
+    run(*QUICK, "recipe=native_llama", "trainer.max_steps=23", f"output_dir={tmp_path}", "checkpoint.keep=9")
     output = guardtrain("bisect", tmp_path).stdout
     assert "step-00000008" in output and "First divergence: step 13, in blocks.1" in output
     assert events(tmp_path / "bisect")[0]["phase"] == phase and len(events(tmp_path)) == 1
+
+
+def test_bisect_blames_settings_that_changed_on_a_resume(tmp_path):
+    job = (*QUICK, "guards.probe.every_n_steps=10", "trainer.max_steps=6", f"output_dir={tmp_path}")
+    run(*job, "trainer.stop_after_step=3")
+    run(*job, "++model.te_kwargs.hidden_dropout=0.1")
+    output = guardtrain("bisect", tmp_path).stdout
+    assert "step 4, where the run resumed with" in output and "hidden_dropout=0.1" in output
+
+
+def test_a_dead_model_is_not_exported(tmp_path):
+    fault = "faults=[{target:weight,where:blocks.1,step:1}]"
+    run(*QUICK, "recipe=native_llama", "guards=off", fault, "trainer.max_steps=3", f"output_dir={tmp_path}")
+    assert "has NaN or absurd values in" in refused("export", tmp_path, cwd=tmp_path)
 
 
 def test_an_export_loads_in_transformers_with_the_same_logits(tmp_path):

@@ -158,6 +158,16 @@ def test_a_replay_takes_overrides(run):
     assert "same diagnosis" in guardtrain("replay", run[0] / "incidents/6").stdout
 
 
+def test_a_replay_reads_overrides_as_a_run_does(run, tmp_path):
+    bundle = run[0] / "incidents/3"
+    fault = "faults=[{target:activation,where:blocks.1.layernorm_mlp,step:3,lasting:true}]"
+    assert "same diagnosis" in guardtrain("replay", bundle, fault).stdout
+    assert "is not an override" in refused("replay", bundle, fault[:20], cwd=tmp_path)
+    assert "which this model lacks" in refused(
+        "replay", bundle, "model.n_layers=1", "faults=[]", cwd=tmp_path
+    )
+
+
 def test_a_bundle_runs_no_code_that_it_names(run, tmp_path):
     import shutil
 

@@ -1,7 +1,7 @@
 import csv
 import json
 
-from tests.support.cli import QUICK, guardtrain, summary
+from tests.support.cli import QUICK, guardtrain, refused, summary
 from tests.support.wandb_file import WandbFile
 
 
@@ -66,3 +66,13 @@ def test_invalid_and_crashed_jobs_are_recorded(tmp_path):
     done = guardtrain("-m", *arguments, cwd=tmp_path, code=2)
     assert [summary(tmp_path / "sweep" / job)["status"] for job in "01"] == ["invalid", "crashed"]
     assert "Rank 0 failed with exit code 9" in done.stderr
+
+
+def test_a_sweep_folder_resumes_its_own_jobs_and_no_others(tmp_path):
+    job = ("-m", "recipe=native_llama", *QUICK, "hydra.sweep.dir=sweep")
+    for steps in (2, 3):
+        guardtrain(*job, f"trainer.max_steps={steps}", cwd=tmp_path)
+    assert summary(tmp_path / "sweep/0")["resumed_from_step"] == 2
+    complaint = refused(*job, "trainer.max_steps=5", "seed=4,5", cwd=tmp_path)
+    assert "holds another job: this one has seed=4 (was 0)." in complaint
+    assert summary(tmp_path / "sweep/0")["steps"] == 3 and not (tmp_path / "sweep/1/summary.json").exists()

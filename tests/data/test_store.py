@@ -176,3 +176,10 @@ def test_batches_depend_on_the_seed_and_cursor_alone_and_never_touch_validation(
     )
     assert len(set(whole[: sequences.count, 0])) == sequences.count and whole.max() < validation.min()
     assert not np.array_equal(whole, Sequences(training, 8, seed=1).take(0, 300))
+
+
+def test_a_folder_says_what_it_leaves_out(tmp_path, capsys):
+    for name in ("a.txt", "b.csv"):
+        (tmp_path / name).touch()
+    assert readers.find_files([str(tmp_path)]) == [tmp_path / "a.txt"]
+    assert f"Leaving out {tmp_path / 'b.csv'}" in capsys.readouterr().out

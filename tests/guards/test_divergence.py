@@ -163,6 +163,17 @@ def test_the_probe_never_changes_the_run(pattern, tmp_path):
     assert_same(probed, fit(make()))
 
 
+def test_one_module_may_be_the_twin_of_all():
+    (event,) = fit(skewed_from(2, (1.1, 1)), [probe(reference=Layer())], max_steps=4).events
+    assert (event["step"], event["where"]) == (2, "blocks.1")
+
+
+def test_a_list_or_a_class_is_no_guard():
+    for mistake in ([probe()], DivergenceProbe):
+        with pytest.raises(InputError, match="as an instance"):
+            default_guards(mistake)
+
+
 def test_it_can_halt_with_the_weights_of_before_that_step():
     halted = fit(skewed_from(5, (1.1, 1)), [probe(halt=True)])
     torch.manual_seed(0)

@@ -451,6 +451,10 @@ class TestBundles:
         with pytest.raises(InputError, match=r"damaged|not an incident bundle"):
             guardtrain.replay(event["bundle"], Tagger())
 
+    def test_it_takes_the_users_own_guards(self, event):
+        again = guardtrain.replay(event["bundle"], Tagger(), callbacks=default_guards())
+        assert again == guardtrain.replay(event["bundle"], Tagger())
+
     def test_another_model_is_refused(self, event):
         with pytest.raises(InputError, match=r"no weight first\.weight"):
             guardtrain.replay(event["bundle"], Toy())

@@ -152,6 +152,13 @@ def test_curves_part_against_the_spread_between_seeds(tmp_path, seeds, shift, pa
     assert 118 <= parting.step <= 126 if parts else parting.step is None
 
 
+@pytest.mark.parametrize(("steps", "verdict"), [(10, "too few to judge"), (30, "part at step 3,")])
+def test_a_curve_parts_where_it_turns_to_nan(tmp_path, steps, verdict):
+    write_run(tmp_path / "a", [3.0] * steps, {"guards": {"enabled": True}})
+    write_run(tmp_path / "b", [3.0] * 3 + [np.nan] * (steps - 3), {"guards": {"enabled": False}})
+    assert verdict in compare([tmp_path]).partings()[0]
+
+
 def test_failures_are_grouped_by_their_diagnosis(tmp_path):
     for seed in range(12):
         halt = Event(

@@ -153,7 +153,34 @@ def test_a_finished_run_is_left_as_it_is_and_a_changed_shape_is_refused(whole, t
     config = (tmp_path / "config.yaml").read_text()
     with pytest.raises(InputError, match=r"model\.ffn_dim is 64, and .* was saved with 96"):
         run(*JOB, f"output_dir={tmp_path}", "model.ffn_dim=64")
+    with pytest.raises(InputError, match=r"nothing would be trained, with seed=7 \(was 0\)"):
+        run(*JOB, f"output_dir={tmp_path}", "seed=7")
+    with pytest.raises(InputError, match="step-00000060 already has 60 steps"):
+        run(*JOB, f"checkpoint.resume_from={tmp_path}")
     assert (tmp_path / "config.yaml").read_text() == config
+
+
+def test_a_run_that_stopped_early_takes_no_more_steps_until_it_is_asked_to(tmp_path):
+    job = (*JOB, f"output_dir={tmp_path}", "name=early", "trainer.stop_after_step=2")
+    first, again = (run(*job).summary for _ in range(2))
+    assert (again["steps"], again["weights_sha256"]) == (3, first["weights_sha256"])
+    output = guardtrain(*job, "trainer.stop_after_step=3").stdout
+    assert "Resuming from step 3, with trainer.stop_after_step=3 (was 2)." in output
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_a_run_that_the_probe_halted_halts_again(step, tmp_path):
+    fault = f"faults=[{{target:activation,where:blocks.1,kind:scale,factor:2,step:{step},lasting:true}}]"
+    job = (*QUICK, "recipe=te_llama", fault, "trainer.max_steps=4", f"output_dir={tmp_path}")
+    for _ in range(2):
+        assert run(*job, "guards.probe.halt=true").failure()[1] == step
+    logged = run(*job)
+    assert (logged.status, logged.events[-1]["action"], logged.events[-1]["step"]) == (
+        "finished",
+        "log",
+        step,
+    )
+    assert run(*job, "guards.probe.halt=true", "trainer.max_steps=6").failure()[1] == 4
 
 
 def test_ranks_strategies_and_backends_agree_and_resume_each_other(tmp_path):

@@ -7,6 +7,7 @@ from guardtrain.cli import exits, launch
 from guardtrain.errors import InputError
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.settings import changes
 from guardtrain.training.checkpoint_files import damage, list_checkpoints
 from guardtrain.training.defaults import stored_config
 from guardtrain.training.job import prepare
@@ -14,7 +15,7 @@ from guardtrain.training.job import prepare
 
 def bisect_run(path: Path) -> int:
     folder = RunFolder(path)
-    if not (stored := folder.read_config()):
+    if not folder.read_config():
         raise InputError(f"{path} is not a run of the guardtrain trainer: it has no config.yaml.")
     event = next((event for event in folder.events if event["kind"] == "divergence"), None)
     if event is None:
@@ -24,6 +25,7 @@ def bisect_run(path: Path) -> int:
         say(f"First divergence: step {seen}, in {event['where']}. No unprobed step comes before it.")
         return exits.FINISHED
 
+    stored = folder.config_at(seen - 1)
     values = stored_config(stored).model_dump(mode="json")
     earlier = [p for step, p in list_checkpoints(folder.checkpoints).items() if step <= (agreed or 0) + 1]
     start = next(
@@ -40,6 +42,12 @@ def bisect_run(path: Path) -> int:
     if code not in (exits.FINISHED, exits.HALTED):
         return code
     first = next((event for event in rerun.events if event["kind"] == "divergence"), None)
+    if first is None and (changed := changes(stored, folder.config_at(seen))):
+        say(
+            f"First divergence: step {seen}, where the run resumed with {', '.join(changed.values())}.",
+            "bold",
+        )
+        return exits.FINISHED
     if first is None:
         say(
             f"No divergence up to step {seen} this time. It was transient, or the kernels are not deterministic."

@@ -138,6 +138,4 @@ def run_command(arguments: list[str]) -> int:
     try:
         return command(Parser(prog=f"guardtrain {arguments[0]}", description=command.__doc__), arguments[1:])
     except OSError as error:
-        raise InputError(
-            f"{error.strerror or error}: {error.filename}. Check the path and its permissions."
-        ) from None
+        raise InputError.from_os(error) from None

@@ -21,8 +21,10 @@ from guardtrain.cli.views import show_comparison
 from guardtrain.errors import InputError, choices
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
-from guardtrain.training.defaults import packaged, stored_config
+from guardtrain.training.defaults import changes_since, packaged, stored_config
 from guardtrain.training.job import prepare
+
+_LENGTH = ("trainer.max_steps", "trainer.stop_after_step")
 
 
 class _Jobs:
@@ -38,6 +40,8 @@ class _Jobs:
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         values["name"] = values["name"] or settings.runtime.choices["recipe"]
         if settings.mode != RunMode.MULTIRUN:
+            if values["output_dir"] is None and settings.run.dir != ".":
+                values["output_dir"] = settings.run.dir
             if values["output_dir"] is None and launch.is_started_by_cluster():
                 raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
             folder = Path(
@@ -58,22 +62,25 @@ def run_hydra() -> int:
         "sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True
     )
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
-    sys.argv[1:] = [_quoted(argument) for argument in sys.argv[1:]]
-    jobs, errors = _Jobs(stamp), []
+    # Hydra's parser refuses a flag between two overrides.
+    sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda word: word not in ("-m", "--multirun"))
+    jobs = _Jobs(stamp)
+    errors: list[Exception] = []
 
     @hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")
     def job(config: DictConfig) -> None:
         try:
-            jobs.run(config)
-        except (InputError, OmegaConfBaseException) as error:
+            if not errors:
+                jobs.run(config)
+        except Exception as error:
             errors.append(error)  # Hydra would add a line of its own to it
 
     try:
         job()
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError, OSError, RecursionError) as error:
         raise _translate(error, broken) from None
     if errors:
-        raise _translate(errors[0], broken)
+        raise _translate(errors[0], broken) if isinstance(errors[0], OmegaConfBaseException) else errors[0]
     if jobs.sweep:
         home = Path(os.path.commonpath([run.parent for run in jobs.sweep]))
         show_comparison([run for run in jobs.sweep if RunFolder(run).is_run()], home / "comparison.html")
@@ -81,12 +88,23 @@ def run_hydra() -> int:
 
 
 def _run_in_sweep(values: dict[str, Any]) -> int:
+    folder = RunFolder(values["output_dir"])
+    has_trained = folder.checkpoints.exists() and bool(folder.read_config())
     try:
-        return launch.run(prepare(values))
+        job = prepare(values)
+        # Folders go by job number, so another sweep's job would be resumed and shown as this one.
+        changed = changes_since(folder.read_config(), job.config) if has_trained else {}
+        if others := [phrase for key, phrase in changed.items() if key not in _LENGTH]:
+            raise InputError(
+                f"{folder.path} holds another job: this one has {', '.join(others)}. "
+                "Choose another hydra.sweep.dir."
+            )
+        return launch.run(job)
     except InputError as error:
-        exits.report(error)
-        folder = RunFolder(values["output_dir"])
-        if not folder.is_run():
+        if has_trained:
+            raise
+        with folder.held():
+            exits.report(error)
             folder.write_config(values)
             folder.write_summary({"name": values["name"], "status": "invalid", "error": str(error)})
         return exits.BAD_INPUT
@@ -138,8 +156,12 @@ def _unused(name: str) -> Path:
 
 def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
     text = str(error).strip()
-    if isinstance(error, InputError):
-        return error
+    if isinstance(error, OSError) and error.filename:
+        return InputError.from_os(error)
+    if isinstance(error, RecursionError):
+        return InputError(
+            "The recipe's defaults lead back to itself. To extend a packaged recipe, give yours another name."
+        )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return broken.get(name) or InputError(
@@ -152,7 +174,9 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
             f"{error.override} is not an override. Write key=value, and quote a value with odd characters."
         )
     if "To sweep over it, add --multirun" in text:
-        return InputError(f"{text.splitlines()[0]}. Add -m to sweep over the values, or quote them.")
+        return InputError(
+            f"{text.splitlines()[0]}. Add -m to sweep over the values, write a list as [a,b], or quote them."
+        )
     return InputError(" ".join(text.splitlines()[:3]))
 
 

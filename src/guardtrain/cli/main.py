@@ -1,6 +1,7 @@
 """`guardtrain` and `python -m guardtrain`."""
 
 import sys
+from importlib import metadata
 
 from guardtrain.cli import exits
 from guardtrain.cli.commands import COMMANDS, run_command
@@ -47,6 +48,9 @@ def _dispatch(arguments: list[str]) -> int:
         print(_HELP.format(recipes=recipes, commands=commands))
         return exits.FINISHED
     first = arguments[0]
+    if first == "--version":
+        print(f"guardtrain {metadata.version('guardtrain')}")
+        return exits.FINISHED
     if "=" not in first and not first.startswith(("-", "~")):
         if first in find_recipes():
             raise InputError(f"To train with that recipe, write recipe={first}.")

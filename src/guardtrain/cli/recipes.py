@@ -42,6 +42,12 @@ class Recipe:
             raise InputError(f"{where} is not valid YAML: {problem}.") from None
         if not isinstance(values, dict):
             raise InputError(f"{self.path} must hold settings as `key: value`.")
+        for group in ("guards", "optimizer"):
+            if isinstance(choice := values.get(group), str | bool):
+                raise InputError(
+                    f"{self.path} must choose its {group} among its defaults. "
+                    f"Write: defaults: [{{override /{group}: '{choice or 'off'}'}}]"
+                )
         # A section whose keys are all commented out reads as null, and must not erase its defaults.
         return {key: value for key, value in values.items() if value is not None}
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from guardtrain.data.text import open_bytes, open_text
 from guardtrain.errors import InputError, choices
+from guardtrain.records.console import say
 
 Format = Literal["text", "jsonl", "parquet", "bin"]
 
@@ -46,17 +47,23 @@ def find_files(patterns: list[str]) -> list[Path]:
     files = []
     for pattern in patterns:
         path = Path(pattern).expanduser()
-        found = []
+        found: list[Path] = []
+        others: list[Path] = []
         for match in [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))):
             if not match.is_dir():
                 found.append(match)
                 continue
             visible = (match / name for name in glob.glob("**", root_dir=match, recursive=True))
-            found += sorted(file for file in visible if file.is_file() and _suffix(file) in _FORMATS)
+            for file in sorted(filter(Path.is_file, visible)):
+                (found if _suffix(file) in _FORMATS else others).append(file)
         if not found:
             problem = f"holds no {', '.join(_FORMATS)} files" if path.is_dir() else "does not exist"
             raise InputError(
                 f"The data path {pattern} {problem}. Set data.path to a file, a folder or a glob."
+            )
+        if others:
+            say(
+                f"Leaving out {others[0]}{' and others' * (len(others) > 1)}: only known types are read from a folder."
             )
         files += found
     return list(dict.fromkeys(files))

@@ -2,6 +2,7 @@
 
 from lightning.pytorch import Callback
 
+from guardtrain.errors import InputError
 from guardtrain.guards.blowup import BlowupGuard
 from guardtrain.guards.diagnosis import Diagnosis
 from guardtrain.guards.drift import DriftGuard
@@ -25,4 +26,10 @@ _KINDS = (
 
 def default_guards(*own: Callback) -> list[Callback]:
     """The callbacks for `Trainer(callbacks=...)`. Each of `own` replaces the default of its class, or is added."""
+    for guard in own:
+        if not isinstance(guard, Callback):
+            raise InputError(
+                f"default_guards got {guard!r}. Pass each callback as an instance, in an argument of its own: "
+                "default_guards(SpikeGuard(), probe)."
+            )
     return [*(kind() for kind in _KINDS if not any(isinstance(guard, kind) for guard in own)), *own]

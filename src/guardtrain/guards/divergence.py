@@ -27,7 +27,7 @@ class DivergenceProbe(Guard):
     modules: str | Sequence[str] = Field(kw_only=False)
     """Globs over module names, in which `*` stops at a dot."""
     reference: Callable[[nn.Module], nn.Module] | None = Field(None, kw_only=False)
-    """Builds the trusted twin of a live module. By default, the module itself, uncompiled."""
+    """Builds the trusted twin of a live module, or is the twin of all. By default, the module, uncompiled."""
     every_n_steps: PositiveInt = 200
     """The first step and every retried step are probed as well."""
     from_step: NonNegativeInt = 0
@@ -103,15 +103,18 @@ class DivergenceProbe(Guard):
                     )
             yield
 
+    def _twin_of(self, live: nn.Module) -> nn.Module:
+        if isinstance(self.reference, nn.Module):
+            return self.reference
+        return self.reference(live) if self.reference else live
+
     def _compare(self, name: str, call: Call) -> None:
         assert self._verdicts is not None
         live, worst = self._live[name], self._verdicts.get(name)
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
         with self.supervisor.recorder.unbreakable(f"Probing {name}"):
-            comparison = Comparison(
-                live, self.reference(live) if self.reference else live, call, self._settings
-            )
+            comparison = Comparison(live, self._twin_of(live), call, self._settings)
             is_known = name in self._reported or (worst is not None and worst.cause is not None)
             verdict = comparison.verdict(
                 thorough=self._is_first or self.fp32_every_probe, explain=not is_known
@@ -176,9 +179,6 @@ class DivergenceProbe(Guard):
             return
         name, bad = next(iter(fresh.items()))
         verdict = next(iter(bad.values()))
-        self._reported |= {
-            n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())
-        }
         agreed = self._last_agreed.get(name)
         event = Event(
             step=step,
@@ -203,13 +203,18 @@ class DivergenceProbe(Guard):
         if self.halt:
             self.supervisor.halt.ask(event, save=True)
         else:
+            self._reported |= {
+                n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())
+            }
             self.supervisor.recorder.event(event)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reported": sorted(self._reported), "last_agreed": dict(self._last_agreed)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._reported, self._last_agreed = set(state_dict["reported"]), dict(state_dict["last_agreed"])
+        self._last_agreed = dict(state_dict["last_agreed"])
+        # A probe that halts does so for an old divergence too.
+        self._reported = set() if self.halt else set(state_dict["reported"])
 
 
 def _renaming(names: Mapping[str, str]) -> WeightMap:

@@ -40,6 +40,7 @@ def replay(
     for name, kind in _DETECTORS.items():
         if name in manifest["guards"]:
             guards.append(kind(**manifest["guards"][name]["options"]))
+    guards = [guard for guard in guards if not any(isinstance(own, type(guard)) for own in callbacks)]
     with tempfile.TemporaryDirectory() as scratch:
         settings: dict[str, Any] = {
             "devices": 1,
@@ -147,6 +148,11 @@ class _Reenactment(Guard):
                     "Pass a module built like the one that was training."
                 )
             shards.copy_shard(parameter, weights[name])
+        if unused := weights.keys() - meter.parameters.keys():
+            raise InputError(
+                f"The bundle has a weight {min(unused)}, which this model lacks. "
+                "Replay it on a model built like the one that was training."
+            )
         for name, buffer in meter.buffers.live().items():
             if name in buffers and buffers[name].shape == buffer.shape:
                 shards.copy_shard(buffer, buffers[name])

@@ -29,6 +29,7 @@ class RunFolder:
         self.events = Journal(self.path / "events.jsonl")
         self.metrics = Journal(self.path / "metrics.jsonl")
         self.config = self.path / "config.yaml"
+        self._earlier_configs = Journal(self.path / "config.superseded.jsonl")
         self.summary = self.path / "summary.json"
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
@@ -47,7 +48,10 @@ class RunFolder:
                     return True
         return False
 
-    def write_config(self, config: Record) -> None:
+    def write_config(self, config: Record, step: int = 0) -> None:
+        """`config` holds from `step` on. One that it replaces is kept, for the steps before."""
+        if (earlier := self.read_config()) and earlier != config:
+            self._earlier_configs.append({"step": step, "config": earlier})
         versioned = {"format_version": FORMAT_VERSION, **config}
         write_text(self.config, yaml.safe_dump(versioned, sort_keys=False, allow_unicode=True))
 
@@ -60,6 +64,15 @@ class RunFolder:
         if not isinstance(config, dict) or "format_version" not in config:
             return {}
         return {k: v for k, v in check_version(config, self.config).items() if k != "format_version"}
+
+    def config_at(self, step: int) -> Record:
+        """The config with which `step` was last taken."""
+        config = self.read_config()
+        for earlier in reversed(list(self._earlier_configs)):
+            if earlier["step"] <= step:
+                break
+            config = earlier["config"]
+        return config
 
     def write_summary(self, summary: Record) -> None:
         write_document(self.summary, summary)
@@ -81,9 +94,20 @@ class RunFolder:
             journal.keep_only(is_past)
             journal.path.touch()
 
+    def _refuse_if_foreign(self) -> None:
+        is_ours = self.read_config() or (self.is_run() and not self.config.exists())
+        names = (self.config, self.summary, self.report, self.checkpoints, self.incidents)
+        taken = [path.name for path in (*names, self.events.path, self.metrics.path) if path.exists()]
+        if taken and (not is_ours or self.holds_foreign_files()):
+            raise InputError(
+                f"{self.path} is not a guardtrain run, and a run would write to its {', '.join(taken)}. "
+                "Choose another output_dir."
+            )
+
     @contextmanager
     def held(self) -> Iterator[None]:
         """Hold the folder against other runs. The lock dies with the process."""
+        self._refuse_if_foreign()
         lock = filelock.FileLock(self.path / ".lock", timeout=0)
         is_new = not self.path.exists()
         try:

@@ -17,9 +17,9 @@ from guardtrain.errors import InputError
 from guardtrain.files import write_text
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record, write_document
+from guardtrain.records.settings import settings_of
 from guardtrain.reports.run import Run, shown
 
-_NOT_SETTINGS = ("output_dir", "wandb.")
 _SMOOTHING = 10
 """Curves are means over this many steps, and must stay apart for as many."""
 _STANDARD_ERRORS = 4
@@ -35,6 +35,9 @@ class Parting:
     shared_steps: int
 
     def sentence(self) -> str:
+        curves = f"The loss curves of [{self.other}] and [{self.baseline}]"
+        if self.step is None and self.shared_steps < 2 * _SMOOTHING:
+            return f"{curves} share {self.shared_steps} steps, which are too few to judge."
         what = (
             f"do not part in the {self.shared_steps:,} steps that all their runs share"
             if self.step is None
@@ -45,7 +48,7 @@ class Parting:
             if self.calibrated
             else f"by a fixed {_UNCALIBRATED_GAP:.0%} gap. This is uncalibrated: run several seeds of each"
         )
-        return f"The loss curves of [{self.other}] and [{self.baseline}] {what}, {how}."
+        return f"{curves} {what}, {how}."
 
 
 @dataclass
@@ -54,14 +57,12 @@ class Comparison:
 
     @cached_property
     def _flat(self) -> dict[str, Record]:
-        return {label: _flatten(run.config) for label, run in self.runs.items()}
+        return {label: settings_of(run.config) for label, run in self.runs.items()}
 
     @cached_property
     def settings(self) -> list[str]:
         """The keys whose values differ between runs."""
-        keys = dict.fromkeys(
-            key for flat in self._flat.values() for key in flat if not key.startswith(_NOT_SETTINGS)
-        )
+        keys = dict.fromkeys(key for flat in self._flat.values() for key in flat)
         return [key for key in keys if len({repr(flat.get(key)) for flat in self._flat.values()}) > 1]
 
     @cached_property
@@ -166,13 +167,6 @@ def _runs_under(path: Path, depth: int = 3) -> list[Path]:
     return [run for child in children for run in _runs_under(child, depth - 1)]
 
 
-def _flatten(config: Record, prefix: str = "") -> Record:
-    flat: Record = {}
-    for key, value in config.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
-    return flat
-
-
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
     return (
@@ -189,7 +183,8 @@ def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bo
     if not len(steps):
         return None, calibrated, 0
     window = min(_SMOOTHING, len(steps))
-    curves = np.stack([_trailing_mean(s.values[np.searchsorted(s.steps, steps)], window) for s in series])
+    losses = np.stack([s.values[np.searchsorted(s.steps, steps)] for s in series])
+    curves = np.stack([_trailing_mean(loss, window) for loss in losses])
     first, second = curves[: len(baseline)], curves[len(baseline) :]
     gap = np.abs(first.mean(0) - second.mean(0))
     if calibrated:
@@ -198,7 +193,7 @@ def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bo
         allowed = _STANDARD_ERRORS * np.sqrt(_trailing_mean(variance, 5 * window))
     else:
         allowed = _UNCALIBRATED_GAP * np.abs(first.mean(0))
-    is_lost = np.isnan(first).any(0) != np.isnan(second).any(0)
+    is_lost = np.isnan(losses[: len(baseline)]).any(0) != np.isnan(losses[len(baseline) :]).any(0)
     lasting = np.convolve((gap > allowed) | is_lost, np.ones(window), "valid") == window
     return (int(steps[lasting.argmax()]) if lasting.any() else None), calibrated, len(steps)
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from guardtrain.errors import InputError
-from guardtrain.records.journal import Record, read_document
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.records.journal import read_document
 
 MANIFEST = "manifest.json"
 
@@ -48,7 +50,15 @@ def newest_sound(root: Path, on_damage: Callable[[Path, str], None]) -> Path | N
     return None
 
 
-def read_sound(folder: Path) -> Record:
-    if problem := damage(folder):
-        raise InputError(f"{folder} is not a whole checkpoint: {problem}. Name another.")
-    return read_document(folder / MANIFEST)
+def find_sound(source: Path) -> Path:
+    """`source` is a checkpoint, or a run whose newest sound one is taken."""
+    if (source / MANIFEST).exists():
+        if problem := damage(source):
+            raise InputError(f"{source} is not a whole checkpoint: {problem}. Name another.")
+        return source
+    found = newest_sound(RunFolder(source).checkpoints, lambda path, why: say(f"Passing over {path}: {why}."))
+    if found is None:
+        raise InputError(
+            f"{source} has no sound checkpoint. Name a run folder, or a folder under its checkpoints/."
+        )
+    return found

@@ -17,12 +17,13 @@ from guardtrain.records.journal import read_document
 from guardtrain.training import checkpoint_io
 from guardtrain.training.checkpoint_files import (
     MANIFEST,
+    find_sound,
     folder_for,
     list_checkpoints,
     newest_sound,
-    read_sound,
 )
 from guardtrain.training.config import RunConfig
+from guardtrain.training.defaults import changes_since
 from guardtrain.training.loader import Loader
 
 
@@ -50,7 +51,7 @@ class Checkpointer(Guard):
         if source:
             self._resume(source)
         if trainer.is_global_zero:
-            self._folder.write_config(self._config.model_dump(mode="json"))
+            self._folder.write_config(self._config.model_dump(mode="json"), trainer.global_step)
 
     def _choose_source(self) -> Path | None:
         root = self._folder.checkpoints
@@ -62,16 +63,24 @@ class Checkpointer(Guard):
             say(f"The checkpoint {folder.name} is damaged: {problem}. It is kept as {kept}, and not used.")
 
         given = self._config.checkpoint.resume_from
-        source = newest_sound(root, set_aside) or (Path(given) if given else None)
+        source = newest_sound(root, set_aside) or (find_sound(Path(given)) if given else None)
         if source is None:
             return None
-        manifest = read_sound(source) if source.parent != root else read_document(source / MANIFEST)
+        manifest = read_document(source / MANIFEST)
         for key, value in self._config.model.architecture().items():
             if manifest["architecture"][key] != value:
                 raise InputError(
                     f"model.{key} is {value}, and {source} was saved with {manifest['architecture'][key]}. "
                     "Keep the model's shape to resume, or choose another output_dir."
                 )
+        step, changed = manifest["step"], changes_since(manifest["config"], self._config)
+        with_changes = f", with {', '.join(changed.values())}" if changed else ""
+        if step > self._config.trainer.last_step and (changed or source.parent != root):
+            raise InputError(
+                f"{source} already has {step} steps, so nothing would be trained{with_changes}. "
+                "Raise trainer.max_steps to go on, or start afresh in another output_dir."
+            )
+        say(f"Resuming from step {step}{with_changes}.")
         return source
 
     def _resume(self, source: Path) -> None:
@@ -84,8 +93,6 @@ class Checkpointer(Guard):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := manifest["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
-        if trainer.is_global_zero:
-            say(f"Resuming from step {manifest['step']}.")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         every = self._config.checkpoint.every_n_steps

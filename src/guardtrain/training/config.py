@@ -65,6 +65,12 @@ class TrainerConfig(Section):
     def world_size(self) -> int:
         return self.devices * self.num_nodes
 
+    @property
+    def last_step(self) -> int:
+        return min(
+            self.max_steps - 1, self.max_steps if self.stop_after_step is None else self.stop_after_step
+        )
+
 
 class ScheduleConfig(Section):
     warmup_fraction: Annotated[float, Field(ge=0, le=1)]

@@ -7,6 +7,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain.errors import InputError
+from guardtrain.records.settings import changes
 from guardtrain.training.config import RunConfig, parse
 
 
@@ -16,19 +17,27 @@ def packaged(name: str) -> Path:
     return package / f"_{name}" if (package / f"_{name}").is_dir() else package.parents[1] / name
 
 
-def stored_config(values: dict[str, Any], overrides: list[str] | None = None) -> RunConfig:
-    """Keys that `values` lacks, such as those added since it was stored, take their defaults."""
+def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = None) -> RunConfig:
+    """Keys that `values` lacks, such as those added since it was stored, take their defaults.
+
+    `overrides` are by dotted key.
+    """
     conf = packaged("conf")
     base: Any = OmegaConf.load(conf / "config.yaml")
     del base["defaults"], base["hydra"]
     base.guards, base.output_dir = OmegaConf.load(conf / "guards" / "default.yaml"), "."
     if "optimizer" not in values:
         base.optimizer = OmegaConf.load(conf / "optimizer" / "adamw.yaml")
-    if malformed := [override for override in overrides or [] if "=" not in override]:
-        raise InputError(f"{malformed[0]} is not an override. Write key=value.")
     try:
-        changes = OmegaConf.from_dotlist([override.lstrip("+") for override in overrides or []])
+        merged = OmegaConf.merge(base, values)
+        for key, value in (overrides or {}).items():
+            OmegaConf.update(merged, key, value)
         # Unresolved: a stored config must not read this machine's environment.
-        return parse(OmegaConf.to_container(OmegaConf.merge(base, values, changes), resolve=False))  # type: ignore[arg-type]
+        return parse(OmegaConf.to_container(merged, resolve=False))  # type: ignore[arg-type]
     except OmegaConfBaseException as error:
         raise InputError(f"The overrides do not fit the config: {str(error).splitlines()[0]}") from None
+
+
+def changes_since(stored: dict[str, Any], config: RunConfig) -> dict[str, str]:
+    both = (stored, config.model_dump(mode="json"))
+    return changes(*(stored_config(values).model_dump(mode="json") for values in both))

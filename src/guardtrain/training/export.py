@@ -13,9 +13,10 @@ from guardtrain.hub import fetch
 from guardtrain.models.hf import to_hf
 from guardtrain.models.hf_config import to_hf_config
 from guardtrain.models.weights import to_native
+from guardtrain.numerics.norms import all_sound
 from guardtrain.records.console import say
-from guardtrain.records.folder import RunFolder
-from guardtrain.training.checkpoint_files import MANIFEST, newest_sound, read_sound
+from guardtrain.records.journal import read_document
+from guardtrain.training.checkpoint_files import MANIFEST, find_sound
 from guardtrain.training.checkpoint_io import read_weights
 from guardtrain.training.defaults import stored_config
 
@@ -26,21 +27,16 @@ def export(source: Path, destination: Path) -> Path:
     """`source` is a checkpoint, or a run whose newest sound one is taken. Returns the checkpoint."""
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
-    checkpoint = source if (source / MANIFEST).exists() else None
-    checkpoint = checkpoint or newest_sound(
-        RunFolder(source).checkpoints, lambda path, why: say(f"Passing over {path}: {why}.")
-    )
-    if checkpoint is None:
-        raise InputError(
-            f"{source} has no sound checkpoint. Name a run folder, or a folder under its checkpoints/."
-        )
-    config = stored_config(read_sound(checkpoint)["config"])
+    checkpoint = find_sound(source)
+    config = stored_config(read_document(checkpoint / MANIFEST)["config"])
     if config.model.backend == "te" and config.model.te_kwargs:
         say(
             f"The run had model.te_kwargs={config.model.te_kwargs}. The export is a plain Llama with its weights."
         )
     hf_config = to_hf_config(config.model, config.data.seq_len)
     weights = to_hf(to_native(read_weights(checkpoint)), config.model)
+    if bad := [name for name, weight in weights.items() if not all_sound(weight)]:
+        raise InputError(f"{checkpoint} has NaN or absurd values in {bad[0]}. Name an earlier checkpoint.")
     with atomic(destination) as scratch:
         scratch.mkdir()
         save_file(weights, scratch / "model.safetensors", metadata={"format": "pt"})

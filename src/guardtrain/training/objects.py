@@ -21,7 +21,10 @@ def construct(key: str, factory: Callable[..., T], *args: Any, **options: Any) -
         raise explain(error, f"{key}.", known | options) from None
     except InputError:
         raise
-    except (TypeError, ValueError, RuntimeError) as error:
+    except TypeError as error:
+        given = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        raise InputError(f"{key}: {error}. Check its arguments: {given}.") from None
+    except (ValueError, RuntimeError) as error:
         raise InputError(f"{key}: {error}") from None
 
 

@@ -22,14 +22,12 @@ class Stopper(Guard):
     """A signal to any rank stops all after the same step: it travels with the step's measurement."""
 
     def __init__(self, config: RunConfig) -> None:
-        last = config.trainer.stop_after_step
-        self._last_step = (
-            config.trainer.max_steps - 1 if last is None else min(last, config.trainer.max_steps - 1)
-        )
+        self._last_step = config.trainer.last_step
         self._received = 0
         self.stopped_by: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        trainer.should_stop = trainer.global_step > self._last_step
         # This replaces Lightning's handler, which raises on one rank alone. Lightning restores the old ones.
         for number in STOP_SIGNALS:
             signal.signal(number, lambda number, frame: setattr(self, "_received", number))

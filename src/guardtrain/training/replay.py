@@ -1,12 +1,16 @@
 """Rebuilds the Llama of an incident bundle, and replays the incident in this process."""
 
+import contextlib
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import OverrideParseException
 
 from guardtrain.errors import InputError
+from guardtrain.faults.fault import Fault
 from guardtrain.guards.reenact import replay
 from guardtrain.models.te_loading import load_te
 from guardtrain.records.bundle import read_manifest
@@ -20,12 +24,7 @@ _OUR_TARGETS = (
     "guardtrain.faults.standins.BadConversionIn",
     "guardtrain.faults.standins.wrapping_matmul_backend",
 )
-_FIXED = [
-    "trainer.devices=1",
-    "trainer.num_nodes=1",
-    "trainer.replicas=1",
-    "trainer.accumulate_grad_batches=1",
-]
+_FIXED = {f"trainer.{key}": 1 for key in ("devices", "num_nodes", "replicas", "accumulate_grad_batches")}
 
 
 def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Record, Record | None]:
@@ -41,14 +40,14 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     # This one process stands in for whichever rank failed.
     stored["faults"] = [fault | {"rank": None} for fault in stored.get("faults", [])]
     stored.setdefault("model", {})["pretrained"] = None
-    config = stored_config(stored, ["trainer.accelerator=auto", *overrides, *_FIXED])
+    config = stored_config(stored, {"trainer.accelerator": "auto", **dict(map(_parse, overrides)), **_FIXED})
     device_type = parallel.device_type(config.trainer)
     if config.model.backend == "te":
         load_te(device_type)
     # A fault that struck once has left its mark in the bundle or nowhere, so only lasting ones come back.
-    config = config.model_copy(update={"faults": [fault for fault in config.faults if fault.get("lasting")]})
+    planted = [each for each in guarding.planted(config) if not isinstance(each, Fault) or each.lasting]
     module = LlamaModule(config, initial_weights=lambda name, shape: torch.zeros(shape))
-    callbacks = [*guarding.planted(config), *guarding.probes(config, device_type)]
+    callbacks = [*planted, *guarding.probes(config, device_type)]
     with (
         tempfile.TemporaryDirectory() as scratch,
         local_group(Path(scratch), 0, 1, config.trainer) as environment,
@@ -59,6 +58,14 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
             "plugins": environment,
         }
         return manifest["event"], replay(bundle, module, callbacks=callbacks, **options)
+
+
+def _parse(text: str) -> tuple[str, Any]:
+    with contextlib.suppress(OverrideParseException):
+        (override,) = OverridesParser.create().parse_overrides([text])
+        if not override.is_delete() and not override.is_sweep_override():
+            return override.key_or_group, override.value()
+    raise InputError(f"{text} is not an override that a replay takes. Write key=value, with one value.")
 
 
 def _targets(value: Any) -> list[Any]:

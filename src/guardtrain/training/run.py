@@ -29,6 +29,7 @@ from guardtrain.training.tracking import finish_wandb, start_wandb
 
 def quieten() -> None:
     """Silence the libraries' advice, none of which a user of the trainer can act on."""
+    warnings.formatwarning = lambda message, *_: f"{message}\n"
     warnings.filterwarnings("ignore", module="(torch|lightning|transformer_engine|pydantic|wandb)")
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     for name in ("lightning.pytorch", "lightning.fabric"):

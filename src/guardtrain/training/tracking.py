@@ -37,7 +37,7 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             raise RuntimeError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
         logger = TolerantWandbLogger(
             name=Path(config.output_dir).name,
-            save_dir=Path(config.output_dir).absolute(),  # an inherited W&B service has another directory
+            save_dir=config.output_dir,
             project=settings.project,
             entity=settings.entity,
             group=settings.group,
@@ -46,6 +46,8 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             settings=wandb.Settings(silent=settings.mode == "offline", console="off"),
         )
         logger._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is gone
+        # A W&B service that a parent process started has another working directory.
+        logger._wandb_init["dir"] = os.path.abspath(config.output_dir)
         _ = logger.experiment  # starts the run
     except Exception as error:
         say(f"W&B did not start ({error}). The run folder still gets every record.")
