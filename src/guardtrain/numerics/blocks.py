@@ -62,9 +62,10 @@ def block_of(name: str, blocks: dict[str, Any]) -> str | None:
 
 
 def _has_compiled_forward(module: nn.Module) -> bool:
-    return isinstance(module, OptimizedModule) or hasattr(
-        getattr(module, "forward", None), "_torchdynamo_orig_callable"
-    )
+    forward = getattr(module, "forward", None)
+    # `torch.compiler.disable`, which TE puts on its modules, leaves the same mark and one more.
+    is_wrapped = isinstance(module, OptimizedModule) or hasattr(forward, "_torchdynamo_orig_callable")
+    return is_wrapped and not getattr(forward, "_torchdynamo_disable", False)
 
 
 def is_compiled(model: nn.Module) -> bool:
