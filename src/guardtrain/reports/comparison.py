@@ -37,7 +37,8 @@ class Parting:
     def sentence(self) -> str:
         curves = f"The loss curves of [{self.other}] and [{self.baseline}]"
         if self.step is None and self.shared_steps < 2 * _SMOOTHING:
-            return f"{curves} share {self.shared_steps} steps, which are too few to judge."
+            seeds = "" if self.calibrated else " With one seed, any verdict would be uncalibrated."
+            return f"{curves} share {self.shared_steps} steps, which are too few to judge.{seeds}"
         what = (
             f"do not part in the {self.shared_steps:,} steps that all their runs share"
             if self.step is None
