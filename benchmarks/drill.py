@@ -224,7 +224,7 @@ def cell(score: Score, clean: float) -> str:
     outcome = outcome if score.loss < SURVIVAL * clean else f"~~{outcome}~~"
     notes = (
         [f"lost {score.lost}"] * bool(score.lost)
-        + [f"seen +{score.delay}"] * (score.delay is not None)
+        + [f"seen +{score.delay}" if score.delay else "seen"] * (score.delay is not None)
         + ["named"] * score.named
     )
     return ", ".join([outcome, *notes])
