@@ -194,25 +194,22 @@ def peers(size: str = "1M") -> Iterator[Row]:
         )  # type: ignore[misc]
         loops[f"litgpt {mode}"] = peer_step(lit, lit)
     compiled = (*SIZES[size], "compile.blocks=true", "compile.head=true")
-    loops["ours eager"], loops["ours compiled"] = (
-        trainer_step(None, *SIZES[size]),
-        trainer_step(None, *compiled),
-    )
-    loops["ours best"] = trainer_step(None, *compiled, "trainer.precision=bf16")
-    times = alternate(loops, 100)
-    for ours, mode in (
-        ("eager", "eager"),
-        ("compiled", "compiled"),
-        ("compiled", "eager"),
-        ("best", "eager"),
-    ):
+    # name: the guards, the settings, and the peers' mode to compare with
+    ours = {
+        "eager fp32": (None, SIZES[size], "eager"),
+        "compiled fp32": (None, compiled, "compiled"),
+        "compiled bf16": (None, (*compiled, "trainer.precision=bf16"), "eager"),
+        "eager fp32 without guards": ([], SIZES[size], "eager"),
+        "compiled fp32 without guards": ([], compiled, "compiled"),
+    }
+    loops |= {name: trainer_step(callbacks, *settings) for name, (callbacks, settings, _) in ours.items()}
+    times = alternate(loops, 200)
+    for name, (_, _, mode) in ours.items():
         speeds = {
-            peer: ratio(times[f"{peer} {mode}"], times[f"ours {ours}"], 20)
-            for peer in ("transformers", "litgpt")
+            peer: ratio(times[f"{peer} {mode}"], times[name], 20) for peer in ("transformers", "litgpt")
         }
-        name = {"best": "compiled bf16"}.get(ours, f"{ours} fp32")
         yield [
-            f"Tokens per second with guards, {name}, over {mode} fp32 peers, {size}",
+            f"Tokens per second, {name}, over {mode} fp32 peers, {size}",
             ", ".join(f"{v:.2f} {k}" for k, v in speeds.items()),
         ]
 
