@@ -20,6 +20,8 @@ ACTION_COLOURS = {
     "halt": "#dc2626",
     "log": "#475569",
 }
+_SYMBOLS = {"divergence": "diamond", "drift": "circle-open"}
+"""These share the colour of everything that is only logged."""
 _POINTS = 120_000
 """For all the lines of one figure together."""
 _MAX_BUCKETS = 4000
@@ -90,7 +92,11 @@ def _with_events(run: Run, figure: Figure) -> Figure:
                 "y": [0.96] * len(events),
                 "yaxis": "y2",
                 "mode": "markers",
-                "marker": {"symbol": "triangle-down", "size": 10, "color": ACTION_COLOURS[action]},
+                "marker": {
+                    "symbol": _SYMBOLS.get(name, "triangle-down"),
+                    "size": 10,
+                    "color": ACTION_COLOURS[action],
+                },
                 "hovertext": [_text(f"step {e['step']}: {e['kind']} in {e['where']}") for e in events],
                 "hoverinfo": "text",
             }
