@@ -1,7 +1,6 @@
 """`guardtrain` and `python -m guardtrain`."""
 
 import sys
-from importlib import metadata
 
 from guardtrain.cli import exits
 from guardtrain.cli.commands import COMMANDS, run_command
@@ -49,6 +48,8 @@ def _dispatch(arguments: list[str]) -> int:
         return exits.FINISHED
     first = arguments[0]
     if first == "--version":
+        from importlib import metadata
+
         print(f"guardtrain {metadata.version('guardtrain')}")
         return exits.FINISHED
     if "=" not in first and not first.startswith(("-", "~")):

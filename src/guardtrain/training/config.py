@@ -67,9 +67,8 @@ class TrainerConfig(Section):
 
     @property
     def last_step(self) -> int:
-        return min(
-            self.max_steps - 1, self.max_steps if self.stop_after_step is None else self.stop_after_step
-        )
+        last = self.max_steps - 1
+        return last if self.stop_after_step is None else min(last, self.stop_after_step)
 
 
 class ScheduleConfig(Section):
