@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -95,6 +96,9 @@ def test_a_users_recipe_inherits_in_any_encoding(tmp_path):
 def test_doctor_passes_here():
     output = guardtrain("doctor", "--device", "cpu").stdout
     assert "reference kernels" in output and output.count("  ok ") == 12
+    assert re.search(
+        r"TE kernels on a GPU +(NVIDIA's|none\. .* does not load on cuda \(.+\)\. .* Run )", output
+    )
 
 
 def test_doctor_names_a_bad_conversion(capsys):

@@ -2,9 +2,13 @@
 
 import subprocess
 import sys
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
+
+from guardtrain.models.te_loading import CUBLAS
 
 
 def error_of(device, setup=""):
@@ -14,10 +18,42 @@ def error_of(device, setup=""):
     return line
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the compiled part may be here")
+@pytest.mark.skipif(any(metadata.distributions(name="transformer-engine-torch")), reason="it is here")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a container may have it under another name")
 def test_a_gpu_without_the_compiled_part():
     line = error_of("cuda")
     assert "transformer_engine[pytorch]" in line and "trainer.accelerator=cpu" in line
+
+
+def broken_te(folder, error):
+    (folder / "transformer_engine").mkdir()
+    (folder / "transformer_engine/__init__.py").write_text(
+        f"import sys; sys.modules['torch']; raise {error!r}"
+    )
+    return f"import sys; sys.path.insert(0, {str(folder)!r})"
+
+
+@pytest.mark.parametrize(
+    ("error", "fix"),
+    [
+        (
+            OSError("libtransformer_engine.so: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal"),
+            "pip install --no-deps nvidia-cublas==",
+        ),
+        (
+            ImportError("transformer_engine_torch.so: undefined symbol: _ZN3c104cuda"),
+            "built for another torch",
+        ),
+        (AttributeError("module 'onnx' has no attribute 'helper'"), "make install KERNELS=cuda"),
+    ],
+)
+def test_a_compiled_part_that_does_not_load(error, fix, tmp_path):
+    line = error_of("cuda", broken_te(tmp_path, error))
+    assert str(error) in line and fix in line
+
+
+def test_the_cublas_that_is_advised_is_the_pinned_one():
+    assert CUBLAS in (Path(__file__).parents[2] / "requirements-cublas.txt").read_text().splitlines()
 
 
 def test_an_unsupported_version(tmp_path):

@@ -1,7 +1,11 @@
 """`guardtrain doctor`."""
 
+import subprocess
+import sys
+
 import torch
 
+from guardtrain import hardware
 from guardtrain.cli import exits
 from guardtrain.errors import InputError
 from guardtrain.guards.bundles import environment
@@ -15,18 +19,25 @@ _KERNELS = {"cuda": "NVIDIA's", "reference": "guardtrain's CPU reference kernels
 
 def examine(name: str | None) -> int:
     quieten()
+    problem = hardware.why_gpu_is_unusable()
+    name = name or ("cuda" if torch.cuda.is_available() and not problem else "cpu")
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError) as error:
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise InputError(f"The device {name} cannot be used ({reason}). Try --device cpu.") from None
-    try:
-        kernels = _KERNELS[load_te(device.type)]
-    except InputError as error:
-        kernels = f"none. {error}"
-    for key, value in (environment(device) | {"TE kernels": kernels}).items():
-        say(f"{key:<20}{value}")
+        reason = problem if problem and name.startswith("cuda") else f"{hardware.first_sentence(error)}."
+        raise InputError(f"The device {name} cannot be used. {reason} Try --device cpu.") from None
+    facts = environment(device) | {"TE kernels": _kernels(device.type)}
+    if device.type != "cuda":
+        # A process has one kind of kernel only. Loading NVIDIA's needs no GPU, so a login node can check them.
+        loader = subprocess.run([sys.executable, "-m", __name__], capture_output=True, text=True)
+        facts["TE kernels on a GPU"] = (
+            loader.stdout.strip() or f"none. Loading them ended Python with {loader.returncode}."
+        )
+    for key, value in facts.items():
+        say(f"{key:<21}{value}")
+    if problem:
+        say(f"\n{problem}", "yellow")
     say("\nAgainst float64 on the CPU:")
     checks = check_device(device)
     for check in checks:
@@ -40,3 +51,14 @@ def examine(name: str | None) -> int:
         )
         return exits.CRASHED
     return exits.FINISHED
+
+
+def _kernels(device_type: str) -> str:
+    try:
+        return _KERNELS[load_te(device_type)]
+    except InputError as error:
+        return f"none. {error}"
+
+
+if __name__ == "__main__":
+    print(_kernels("cuda"))

@@ -4,24 +4,27 @@ import importlib
 from importlib import metadata
 from typing import Literal
 
+import torch  # TE finds pip's NCCL only if torch has loaded it
 from packaging.specifiers import SpecifierSet
 
 from guardtrain import te_reference
 from guardtrain.errors import InputError
+from guardtrain.hardware import first_sentence
 
 REFERENCE_VERSIONS = SpecifierSet(">=2.10,<2.22")  # the reference kernels follow private signatures
 CUDA_VERSIONS = SpecifierSet(">=2.10")
+CUBLAS = "nvidia-cublas==13.2.2.2"
+"""The one in requirements-cublas.txt."""
+_BUILD = "Run `make install KERNELS=cuda` in guardtrain's checkout"
 
 
 def load_te(device_type: str) -> Literal["cuda", "reference"]:
     """Import TE, and return which kernels it runs on. A GPU never falls back to the reference ones."""
-    try:
-        version = metadata.version("transformer-engine")
-    except metadata.PackageNotFoundError:
+    if (version := _installed("transformer-engine")) is None:
         raise InputError(
             "Transformer Engine is not installed. Install guardtrain's `te` extra "
             '(pip install ".[te]" in its checkout), or set model.backend=native.'
-        ) from None
+        )
     supported = CUDA_VERSIONS if device_type == "cuda" else REFERENCE_VERSIONS
     if not supported.contains(version, prereleases=True):
         raise InputError(
@@ -34,15 +37,33 @@ def load_te(device_type: str) -> Literal["cuda", "reference"]:
         raise InputError("This process has TE on its CPU reference kernels. Start a new one for the GPU.")
     try:
         importlib.import_module("transformer_engine.pytorch")
-    except (ImportError, RuntimeError, OSError, AssertionError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        fix = (
-            f'pip install --no-build-isolation "transformer_engine[pytorch]=={version}", '
-            "or set trainer.accelerator=cpu"
+    except Exception as error:
+        said = first_sentence(error)
+        advice = (
+            f"{_diagnose(said)}, or set model.backend=native or trainer.accelerator=cpu"
             if device_type == "cuda"
-            else 'pip install ".[te]" in the guardtrain checkout'
+            else 'Run pip install ".[te]" in the guardtrain checkout'
         )
         raise InputError(
-            f"Transformer Engine does not load on {device_type} ({reason}). Run {fix}."
+            f"Transformer Engine {version} does not load on {device_type} ({said}). {advice}."
         ) from None
     return "cuda" if device_type == "cuda" else "reference"
+
+
+def _diagnose(error: str) -> str:
+    """The cause and the fix, since the loader names only the symbol or the file that it missed."""
+    if "undefined symbol: cublas" in error:
+        return (
+            f"It needs a newer cuBLAS than {_installed('nvidia-cublas') or 'the one that was loaded'}, and pip "
+            "goes back to torch's whenever it installs a package that needs torch. "
+            f"Run `pip install --no-deps {CUBLAS}`"
+        )
+    if "undefined symbol" in error and "transformer_engine_torch" in error:
+        return f"Its extension was built for another torch than {torch.__version__}. {_BUILD}"
+    if "meta package" in error or "Could not find shared object file" in error:
+        return f"Its compiled part, transformer_engine[pytorch], is not installed. {_BUILD}"
+    return _BUILD
+
+
+def _installed(package: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=package)), None)
