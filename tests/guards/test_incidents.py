@@ -471,3 +471,25 @@ class TestBundles:
                 root=tmp_path,
             )
         assert 0 < sum(file.stat().st_size for file in tmp_path.glob("incidents/*/*")) <= 4e5
+
+
+def test_a_ready_made_mask_is_blamed_where_it_is_used():
+    class Entropy(nn.Module):
+        def forward(self, x, mask):
+            logits = x + mask
+            return (logits.log_softmax(-1) * logits.softmax(-1)).mean()
+
+    class Policy(Toy):
+        def training_step(self, batch, batch_idx):
+            return self.entropy(self.first(batch[0]), self.allowed)
+
+    module = Policy()
+    module.entropy, module.allowed = Entropy(), torch.tensor([0.0] * 15 + [-math.inf])
+    outcome = fit(module, default_guards(), max_steps=1)
+    assert only(outcome, "phase", "where", "operation") == ["forward", "entropy", "add"]
+
+
+def test_the_tracer_passes_over_gradients_that_have_no_memory():
+    module = Toy()
+    module.first.register_forward_hook(lambda module, args, y: y + y.sgn())  # its gradient is a zero tensor
+    assert fit(module, [Fault(target="batch", step=1), *default_guards()]).actions == [(1, "skip")]

@@ -167,6 +167,11 @@ def test_tf32_kernels_need_the_tf32_yardstick():
         assert only_event(run(*overrides, "guards.probe.matmul=tf32", wrong))["where"] == "blocks.0"
 
 
+def test_a_te_reference_gets_the_fp8_yardstick_although_its_kernels_are_opaque():
+    probed = run(*SHORT, "model.fp8=current", "guards.probe.reference=te")
+    assert probed.events == [] and 0.3 < probed.series["divergence/blocks.0"].values.max() < 3
+
+
 def test_the_head_is_probed_chunk_by_chunk():
     planted = "faults=[{target:activation,where:head.out,kind:scale,factor:1.1,step:1,lasting:true}]"
     event = only_event(run(*SHORT, "model.loss_chunk_tokens=256", planted))

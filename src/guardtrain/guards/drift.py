@@ -190,6 +190,7 @@ def _sample(tensor: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _show_te_attention(watch: AttentionWatch, module: Any, args: Any) -> None:
-    if len(args) >= 2 and args[0].ndim == 4 and args[0].is_cuda:
+    # With packed QKV, TE passes None for these.
+    if len(args) >= 2 and args[0] is not None and args[0].ndim == 4 and args[0].is_cuda:
         order = (1, 2, 0, 3) if module.qkv_format == "sbhd" else (0, 2, 1, 3)
         watch.look_at(args[0].permute(order), args[1].permute(order))

@@ -138,17 +138,19 @@ class Comparison:
     ) -> Named:
         """One more pass of the live module or the reference, with dropout off."""
         state, ours = state or self._call.weights, side == "live"
-        dropout = WithoutDropout()
+        dropout, rounding = WithoutDropout(), RoundedMatmuls(matmul) if matmul else None
 
         def prepare(copy: nn.Module) -> None:
             if self._evaluate or not ours:
                 copy.train(self._live.training and not self._evaluate)
             dropout.prepare(copy)
+            if rounding:
+                rounding.prepare(copy)
 
         with (
             nullcontext() if ours else torch.compiler.set_stance("force_eager"),
             dropout if self._call.is_random or not ours else nullcontext(),
-            RoundedMatmuls(matmul) if matmul else nullcontext(),
+            rounding or nullcontext(),
         ):
             results = rerun(
                 self._live if ours else self._reference,

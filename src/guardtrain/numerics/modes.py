@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from guardtrain.numerics.norms import is_dense
+from guardtrain.numerics.norms import floats, is_dense
 
 aten = torch.ops.aten
 MatmulFormat = Literal["tf32", "fp8"]
@@ -27,6 +27,26 @@ class RoundedMatmuls(TorchDispatchMode):
     def __init__(self, format: MatmulFormat) -> None:
         super().__init__()
         self._round = self._to_tf32 if format == "tf32" else self._to_fp8
+
+    def prepare(self, copy: nn.Module) -> None:
+        """TE multiplies out of our sight, so what enters its modules is rounded instead."""
+        for module in copy.modules():
+            matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
+            if "fp8_meta" not in vars(module) or not matrices:
+                continue
+            with torch.enable_grad():  # which selects the forward format
+                for weight in matrices:
+                    weight.data = self._round(weight.data)
+            module.register_forward_pre_hook(self._round_input)
+            module.register_forward_hook(self._round_gradient)
+
+    def _round_input(self, module: nn.Module, args: Any) -> Any:
+        x = args[0]
+        return (x + (self._round(x.detach()) - x.detach()), *args[1:])
+
+    def _round_gradient(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (y := floats(output)[0]).requires_grad:
+            y.register_hook(self._round)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):

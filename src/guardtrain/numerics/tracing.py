@@ -3,6 +3,11 @@
 Each bad tensor carries the origin of its badness. An operation with sound inputs starts a new origin,
 and one with bad inputs hands theirs on. Only an origin that reaches the loss or a gradient is
 reported, so masks and clamped infinities are never blamed.
+
+Kernels from outside torch, such as Transformer Engine's, bypass the dispatcher, where we watch. Their
+work shows as a bad tensor with no origin. So tensors are also checked wherever they enter or leave a
+scope, which is a module's forward or a node of the backward graph. The unseen kernels of a scope count
+as one operation, whose inputs are all that the scope has met so far.
 """
 
 import bisect
@@ -11,14 +16,17 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from guardtrain.numerics.blocks import Hook, plain_name
@@ -32,6 +40,7 @@ _PLUMBING = (
     *(os.path.join(_PACKAGE, folder) for folder in ("numerics", "guards", "te_reference")),
 )
 _UNWRITTEN = ("empty", "new_empty", "resize")
+_UNSEEN = "a kernel outside torch"
 
 
 def _severity(value: float) -> int:
@@ -41,12 +50,45 @@ def _severity(value: float) -> int:
     return 4 if math.isnan(value) else 3 if value == math.inf else 2 if value == -math.inf else 1
 
 
+class _Taint(NamedTuple):
+    """A bad value, and where it came from."""
+
+    value: float = 0.0
+    origin: Origin | None = None
+
+    @property
+    def severity(self) -> int:
+        return _severity(self.value)
+
+
+def _worst(*taints: _Taint) -> _Taint:
+    return max(taints, key=lambda taint: taint.severity, default=_Taint())
+
+
+@dataclass
+class _Scope:
+    name: str | None = None
+    module: nn.Module | None = None
+    node: Any = None
+    met: _Taint = field(default_factory=_Taint)
+    """The worst that an unseen kernel here may have read."""
+
+
 def _plain(tree: Any) -> list[Tensor]:
-    return [t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta]
+    """Those that can be read. FSDP frees the memory under a weight that it is not using."""
+    ordinary = (t for t in floats(tree) if type(t) in (Tensor, nn.Parameter) and not t.is_meta)
+    return [t for t in ordinary if not t._is_zerotensor() and t.untyped_storage().nbytes()]
 
 
-def _key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+def _inputs(operation: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Without those that are only written to, or that only lend their shape. They may hold anything."""
+    skips_first = operation in ("copy_", "_foreach_copy_", "fill_") or operation.endswith("_like")
+    return _plain((args[skips_first:], [value for key, value in kwargs.items() if key != "out"]))
+
+
+def _key(tensor: Tensor) -> StorageWeakRef:
+    """Unlike an address, this is never reused for a tensor that is allocated out of our sight."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _calling_line() -> str | None:
@@ -65,8 +107,13 @@ class Tracer(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._model = model
-        self._origins: dict[int, Origin] = {}
-        self._stack: list[tuple[str, nn.Module]] = []
+        self._origins: dict[StorageWeakRef, Origin] = {}
+        self._constants: set[StorageWeakRef] = set()
+        """What was there before the pass, such as a mask. The operation that uses it is the first to blame."""
+        self._stack: list[_Scope] = []
+        self._outermost = _Scope()
+        self._node_scopes: dict[Node, _Scope] = {}
+        self._hooks = ExitStack()
         self._weight_names: dict[int, str] = {}
         self._nodes: list[tuple[int, str | None, str | None]] = []  # autograd's number, module, line
         self._outside_modules: list[Origin] = []
@@ -81,57 +128,112 @@ class Tracer(TorchDispatchMode):
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        with ExitStack() as hooks:
+        with self._hooks as hooks:
+            hooks.callback(self._node_scopes.clear)
             for name, module in list(self._model.named_modules())[1:]:
                 if not isinstance(module, torch.jit.ScriptModule):
                     enter = Hook(partial(self._enter, plain_name(name)))
-                    hooks.enter_context(module.register_forward_pre_hook(enter))
+                    hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(Hook(self._leave), always_call=True))
-            with torch.compiler.set_stance("force_eager"), self:
+            # A device runs backward on a thread of its own, and autograd numbers its nodes per thread.
+            one_thread = torch.autograd.set_multithreading_enabled(False)
+            with one_thread, torch.compiler.set_stance("force_eager"), self:
                 yield
 
     def begin(self, batch: Any) -> None:
         """Start a micro-batch."""
         self._micro_batch += 1
         self._outside_modules.clear()
+        self._outermost = _Scope()
         tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
         self._batch_shape = tuple(tensors[0].shape) if tensors else ()
         for tensor in _plain(tensors):
             if _severity(value := peak(tensor)):
                 origin = self._origins[_key(tensor)] = Origin("data", None, value, self._micro_batch)
                 self._locate(origin, tensor)
+                self._meet(_Taint(value, origin), self._outermost)
 
     def end(self, results: Any) -> None:
         """Give the loss of the micro-batch, or whatever else the forward pass was for."""
+        self._note_node()
+        self._watch_nodes(results)
+        taint = self._check([local(t) for t in floats(results)], self._outermost)
         for origin in self._outside_modules:
             origin.phase = "loss"
-        self._in_result = self._in_result or self._inherited([local(t) for t in floats(results)])[0]
+        self._in_result = self._in_result or taint.origin
 
-    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
-        self._stack.append((name, module))
+    # The edges of scopes
+
+    def _scope(self) -> _Scope:
+        node = torch._C._current_autograd_node()
+        if self._stack:  # forward, or its recomputation inside backward
+            return self._stack[-1]
+        if node is None or torch.is_grad_enabled():
+            return self._outermost
+        return self._node_scopes.get(node) or _Scope(node=node)
+
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._note_node()
+        scope, outer = _Scope(name, module), self._scope()
+        self._constants.update(map(_key, _plain([*module.buffers(False), *module.parameters(False)])))
+        for position, tensor in enumerate(_plain((args, kwargs))):
+            if not (tensor.requires_grad or (outer.met.severity and position == 0)):
+                self._constants.add(_key(tensor))
+            self._meet(self._check(tensor, outer), scope, may_be_mask=position > 0)
+        self._stack.append(scope)
         for leaf, weight in module.named_parameters(name, recurse=False):
             self._weight_names[id(weight)] = leaf
             self._outside_modules.clear()  # more of the model follows, so they were not the loss
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._stack:
-            self._stack.pop()
+        if not self._stack or self._stack[-1].module is not module:  # an earlier pre-hook has raised
+            return
+        self._note_node()
+        self._watch_nodes(output)
+        scope = self._stack.pop()
         for tensor in _plain(output):
-            if (origin := self._origins.get(_key(tensor))) and not origin.samples:
-                self._locate(origin, tensor)
+            taint = self._check(tensor, scope)
+            self._meet(taint, self._scope(), may_be_mask=False)
+            if taint.origin and not taint.origin.samples:
+                self._locate(taint.origin, tensor)
 
-    def _locate(self, origin: Origin, tensor: Tensor) -> None:
-        if tensor.ndim and self._batch_shape[:1] == tensor.shape[:1]:
-            bad = out_of_range(tensor)
-            origin.locate(bad.any(2) if bad.ndim == 3 else bad.reshape(len(bad), -1).any(1))
+    def _watch_nodes(self, results: Any) -> None:
+        """Make a scope of each new node in the graph behind `results`."""
+        nodes: list[Any] = [tensor.grad_fn for tensor in floats(results)]
+        while nodes:
+            node = nodes.pop()
+            if node is not None and node not in self._node_scopes:
+                scope = self._node_scopes[node] = _Scope(node=node)
+                self._hooks.enter_context(node.register_prehook(partial(self._enter_node, scope)))
+                self._hooks.enter_context(node.register_hook(partial(self._leave_node, scope)))
+                nodes += [child for child, _ in node.next_functions]
 
-    def _inherited(self, inputs: list[Tensor]) -> tuple[Origin | None, int]:
-        """The origin of the worst input, and how bad that input is."""
-        ranked = [
-            (_severity(peak(t)), self._origins.get(_key(t))) for t in inputs if _key(t) in self._origins
-        ]
-        severity, origin = max(ranked, key=lambda pair: pair[0], default=(0, None))
-        return origin if severity else None, severity
+    def _enter_node(self, scope: _Scope, incoming: Any) -> None:
+        scope.met = self._check(incoming, scope)
+
+    def _leave_node(self, scope: _Scope, outgoing: Any, incoming: Any) -> None:
+        self._check(outgoing, scope)
+
+    def _meet(self, taint: _Taint, scope: _Scope, may_be_mask: bool = True) -> None:
+        if not (may_be_mask and taint.value < 0):
+            scope.met = _worst(scope.met, taint)
+
+    def _check(self, tree: Any, scope: _Scope) -> _Taint:
+        """The worst in `tree`. What is bad and has no origin yet is the work of `scope`'s unseen kernels."""
+        taints = []
+        with _disable_current_modes():
+            for tensor in _plain(tree):
+                is_new = self._is_unexplained(tensor)
+                if (is_new or _key(tensor) in self._origins) and _severity(value := peak(tensor)):
+                    if is_new:
+                        self._blame(tensor, value, _UNSEEN, scope.met, scope)
+                    taints.append(_Taint(value, self._origins[_key(tensor)]))
+        return _worst(*taints)
+
+    def _is_unexplained(self, tensor: Tensor) -> bool:
+        return _key(tensor) not in self._origins and _key(tensor) not in self._constants
+
+    # Operations
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -139,45 +241,52 @@ class Tracer(TorchDispatchMode):
             return NotImplemented  # and we see the operations on the local shards
         if "c10d" in func.namespace or func.namespace == "profiler":
             return func(*args, **kwargs)
-        node: Any = torch._C._current_autograd_node()
-        if self._stack or torch.is_grad_enabled():
-            node = None  # forward, or its recomputation inside backward
-        if node is None:
+        scope = self._scope()
+        if scope.node is None:
             self._note_node()
-        inherited, severity = self._inherited(_plain((args, kwargs)))  # before an in-place op changes them
-        if hasattr(node, "variable"):
-            self._in_gradient = self._in_gradient or inherited
-        result = func(*args, **kwargs)
-        if func.is_view:
-            return result
         name = func.overloadpacket.__name__
+        inputs = _inputs(name, args, kwargs)  # read before an operation in place changes them
+        read = _worst(*(_Taint(peak(t), self._origins[_key(t)]) for t in inputs if _key(t) in self._origins))
+        if hasattr(scope.node, "variable") and read.severity:
+            self._in_gradient = self._in_gradient or read.origin
+        if func.is_view:
+            return func(*args, **kwargs)
+        unexplained = _worst(*(_Taint(peak(t)) for t in inputs if self._is_unexplained(t)))
+        result = func(*args, **kwargs)
         for tensor in _plain(result):
             value = 0.0 if name.startswith(_UNWRITTEN) else peak(tensor)
             if not _severity(value):
                 if tensor.nbytes == tensor.untyped_storage().nbytes():
                     self._origins.pop(_key(tensor), None)
-                continue
-            fully_masked = math.isnan(value) and severity < 3 and ("softmax" in name or "attention" in name)
-            absorbed_in_forward = (
-                node is not None and severity < 4 and inherited and inherited.phase != "backward"
-            )
-            origin = None if fully_masked or absorbed_in_forward else inherited
-            self._origins[_key(tensor)] = origin or self._born(name, value, tensor, node)
+            elif unexplained.severity > read.severity:  # from an unseen kernel, or unwritten memory
+                self._blame(tensor, value, f"an input of {name}", scope.met, scope)
+            else:
+                is_attention = "softmax" in name or "attention" in name
+                fully_masked = is_attention and math.isnan(value) and read.severity < 3
+                self._blame(tensor, value, name, _Taint() if fully_masked else read, scope)
         return result
+
+    def _blame(self, tensor: Tensor, value: float, operation: str, read: _Taint, scope: _Scope) -> None:
+        """Give a bad result the origin of the worst that its operation read, or else a new one."""
+        origin = read.origin if read.severity else None
+        if origin and scope.node is not None and origin.phase != "backward" and read.severity < 4:
+            origin = None  # the forward pass absorbed that value, so the fault is this operation's
+        origin = self._origins[_key(tensor)] = origin or self._born(operation, value, tensor, scope)
+        self._meet(_Taint(value, origin), scope)
 
     def _note_node(self) -> None:
         """Remember which module and line made the newest autograd node, for blame in backward."""
         number = torch.autograd._get_sequence_nr() - 1
         if not self._nodes or self._nodes[-1][0] < number:
-            self._nodes.append((number, self._stack[-1][0] if self._stack else None, _calling_line()))
+            self._nodes.append((number, self._stack[-1].name if self._stack else None, _calling_line()))
 
-    def _born(self, operation: str, value: float, tensor: Tensor, node: Any) -> Origin:
+    def _born(self, operation: str, value: float, tensor: Tensor, scope: _Scope) -> Origin:
+        node = scope.node
         if node is None:
-            where, module = self._stack[-1] if self._stack else (None, None)
-            is_loss = "loss" in operation or isinstance(module, nn.modules.loss._Loss)
+            is_loss = "loss" in operation or isinstance(scope.module, nn.modules.loss._Loss)
             phase = "loss" if is_loss else "forward"
-            origin = Origin(phase, where, value, self._micro_batch, operation, _calling_line())
-            if module is None:
+            origin = Origin(phase, scope.name, value, self._micro_batch, operation, _calling_line())
+            if scope.module is None:
                 self._outside_modules.append(origin)
             self._locate(origin, tensor)
             return origin
@@ -187,3 +296,8 @@ class Tracer(TorchDispatchMode):
             index = bisect.bisect_left(self._nodes, node._sequence_nr(), key=lambda entry: entry[0])
             _, where, source = self._nodes[min(index, len(self._nodes) - 1)]
         return Origin("backward", where, value, self._micro_batch, node.name(), source)
+
+    def _locate(self, origin: Origin, tensor: Tensor) -> None:
+        if tensor.ndim and self._batch_shape[:1] == tensor.shape[:1]:
+            bad = out_of_range(tensor)
+            origin.locate(bad.any(2) if bad.ndim == 3 else bad.reshape(len(bad), -1).any(1))

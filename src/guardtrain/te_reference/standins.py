@@ -1,11 +1,13 @@
 """What TE's modules find in place of the compiled extension, `torch.cuda`, Triton and ONNX."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from guardtrain.te_reference import enums
 from guardtrain.te_reference.fp8 import missing_kernel
@@ -50,10 +52,18 @@ class KernelModule(ModuleType):
 
 
 def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Like a CUDA kernel, a reference kernel is out of reach of autograd and autocast."""
+    """Like a CUDA kernel, a reference kernel is out of sight of autograd, autocast and torch's modes.
+
+    Otherwise the guards would see more on a CPU than they can on a GPU.
+    """
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            torch._C.DisableTorchFunction(),
+            _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
             return kernel(*args, **kwargs)
 
     return call
