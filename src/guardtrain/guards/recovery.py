@@ -1,18 +1,19 @@
 """The ladder's options, and the snapshots and checkpoints that it goes back to."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-import psutil
 from lightning.pytorch import Trainer
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import nn
 
 from guardtrain.guards.base import Guard, options
 from guardtrain.guards.policy import Policy
+from guardtrain.hardware import spare_host_bytes
 from guardtrain.numerics import shards
 from guardtrain.numerics.snapshot import Snapshot
 
@@ -88,6 +89,8 @@ class Recovery(Guard):
     def __post_init__(self) -> None:
         budgets = {"retry": self.max_retries, "skip": self.max_skips, "rollback": self.max_rollbacks}
         self.policy = Policy(self.window, budgets, self.skips_in_a_row, self.snapshot_every_n_steps)
+        self.spare_bytes = math.inf
+        """A cap on the default budget, from a trainer that knows what the rest of its run will need."""
         self._slots: list[Snapshot] = []
         self._taken: dict[int, Snapshot] = {}
 
@@ -96,7 +99,7 @@ class Recovery(Guard):
         meter, trainer = self.supervisor.meter, self.supervisor.trainer
         self._parameters = list(meter.parameters.values())
         self._slots = [Snapshot(self._parameters, meter.optimizers, meter.buffers) for _ in range(_SLOTS)]
-        share = psutil.virtual_memory().available / 2 / trainer.num_devices
+        share = min(spare_host_bytes() / 2 / trainer.num_devices, self.spare_bytes)
         self._budget = share if self.snapshot_budget_gb is None else self.snapshot_budget_gb * 1e9
         self._sized_with_state = False
         try:

@@ -16,6 +16,11 @@ LISTED = 8
 _WIDE = (torch.float32, torch.float64)
 
 
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether the host can queue copies to and from `device`, and go on. With Apple's MPS that is unsafe."""
+    return device.type not in ("cpu", "mps")
+
+
 def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """The L2 norm of each tensor, as one fp32 vector on `device`, with no wait for the device.
 
@@ -29,7 +34,7 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
         groups.setdefault((tensor.device, tensor.dtype), []).append(index)
     with torch.no_grad():
         parts = [_norms_of_one_kind([dense[i] for i in indices]) for indices in groups.values()]
-    parts = [part.to(device, torch.float32, non_blocking=device.type == "cuda") for part in parts]
+    parts = [part.to(device, torch.float32, non_blocking=is_asynchronous(device)) for part in parts]
     if len(parts) == 1:
         return parts[0]
     found = dict(zip((i for indices in groups.values() for i in indices), torch.cat(parts), strict=True))

@@ -96,11 +96,14 @@ def rerun(
     device = device or call.device
     backward = bool(call.output_grads)
 
-    def convert(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+    def convert(tensor: Tensor, stays: bool = False) -> Tensor:
+        return tensor.detach().to(
+            tensor.device if stays else device, dtype if tensor.is_floating_point() else None
+        )
 
     def as_input(tensor: Tensor) -> Tensor:
-        return convert(cut(tensor) if cut else tensor).clone()
+        # One that was left on the host, such as a sequence's length, is wanted there.
+        return convert(cut(tensor) if cut else tensor, tensor.is_cpu and call.device.type != "cpu").clone()
 
     tensors = dict(state)
     weights: dict[str, Tensor] = {}

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Buffers, Saved
-from guardtrain.numerics.norms import is_dense
+from guardtrain.numerics.norms import is_asynchronous, is_dense
 from guardtrain.numerics.shards import local
 
 
@@ -22,6 +23,10 @@ class _Stored:
     index: int
     device: torch.device
     sharding: Any
+
+
+def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
+    return pinned_bytes(tensor.nbytes) if is_pinned else tensor.nbytes
 
 
 class Snapshot:
@@ -36,10 +41,10 @@ class Snapshot:
         self._saved_buffers: dict[str, Saved] = {}
 
     def bytes_needed(self) -> int:
-        return sum(tensor.nbytes for tensor in self._collect()[0])
+        return sum(_host_bytes(t, is_asynchronous(t.device)) for t in self._collect()[0])
 
     def bytes_held(self) -> int:
-        return sum(tensor.nbytes for tensor in self._host)
+        return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
 
     def reserve(self) -> None:
         """Allocate an empty slot, and touch its pages so that the memory is really there."""
@@ -56,7 +61,7 @@ class Snapshot:
         tensors, self._states = self._collect()
         self._allocate(tensors)
         for host, tensor in zip(self._host, tensors, strict=True):
-            host.copy_(tensor, non_blocking=tensor.is_cuda)
+            host.copy_(tensor, non_blocking=is_asynchronous(tensor.device))
         saved = self._buffers.saved
         values = self._host[len(self._host) - len(saved) :]
         self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
@@ -65,7 +70,7 @@ class Snapshot:
     def restore(self) -> None:
         """Hyperparameters are left as they are: the learning-rate schedule only goes forward."""
         for parameter, host in zip(self._parameters, self._host, strict=False):
-            local(parameter).copy_(host, non_blocking=parameter.is_cuda)
+            local(parameter).copy_(host, non_blocking=is_asynchronous(parameter.device))
         for optimizer, states in zip(self._optimizers, self._states, strict=True):
             restored = self._fill(states, optimizer.state)
             optimizer.state.clear()
@@ -93,7 +98,9 @@ class Snapshot:
     def _allocate(self, tensors: list[Tensor]) -> None:
         if [(t.shape, t.dtype) for t in tensors] != [(h.shape, h.dtype) for h in self._host]:
             self._host, self._saved_buffers = [], {}
-            self._host = [torch.zeros_like(t, device="cpu", pin_memory=t.is_cuda) for t in tensors]
+            self._host = [
+                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device)) for t in tensors
+            ]
 
     def _fill(self, layout: Any, live: Any) -> Any:
         """The saved state, written into the live tensors wherever they still exist."""
@@ -107,7 +114,7 @@ class Snapshot:
             return copy.deepcopy(layout)
         host, spec = self._host[layout.index], layout.sharding
         if isinstance(live, Tensor) and local(live).shape == host.shape:
-            local(live).copy_(host, non_blocking=live.is_cuda)
+            local(live).copy_(host, non_blocking=is_asynchronous(live.device))
             return live
         part = host.to(layout.device, copy=True)
         if spec is None:
