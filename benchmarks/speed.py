@@ -25,6 +25,7 @@ from guardtrain.data.batches import Sequences
 from guardtrain.models.hf_config import to_hf_config
 from guardtrain.models.te_loading import load_te
 from guardtrain.training import guarding, parallel
+from guardtrain.training.device import device_type
 from guardtrain.training.loader import Loader
 from guardtrain.training.module import LlamaModule
 from guardtrain.training.run import quieten
@@ -53,7 +54,7 @@ def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
     )
     job = job_for(*base, f"trainer.devices={RANKS}", f"data.batch_size={8 * RANKS}", *overrides)
     config = job.config
-    device = parallel.device_type(config.trainer)
+    device = device_type(config.trainer)
     if config.model.backend == "te":
         load_te(device)
 

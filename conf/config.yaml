@@ -56,6 +56,9 @@ trainer:
   replicas: 1       # above 1, hybrid sharding: this many full copies, each sharded over its own ranks
   precision: bf16   # bf16 or fp32; master weights and gradient sums are always fp32
   accumulate_grad_batches: 1
+  reduce_gradients: auto # when FSDP does: once a step, or after each micro_batch; auto is step where that fits
+  deterministic: false   # only kernels that repeat bit for bit, which exact recovery on a GPU needs; slower
+  check_memory: true     # refuse a size that cannot fit, before anything is built
   gradient_clip_val: 1.0
   val_every_n_steps: 100
   val_batches: 8

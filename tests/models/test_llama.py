@@ -149,6 +149,8 @@ def test_other_architectures_are_refused(change, complaint, tmp_path):
 
 
 def test_te_llama_1b_builds_on_the_meta_device():
-    module = LlamaModule(job_for("recipe=te_llama_1b", "data.tokenizer=bytes").config)
+    module = LlamaModule(
+        job_for("recipe=te_llama_1b", "data.tokenizer=bytes", "trainer.check_memory=false").config
+    )
     assert all(p.is_meta for p in module.parameters())
     assert 1.0e9 < sum(p.numel() for p in module.parameters()) < 1.2e9

@@ -1,11 +1,18 @@
 """Launches by a cluster's tools, all on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.support.cli import QUICK, events, summary
+import lightning as L
+import pytest
+
+from guardtrain.training.checkpoint_files import damage, list_checkpoints
+from tests.support.cli import COMMAND, QUICK, events, guardtrain, summary, wait_until
+from tests.support.programs import stand_in
 
 
 def free_port():
@@ -47,29 +54,86 @@ def test_two_torchrun_nodes_with_hybrid_sharding_skip_and_roll_back_together(tmp
     assert (summary(tmp_path)["world_size"], summary(tmp_path)["steps"]) == (4, 8)
 
 
-def test_the_environment_that_srun_gives_two_nodes(tmp_path):
-    job = [
-        sys.executable,
+def srun(*overrides):
+    """The commands and environments that srun gives two nodes."""
+    job = [*COMMAND, "recipe=native_llama", *QUICK, "trainer.num_nodes=2", *overrides]
+    shared = {"SLURM_JOB_ID": "41", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "train", "SLURM_NTASKS": "2"}
+    shared |= {"SLURM_NNODES": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
+    shared |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [(job, shared | {"SLURM_PROCID": node, "SLURM_NODEID": node}) for node in "01"]
+
+
+class Signal(L.Callback):
+    """Sends SIGUSR1 to the last rank, in the middle of a step or before the first."""
+
+    def __init__(self, step):
+        self.step = step
+
+    def on_sanity_check_start(self, trainer, module):
+        self._send(trainer, self.step is None)
+
+    def on_before_backward(self, trainer, module, loss):
+        self._send(trainer, self.step == trainer.global_step)
+
+    def _send(self, trainer, is_due):
+        if is_due and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def signal_at(step):
+    return f"callbacks=[{{_target_:tests.training.test_nodes.Signal,step:{step}}}]"
+
+
+@pytest.fixture
+def scontrol(tmp_path, monkeypatch):
+    """The lines that it has been called with."""
+    calls = tmp_path / "calls"
+    calls.touch()
+    stand_in("scontrol", f'echo "$@" >> "{calls}"', tmp_path, monkeypatch)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    return lambda: calls.read_text().splitlines()
+
+
+def test_under_srun_a_requeued_job_ends_on_the_weights_of_a_whole_one(scontrol, tmp_path):
+    folder, whole = tmp_path / "run", tmp_path / "whole"
+    job = ("trainer.max_steps=8", "trainer.accumulate_grad_batches=2", "model.dropout=0.1")
+    assert run_all(srun(*job, f"output_dir={folder}", signal_at(3))) == [128 + signal.SIGUSR1] * 2
+    assert scontrol() == ["requeue 41"] and summary(folder)["status"] == "interrupted"
+    saved = list_checkpoints(folder / "checkpoints")
+    assert list(saved) == [4] and damage(saved[4]) is None and not list(folder.glob("hpc_*"))
+
+    assert run_all(srun(*job, f"output_dir={folder}")) == run_all(srun(*job, f"output_dir={whole}")) == [0, 0]
+    assert [summary(folder)[key] for key in ("world_size", "status", "resumed_from_step")] == [
+        2,
+        "finished",
+        4,
+    ]
+    assert summary(folder)["weights_sha256"] == summary(whole)["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "calls"), [("run", ["requeue 40_2"]), ("null", []), ("run-${now:%S}", [])]
+)
+def test_a_single_task_is_requeued_only_if_it_would_resume(folder, calls, scontrol, tmp_path, monkeypatch):
+    for name, value in (("JOB_ID", "41"), ("ARRAY_JOB_ID", "40"), ("ARRAY_TASK_ID", "2")):
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    job = ("recipe=native_llama", *QUICK, f"output_dir={folder}", signal_at("null"))
+    guardtrain(*job, cwd=tmp_path, code=128 + signal.SIGUSR1)
+    assert scontrol() == calls and len(list(tmp_path.rglob("step-00000001"))) == 1
+
+
+def test_a_sweep_that_is_signalled_between_two_jobs_is_requeued(scontrol, tmp_path):
+    sweep = [
         "-m",
-        "guardtrain",
         "recipe=native_llama",
         *QUICK,
+        "seed=0,1,2",
         "trainer.max_steps=3",
-        "trainer.num_nodes=2",
-        f"output_dir={tmp_path}",
+        "hydra.sweep.dir=sweep",
     ]
-    shared = {
-        "SLURM_JOB_ID": "1",
-        "SLURM_STEP_ID": "0",
-        "SLURM_JOB_NAME": "train",
-        "SLURM_NTASKS": "2",
-        "SLURM_NNODES": "2",
-    }
-    shared |= {
-        "SLURM_NTASKS_PER_NODE": "1",
-        "SLURM_LOCALID": "0",
-        "SLURM_NODELIST": "127.0.0.1",
-        "MASTER_PORT": str(free_port()),
-    }
-    assert run_all([(job, shared | {"SLURM_PROCID": node, "SLURM_NODEID": node}) for node in "01"]) == [0, 0]
-    assert (summary(tmp_path)["world_size"], summary(tmp_path)["status"]) == (2, "finished")
+    launcher = subprocess.Popen([*COMMAND, *sweep], cwd=tmp_path, env=os.environ | {"SLURM_JOB_ID": "41"})
+    wait_until((tmp_path / "sweep/0/checkpoints/step-00000003").exists, launcher)
+    launcher.send_signal(signal.SIGUSR1)
+    assert launcher.wait(timeout=120) == 128 + signal.SIGUSR1 and scontrol() == ["requeue 41"]
+    jobs = sorted(path.parent for path in tmp_path.glob("sweep/*/summary.json"))
+    assert [summary(job)["status"] for job in jobs] == ["finished", "interrupted"]

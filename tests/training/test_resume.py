@@ -81,7 +81,7 @@ def test_kill_9_always_resumes_to_the_same_weights(whole, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_a_signal_saves_and_leaves_no_process(number, tmp_path):
     launcher = start(
         tmp_path,

@@ -39,6 +39,8 @@ class _Jobs:
         settings = HydraConfig.get()
         values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         values["name"] = values["name"] or settings.runtime.choices["recipe"]
+        # A requeued job must come back to its folder, which it cannot if that is named after the time.
+        is_dated = "${now:" in str([config, settings.run, settings.sweep])
         if settings.mode != RunMode.MULTIRUN:
             if values["output_dir"] is None and settings.run.dir != ".":
                 values["output_dir"] = settings.run.dir
@@ -47,12 +49,14 @@ class _Jobs:
             folder = Path(
                 str(values["output_dir"] or _unused(f"{values['name']}-{self._stamp}"))
             ).expanduser()
-            self.codes.append(launch.run(prepare(values | {"output_dir": str(folder)})))
+            job = prepare(values | {"output_dir": str(folder)})
+            self.codes.append(launch.run(job, resumes=values["output_dir"] is not None and not is_dated))
         elif not self.codes or self.codes[-1] < 128:  # a signal ends the sweep
             self.sweep.append(Path(settings.sweep.dir) / str(settings.sweep.subdir))
             values["wandb"]["group"] = values["wandb"]["group"] or Path(settings.sweep.dir).name
             say(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", "bold")
-            self.codes.append(_run_in_sweep(values | {"output_dir": str(self.sweep[-1])}))
+            resumes = self._stamp not in str(settings.sweep.dir) and not is_dated
+            self.codes.append(_run_in_sweep(values | {"output_dir": str(self.sweep[-1])}, resumes))
 
 
 def run_hydra() -> int:
@@ -87,7 +91,7 @@ def run_hydra() -> int:
     return max(jobs.codes, default=exits.FINISHED)
 
 
-def _run_in_sweep(values: dict[str, Any]) -> int:
+def _run_in_sweep(values: dict[str, Any], resumes: bool) -> int:
     folder = RunFolder(values["output_dir"])
     has_trained = folder.checkpoints.exists() and bool(folder.read_config())
     try:
@@ -99,7 +103,7 @@ def _run_in_sweep(values: dict[str, Any]) -> int:
                 f"{folder.path} holds another job: this one has {', '.join(others)}. "
                 "Choose another hydra.sweep.dir."
             )
-        return launch.run(job)
+        return launch.run(job, resumes=resumes)
     except InputError as error:
         if has_trained:
             raise

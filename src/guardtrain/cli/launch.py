@@ -10,22 +10,24 @@ import time
 from pathlib import Path
 from typing import Any
 
-from guardtrain.cli import exits
+from guardtrain.cli import exits, slurm
 from guardtrain.cli.views import show_outcome
 from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder, tally
+from guardtrain.signals import REQUEUE, STOP_SIGNALS, hold_requeue, receiving_requeue
+from guardtrain.training.checkpoint_files import list_checkpoints
 from guardtrain.training.job import Job
+
+_REQUEUED = 128 + REQUEUE
 
 
 def is_started_by_cluster() -> bool:
     """Whether torchrun or srun has made this process one rank of several."""
-    in_job_step = "SLURM_STEP_ID" in os.environ and int(os.environ.get("SLURM_NTASKS", 1)) > 1
-    return "TORCHELASTIC_RUN_ID" in os.environ or (
-        in_job_step and os.environ.get("SLURM_JOB_NAME") not in ("bash", "interactive")
-    )
+    return "TORCHELASTIC_RUN_ID" in os.environ or slurm.is_one_task_of_several()
 
 
-def run(job: Job, show: bool = True) -> int:
+def run(job: Job, show: bool = True, resumes: bool = False) -> int:
+    """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it."""
     folder = RunFolder(job.config.output_dir)
     if is_started_by_cluster():
         return _run_as_rank(job, folder)
@@ -43,10 +45,23 @@ def run(job: Job, show: bool = True) -> int:
             folder.write_summary(known | {"status": status, "steps": steps, "error": failure})
         if show:
             show_outcome(folder)
+    if code == _REQUEUED and resumes:
+        _requeue(folder)
     return code
 
 
+def _requeue(folder: RunFolder) -> None:
+    """A job that could not save is not requeued, or it might take the same steps for ever."""
+    if not slurm.is_batch_job():
+        return
+    if folder.read_summary().get("steps") in list_checkpoints(folder.checkpoints):
+        slurm.requeue()
+    else:
+        exits.report("The job was not requeued, because its last step was not saved.")
+
+
 def _run_as_rank(job: Job, folder: RunFolder) -> int:
+    from guardtrain.numerics import shards
     from guardtrain.training.run import quieten, train
 
     quieten()
@@ -58,10 +73,14 @@ def _run_as_rank(job: Job, folder: RunFolder) -> int:
         )
     is_first = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
     with folder.held() if is_first else contextlib.nullcontext():
-        summary = train(job)
+        code = exits.for_summary(train(job))
         if is_first:
             show_outcome(folder)
-    return exits.for_summary(summary)
+    if code == _REQUEUED:
+        if is_first:
+            _requeue(folder)
+        shards.gather(None)  # srun may kill the first rank as soon as another exits with this code
+    return code
 
 
 def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
@@ -85,7 +104,8 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
             # A worker exits when its standard input closes, so none outlives a killed launcher.
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             workers.append(subprocess.Popen(command, env=environment | place, stdin=subprocess.PIPE))
-        rank, code = _first_failure(workers)
+        with receiving_requeue(forward):
+            rank, code = _first_failure(workers)
     finally:
         for worker in workers:
             worker.kill()
@@ -95,6 +115,9 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
     if code == exits.BAD_INPUT:
         return code, (scratch / f"error-{rank}").read_text(encoding="utf-8")
     if _is_orderly(code):
+        if REQUEUE in received and code < 128:  # too late for this job, so the next of a sweep gets it
+            hold_requeue()
+            signal.raise_signal(REQUEUE)
         return code, None
     if received:
         return 128 + received[
@@ -108,7 +131,7 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
 
 
 def _is_orderly(code: int) -> bool:
-    return code in (exits.FINISHED, exits.HALTED, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+    return code in (exits.FINISHED, exits.HALTED) or code - 128 in STOP_SIGNALS
 
 
 def _first_failure(workers: list[subprocess.Popen[bytes]]) -> tuple[int, int]:

@@ -56,6 +56,9 @@ def _dispatch(arguments: list[str]) -> int:
         if first in find_recipes():
             raise InputError(f"To train with that recipe, write recipe={first}.")
         raise InputError(f"{first} is neither a command nor a key=value override. {choices(first, COMMANDS)}")
+    from guardtrain.signals import hold_requeue
+
+    hold_requeue()
     from guardtrain.cli.hydra_app import run_hydra
 
     return run_hydra()

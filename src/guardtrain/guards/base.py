@@ -101,6 +101,9 @@ class Guard(Callback):
     def conclude(self, incident: Incident) -> None:
         """The action is chosen, and the state is still the one that failed."""
 
+    def after_update(self) -> None:
+        """The step is over and recorded, whether its update was applied or not."""
+
 
 class Detector(Guard):
     """Subclass this and write `check`. Findings climb the ladder and become events."""

@@ -30,6 +30,7 @@ from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.passes import Pass, loss_of, replaced
 from guardtrain.guards.recorder import Recorder
 from guardtrain.guards.recovery import Checkpoints, LightningCheckpoints, Recovery
+from guardtrain.guards.requeue import DeferredRequeue
 from guardtrain.guards.wording import incident_message
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import find_blocks, plain_name
@@ -93,6 +94,8 @@ class Supervisor(Callback):
         if recovers := any(guard.needs_recovery for guard in self.guards):
             implied = (NonFiniteGuard(), recovery)
             self.guards += [guard for guard in implied if type(guard) not in map(type, self.guards)]
+        if self._coverage.judges_steps:
+            self.guards += DeferredRequeue.where_needed(trainer)
         earlier = callbacks[: callbacks.index(self)]
         self.examiner = Examiner(
             trainer, self.meter, self.guards, earlier, self._coverage.replays and recovery.replay
@@ -204,6 +207,8 @@ class Supervisor(Callback):
             self._accept(measurement)
         if trainer.global_step != self._step:
             self.recorder.finish_step(self._step)
+            for guard in self.guards:
+                guard.after_update()
 
     def secure_state(self) -> Measurement | None:
         """Look at the state outside a step, and roll back if it is bad. Returns the look if it was not."""

@@ -60,6 +60,9 @@ class TrainerConfig(Section):
     val_batches: PositiveInt
     log_every_n_steps: PositiveInt
     timeout_minutes: PositiveFloat
+    reduce_gradients: Literal["auto", "step", "micro_batch"] = "auto"
+    deterministic: bool = False
+    check_memory: bool = True
 
     @property
     def world_size(self) -> int:
@@ -133,6 +136,16 @@ class RunConfig(Section):
     @property
     def tokenizer(self) -> str:
         return self.data.tokenizer or self.model.pretrained or "bytes"
+
+    def probed(self, device_type: str) -> list[str]:
+        """The modules that the probe compares: those whose reference is not the very code that trains."""
+        probe = self.guards.probe
+        if not (self.guards.enabled and probe.get("enabled")):
+            return []
+        is_elsewhere = probe.get("device") not in (None, device_type)
+        if "te" in (probe.get("reference"), self.model.backend) or self.compile.blocks or is_elsewhere:
+            return ["blocks.*", "head"]
+        return ["head"] if self.compile.head else []
 
     @field_validator("optimizer")
     @classmethod

@@ -65,22 +65,17 @@ def _bundled(config: RunConfig) -> dict[str, Any]:
 
 
 def probes(config: RunConfig, device_type: str) -> list[DivergenceProbe]:
-    """The probe, unless its reference would be the very code that trains."""
-    options = dict(config.guards.probe)
-    is_enabled, backend = options.pop("enabled"), options.pop("reference")
+    options = {name: value for name, value in config.guards.probe.items() if name != "enabled"}
+    backend = options.pop("reference")
     if backend not in ("native", "te"):
         raise InputError(
             f"guards.probe.reference={backend} is not valid. {choices(str(backend), ['native', 'te'])}"
         )
-    live, elsewhere = config.model, options.get("device") not in (None, device_type)
-    modules = ["blocks.*"] if "te" in (backend, live.backend) or config.compile.blocks or elsewhere else []
-    if modules or config.compile.head:
-        modules.append("head")
-    if not (is_enabled and modules):
+    if not (modules := config.probed(device_type)):
         return []
     if backend == "te":
         load_te(options.get("device") or device_type)
-    trusted = live.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
+    trusted = config.model.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
 
     @cache
     def twin(is_head: bool) -> nn.Module:

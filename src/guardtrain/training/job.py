@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
+from guardtrain import hardware
 from guardtrain.data.batches import hold_out
 from guardtrain.data.readers import find_files
 from guardtrain.data.store import build_store, open_store
@@ -14,6 +15,7 @@ from guardtrain.errors import InputError
 from guardtrain.files import cache_dir
 from guardtrain.models.hf_config import from_hf_config
 from guardtrain.training.config import RunConfig, parse
+from guardtrain.training.memory import Room, plan_memory
 
 
 class Job(BaseModel):
@@ -29,10 +31,24 @@ class Job(BaseModel):
         return hold_out(tokens, data.val_fraction, data.seq_len)
 
 
+def _refuse_if_too_large(config: RunConfig) -> None:
+    """Before hours of tokenising, against the best device that it could get. Each rank checks its own later."""
+    accelerator, host = config.trainer.accelerator, hardware.host_bytes(config.trainer.devices)
+    if accelerator == "cpu" or (accelerator == "auto" and not hardware.has_driver()):
+        plan_memory(config, Room(host))
+    elif gpu := hardware.largest_gpu_bytes():
+        try:
+            plan_memory(config, Room(host, gpu))
+        except InputError:
+            if not hardware.why_gpu_is_unusable():  # asked last, because it imports torch
+                raise
+
+
 def prepare(values: dict[str, Any]) -> Job:
     config = parse(values)
     if config.model.pretrained:
         config = parse(values | {"model": values["model"] | from_hf_config(config.model.pretrained)})
+    _refuse_if_too_large(config)
     data, vocab_size = config.data, config.model.vocab_size
     tokenizer = load_tokenizer(config.tokenizer)
     if tokenizer.vocab_size > vocab_size:

@@ -12,6 +12,7 @@ from torch import Tensor
 from guardtrain.models import weights
 from guardtrain.models.hf import pretrained_weights
 from guardtrain.models.llama import Llama
+from guardtrain.numerics import shards
 from guardtrain.training import parallel
 from guardtrain.training.config import RunConfig
 from guardtrain.training.objects import instantiate
@@ -31,6 +32,9 @@ class LlamaModule(Llama, LightningModule):
     """Built on the meta device. The learning rate and the random streams are functions of the step, so
     a resumed run has them exactly, with no state to save."""
 
+    reduces_once = False
+    """Whether FSDP keeps whole gradients until a step's last micro-batch."""
+
     def __init__(self, run: RunConfig, initial_weights: weights.Source | None = None) -> None:
         with torch.device("meta"):
             super().__init__(run.model, torch.bfloat16 if run.trainer.precision == "bf16" else torch.float32)
@@ -47,6 +51,7 @@ class LlamaModule(Llama, LightningModule):
         parallel.compile_parts(self, self.run.compile)
         if self.run.trainer.strategy == "fsdp":
             parallel.shard(self, self.run.trainer, device)
+            self.reduces_once = all(shards.gather(self.reduces_once))  # ranks that differed would hang
         self.to_empty(device=device)
         self.tie()
         weights.fill(self, self.config, self._initial_weights)
@@ -72,8 +77,8 @@ class LlamaModule(Llama, LightningModule):
                 hashlib.sha256(f"{self.run.seed}/{step}/{self.global_rank}".encode()).digest()[:7]
             )
             torch.default_generator.manual_seed(seed)
-            if self.device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+            if self.device.type != "cpu":
+                torch.get_device_module(self.device).manual_seed(seed)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         return self(batch[:, :-1], batch[:, 1:]).mean()

@@ -13,9 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from guardtrain.guards.base import Guard, Incident
 from guardtrain.guards.measurement import Measurement
 from guardtrain.records.console import say
+from guardtrain.signals import STOP_SIGNALS
 from guardtrain.training.config import RunConfig
-
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopper(Guard):
@@ -23,17 +22,20 @@ class Stopper(Guard):
 
     def __init__(self, config: RunConfig) -> None:
         self._last_step = config.trainer.last_step
-        self._received = 0
+        self._received: set[int] = set()
         self.stopped_by: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trainer.should_stop = trainer.global_step > self._last_step
         # This replaces Lightning's handler, which raises on one rank alone. Lightning restores the old ones.
         for number in STOP_SIGNALS:
-            signal.signal(number, lambda number, frame: setattr(self, "_received", number))
+            signal.signal(number, self.receive)
+
+    def receive(self, number: int, frame: Any) -> None:
+        self._received.add(number)
 
     def signals(self, pl_module: LightningModule) -> Mapping[str, float]:
-        return {number.name: float(self._received == number) for number in STOP_SIGNALS}
+        return {number.name: float(number in self._received) for number in STOP_SIGNALS}
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
         trainer = self.supervisor.trainer

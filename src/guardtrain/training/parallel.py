@@ -1,39 +1,48 @@
 """Shards and compiles a model, and picks the Lightning strategy to match."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from types import MethodType
+from typing import Any
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from guardtrain.errors import InputError
 from guardtrain.models.llama import Llama
 from guardtrain.training.config import CompileConfig, TrainerConfig
 from guardtrain.training.objects import construct, instantiate
 
 
-def device_type(config: TrainerConfig) -> str:
-    wants_gpu = config.accelerator in ("cuda", "gpu") or (
-        config.accelerator == "auto" and torch.cuda.is_available()
-    )
-    visible = torch.cuda.device_count()
-    if wants_gpu and visible < config.devices:
-        raise InputError(
-            f"trainer.devices={config.devices} needs that many GPUs, and torch sees {visible}. "
-            "Lower it, or set trainer.accelerator=cpu."
-        )
-    return "cuda" if wants_gpu else "cpu"
+class Fsdp2Strategy(ModelParallelStrategy):
+    """Lightning's strategy for FSDP2, which by itself would reduce the gradients of every micro-batch."""
+
+    def __init__(self, config: TrainerConfig, timeout: timedelta) -> None:
+        # The defaults would give no data parallelism.
+        super().__init__(data_parallel_size=config.world_size, tensor_parallel_size=1, timeout=timeout)
+        self._has_replicas = config.replicas > 1 and config.reduce_gradients != "micro_batch"
+
+    @contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        """Surrounds each micro-batch but the last. Leaving out the sum over replicas costs no memory."""
+        model: Any = self.lightning_module
+        if not (model.reduces_once or self._has_replicas):
+            yield
+            return
+        require = model.set_requires_gradient_sync if model.reduces_once else model.set_requires_all_reduce
+        require(False)
+        try:
+            yield
+        finally:
+            require(True)
 
 
 def strategy_for(config: TrainerConfig) -> Strategy | str:
     timeout = timedelta(minutes=config.timeout_minutes)
     if config.strategy == "fsdp":
-        # This is Lightning's strategy for FSDP2. Its defaults would give no data parallelism.
-        return ModelParallelStrategy(
-            data_parallel_size=config.world_size, tensor_parallel_size=1, timeout=timeout
-        )
+        return Fsdp2Strategy(config, timeout)
     return DDPStrategy(timeout=timeout) if config.strategy == "ddp" else "auto"
 
 

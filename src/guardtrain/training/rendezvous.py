@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from guardtrain.training.config import TrainerConfig
-from guardtrain.training.parallel import device_type
+from guardtrain.training.device import device_type
 
 
 class _StartedRanks(LightningEnvironment):

@@ -15,7 +15,7 @@ from guardtrain.guards.reenact import replay
 from guardtrain.models.te_loading import load_te
 from guardtrain.records.bundle import read_manifest
 from guardtrain.records.journal import Record
-from guardtrain.training import guarding, parallel
+from guardtrain.training import device, guarding, parallel
 from guardtrain.training.defaults import stored_config
 from guardtrain.training.module import LlamaModule
 from guardtrain.training.rendezvous import local_group
@@ -41,7 +41,7 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     stored["faults"] = [fault | {"rank": None} for fault in stored.get("faults", [])]
     stored.setdefault("model", {})["pretrained"] = None
     config = stored_config(stored, {"trainer.accelerator": "auto", **dict(map(_parse, overrides)), **_FIXED})
-    device_type = parallel.device_type(config.trainer)
+    device_type = device.prepare(config.trainer)
     if config.model.backend == "te":
         load_te(device_type)
     # A fault that struck once has left its mark in the bundle or nowhere, so only lasting ones come back.

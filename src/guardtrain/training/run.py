@@ -7,10 +7,15 @@ from collections import deque
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 
 from guardtrain.data.batches import Sequences
 from guardtrain.guards.base import GuardHalt
+from guardtrain.guards.recovery import Recovery
 from guardtrain.guards.supervisor import Supervisor
 from guardtrain.models import weights
 from guardtrain.models.te_loading import load_te
@@ -18,10 +23,12 @@ from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder, tally
 from guardtrain.records.journal import Record
-from guardtrain.training import guarding, parallel
+from guardtrain.signals import receiving_requeue
+from guardtrain.training import device, guarding, parallel
 from guardtrain.training.checkpointer import Checkpointer
 from guardtrain.training.job import Job
 from guardtrain.training.loader import Loader
+from guardtrain.training.memory import describe, plan_memory
 from guardtrain.training.module import LlamaModule
 from guardtrain.training.pacing import ProgressView, Stopper
 from guardtrain.training.tracking import finish_wandb, start_wandb
@@ -38,15 +45,29 @@ def quieten() -> None:
 
 def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
     """Train, and return the summary. Without `environment`, Lightning detects torchrun or SLURM."""
+    stopper = Stopper(job.config)
+    with receiving_requeue(stopper.receive):
+        return _train(job, environment or _slurm_environment(), stopper)
+
+
+def _slurm_environment() -> SLURMEnvironment | None:
+    """Lightning's own choice, but without its handler for the requeue signal."""
+    is_slurm = SLURMEnvironment.detect() and not TorchElasticEnvironment.detect()
+    return SLURMEnvironment(auto_requeue=False) if is_slurm else None
+
+
+def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -> Record:
     config, settings = job.config, job.config.trainer
-    device_type = parallel.device_type(settings)
+    device_type = device.prepare(settings)
+    memory = plan_memory(config, device.room(settings))
     kernels = load_te(device_type) if config.model.backend == "te" else "torch"
     training_tokens, validation_tokens = job.tokens()
     loader = Loader(Sequences(training_tokens, config.data.seq_len, config.seed), config)
     validation = Loader(
         Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches
     )
-    module, checkpointer, stopper = LlamaModule(config), Checkpointer(config, loader), Stopper(config)
+    module, checkpointer = LlamaModule(config), Checkpointer(config, loader)
+    module.reduces_once = memory.reduces_once
     supervisor = Supervisor()
     callbacks = [
         *guarding.planted(config),
@@ -54,6 +75,8 @@ def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
         stopper,
         ProgressView(config),
     ]
+    for recovery in (callback for callback in callbacks if isinstance(callback, Recovery)):
+        recovery.spare_bytes = memory.room.spare(memory.device_bytes)
     facts = supervisor.recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
@@ -63,11 +86,14 @@ def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
         "strategy": settings.strategy,
         "precision": settings.precision,
         "fp8": config.model.fp8,
+        "deterministic": settings.deterministic,
         "parameters": sum(parameter.numel() for parameter in module.parameters()),
     }
     logger = None
     if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
         say(_headline(facts, settings.world_size), "bold")
+        if line := describe(memory, config):
+            say(line)
         logger = start_wandb(config)
     trainer = Trainer(
         accelerator=device_type,
