@@ -1,140 +1,96 @@
-"""Everything that needs a GPU, as one table. `--device cpu --quick` runs the same logic without one."""
+"""Everything that needs a GPU, as one table. `--device cpu --quick` runs the same logic without one.
+
+Each part is a process of its own with a deadline, so one that fails or hangs costs only its own rows.
+The table is written to `--output` again as each part ends.
+"""
 
 import argparse
+import contextlib
+import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
-import tempfile
-import warnings
-from collections.abc import Iterator
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import torch
 
-import guardtrain
-from benchmarks.harness import TINY, job_for, print_table
-from benchmarks.speed import Row, trainer_step
-from benchmarks.timing import Step, alternate, ratio
-from guardtrain.reports.run import Run
-from guardtrain.training.run import quieten
+from benchmarks.gpu_parts import ROW_MARK, TIMED_PARTS, UNTIMED_PARTS
+from benchmarks.harness import table_lines
+from benchmarks.speed import Row
+from guardtrain.files import write_text
+from guardtrain.guards.bundles import environment
+from guardtrain.hardware import why_gpu_is_unusable
 
-LARGE = (
-    "model.dim=2048",
-    "model.n_layers=8",
-    "model.n_heads=32",
-    "model.n_kv_heads=8",
-    "model.ffn_dim=8192",
-    "data.seq_len=2048",
-)
+FAILED = "FAILED"
+UNTIMED_SHARE = 0.6
+"""Of the time. These parts run side by side, and the timed ones then have the GPU to themselves."""
 
 
-def train(device: str, *overrides: str) -> Run:
-    """In a process of its own, since one process has either kind of kernel but not both."""
-    folder = tempfile.mkdtemp()
-    command = [sys.executable, "-m", "guardtrain", f"trainer.accelerator={device}", "wandb.mode=disabled"]
-    subprocess.run([*command, f"output_dir={folder}", *overrides], check=True, stdout=subprocess.DEVNULL)
-    return Run.load(Path(folder))
+def run_part(name: str, arguments: list[str], deadline: float, log: Path) -> list[Row]:
+    """Its rows, as far as it got, and one more if it failed."""
+    command = [sys.executable, "-m", "benchmarks.gpu_parts", name, *arguments]
+    with log.open("w") as output:
+        part = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, process_group=0)
+    try:
+        failure = "it crashed" if part.wait(deadline - time.monotonic()) else None
+    except subprocess.TimeoutExpired:
+        failure = "it ran out of time"
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(part.pid, signal.SIGKILL)  # with the runs that it started
+        part.wait()
+    lines = log.read_text(errors="replace").splitlines()
+    rows = [json.loads(line.removeprefix(ROW_MARK)) for line in lines if line.startswith(ROW_MARK)]
+    return [*rows, [f"Part `{name}`", f"{FAILED}: {failure}. See {log}"]] if failure else rows
 
 
-def test_rows() -> Iterator[Row]:
-    tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"], capture_output=True, text=True
-    )
-    if tests.returncode:
-        print(tests.stdout, file=sys.stderr)
-    yield ["GPU tests", tests.stdout.splitlines()[-1]]
+def main(options: argparse.Namespace) -> bool:
+    """Returns whether every part passed."""
+    start, seconds = time.monotonic(), 60 * options.minutes
+    device = torch.device(options.device)
+    header = ["What", torch.cuda.get_device_name() if device.type == "cuda" else "CPU (not a GPU result)"]
+    versions = ", ".join(f"{name} {value}" for name, value in environment(device).items())
+    arguments = [options.device, str(options.peak_tflops), *["--quick"] * options.quick]
+    logs = options.output.with_suffix(".logs")
+    logs.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
 
+    def report() -> str:
+        table = "\n".join(table_lines(header, rows))
+        return f"{table}\n\n{versions}. It took {time.monotonic() - start:.0f} s.\n"
 
-def agreement_rows(device: str, size: tuple[str, ...], steps: int) -> Iterator[Row]:
-    job = (*size, f"trainer.max_steps={steps}")
-    runs = {
-        name: train(device, *job, f"recipe={recipe}")
-        for name, recipe in (("bf16", "te_llama"), ("FP8", "te_llama_fp8"))
-    }
-    for name, run in runs.items():
-        ratios = np.max(
-            [series.values for key, series in run.series.items() if key.startswith("divergence/")], 0
-        )
-        noise = f"median {np.median(ratios):.1f}, highest {ratios.max():.1f}, {len(run.events)} events in {steps} steps"
-        yield [f"Probe, TE {name} ({run.summary['kernels']} kernels) against native", noise]
-    # The same seed gives the same weights and batch, so the first step's gradients can be compared.
-    here, reference = runs["bf16"].series, train("cpu", *job, "trainer.stop_after_step=0").series
-    gap = max(
-        abs(here[key].values[0] / reference[key].values[0] - 1)
-        for key in here
-        if key.startswith(("grad_norm/", "train/loss"))
-    )
-    yield [
-        f"First loss and gradient norms, {runs['bf16'].summary['kernels']} against reference kernels",
-        f"{gap:.1e} relative",
-    ]
-
-
-def host_syncs(step: Step) -> int:
-    """As torch's own detector counts them. It does not see inside TE's kernels."""
-    if not torch.cuda.is_initialized():
-        return 0
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        step()
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("synchroniz" in str(warning.message) for warning in caught)
-
-
-def speed_rows(device: str, size: tuple[str, ...], rounds: int, peak_tflops: float) -> Iterator[Row]:
-    job = (*size, f"trainer.accelerator={device}", "trainer.precision=bf16")
-    loops = {
-        "unguarded native": trainer_step([], *job),
-        "native": trainer_step(guardtrain.default_guards(), *job),
-        "TE": trainer_step(guardtrain.default_guards(), *job, "model.backend=te"),
-    }
-    times = alternate(loops, rounds)
-    yield [
-        "Step time with `default_guards()`",
-        f"{ratio(times['native'], times['unguarded native'], rounds):.3f}",
-    ]
-    yield [
-        "Host syncs that the guards add to a step",
-        host_syncs(loops["native"]) - host_syncs(loops["unguarded native"]),
-    ]
-    config = job_for(*job).config
-    model, length = config.model, config.data.seq_len
-    block = (
-        model.dim * (sum(model.qkv_sizes) + model.qkv_sizes[0] + 3 * model.ffn_dim)
-        + length * model.qkv_sizes[0]
-    )
-    flops_per_token = 6 * (
-        model.n_layers * block + model.dim * model.vocab_size
-    )  # causal attention counted as half
-    for name in ("native", "TE"):
-        speed = config.data.batch_size * length / statistics.mean(times[name])
-        yield [
-            f"Tokens per second, {name}",
-            f"{speed:,.0f} (MFU {speed * flops_per_token / peak_tflops / 1e12:.1%})",
-        ]
+    # Each takes about two cores, mostly to import.
+    for parts, width, share in (
+        (UNTIMED_PARTS, max(os.cpu_count() // 2, 1), UNTIMED_SHARE),
+        (TIMED_PARTS, 1, 1),
+    ):
+        deadline = start + share * seconds
+        with ThreadPoolExecutor(width) as pool:
+            names = [name for name in parts if name in options.parts]
+            for done in [pool.submit(run_part, n, arguments, deadline, logs / f"{n}.txt") for n in names]:
+                rows += done.result()
+                write_text(options.output, report())
+    print(f"{report()}This is also in {options.output}.")
+    return not any(str(value).startswith(FAILED) for _, value in rows)
 
 
 if __name__ == "__main__":
+    everything = [*UNTIMED_PARTS, *TIMED_PARTS]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--quick", action="store_true", help="tiny models and a few steps")
+    parser.add_argument("--parts", nargs="+", choices=everything, default=everything)
+    parser.add_argument("--minutes", type=float, default=9.5, help="for all the parts together")
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu.md"))
     parser.add_argument(
         "--peak-tflops", type=float, default=989, help="dense bf16; the default is an H100 SXM's"
     )
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        parser.error("torch sees no GPU. To try the command without one, add --device cpu --quick.")
-    quieten()
-    rows = [
-        *test_rows(),
-        *agreement_rows(options.device, *((TINY, 3) if options.quick else ((), 300))),
-        *speed_rows(options.device, *((TINY, 3) if options.quick else (LARGE, 100)), options.peak_tflops),
-    ]
-    print_table(
-        ["What", torch.cuda.get_device_name() if options.device == "cuda" else "CPU (not a GPU result)"], rows
-    )
-    sys.stdout.flush()
-    os._exit("failed" in str(rows[0][1]))  # the loops are paused in mid-fit
+    chosen = parser.parse_args()
+    if chosen.device == "cuda" and ((problem := why_gpu_is_unusable()) or not torch.cuda.is_available()):
+        parser.error(
+            f"{problem or 'There is no GPU.'} To try the command without one, add --device cpu --quick."
+        )
+    sys.exit(not main(chosen))

@@ -5,7 +5,7 @@ import io
 import platform
 import signal
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -60,9 +60,14 @@ def run(*overrides: str) -> Run:
     return Run.load(Path(job.config.output_dir))
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
     """Markdown, to paste into the docs."""
-    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    yield f"| {' | '.join(header)} |\n|{'---|' * len(header)}"
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
+        yield f"| {' | '.join(map(str, row))} |"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for line in table_lines(header, rows):
+        print(line, flush=True)
     print(f"\ntorch {torch.__version__}, {platform.machine()} with {torch.backends.cpu.get_cpu_capability()}")

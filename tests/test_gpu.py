@@ -42,6 +42,14 @@ def test_the_ladder(recipe, devices, tmp_path):
     ]
 
 
+def test_with_deterministic_kernels_a_retried_run_ends_on_the_clean_weights(recipe, tmp_path):
+    job = (recipe, *JOB, "trainer.deterministic=true", "data.seq_len=1024", "guards.probe.enabled=false")
+    guardtrain(*job, f"output_dir={tmp_path}/clean")
+    guardtrain(*job, "faults=[{target:activation,where:blocks.1,step:3}]", f"output_dir={tmp_path}/retried")
+    clean, retried = summary(tmp_path / "clean"), summary(tmp_path / "retried")
+    assert (retried["retries"], retried["weights_sha256"]) == (1, clean["weights_sha256"])
+
+
 def test_default_dropout_is_a_divergence(tmp_path):
     guardtrain("recipe=te_llama", *JOB, "++model.te_kwargs.hidden_dropout=0.1", f"output_dir={tmp_path}")
     assert summary(tmp_path)["first_divergence_step"] == 0

@@ -108,8 +108,27 @@ def test_the_yaml_defaults_are_those_of_the_classes():
     assert yaml.safe_load((ROOT / "conf/config.yaml").read_text())["model"] == ModelConfig().model_dump()
 
 
-def test_the_gpu_command_runs_on_the_cpu():
-    table = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.gpu", "--device", "cpu", "--quick"], cwd=ROOT, text=True
-    )
+def gpu_command(*arguments, output, **environment):
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.gpu",
+        "--device=cpu",
+        "--quick",
+        f"--output={output}",
+        *arguments,
+    ]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert output.read_text().splitlines()[:-1] == done.stdout.splitlines()[:-2]
+    return done.returncode, output.read_text()
+
+
+def test_the_gpu_command_runs_on_the_cpu_and_goes_on_past_a_failing_part(tmp_path):
+    code, table = gpu_command(output=tmp_path / "gpu.md", PYTEST_ADDOPTS="-k no_such_test")
     assert "not a GPU result" in table and table.count("0 events") == 2 and table.count("MFU") == 2
+    assert code == 1 and table.count("FAILED") == 1 and "`tests` | FAILED: it crashed" in table
+
+
+def test_the_gpu_command_keeps_to_its_time(tmp_path):
+    code, table = gpu_command("--minutes=0.002", output=tmp_path / "gpu.md")
+    assert code == 1 and table.count("ran out of time") == 7

@@ -1,0 +1,154 @@
+"""The parts of `benchmarks.gpu`, which runs each as `python -m benchmarks.gpu_parts NAME DEVICE TFLOPS`."""
+
+import importlib.util
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import guardtrain
+from benchmarks.harness import TINY, job_for, run
+from benchmarks.speed import Row, trainer_step
+from benchmarks.timing import Step, alternate, ratio
+from guardtrain.reports.run import Run
+from guardtrain.training.device import room
+from guardtrain.training.memory import plan_memory
+from guardtrain.training.run import quieten
+
+ROW_MARK = "row: "
+LARGE = (
+    "model.dim=2048",
+    "model.n_layers=8",
+    "model.n_heads=32",
+    "model.n_kv_heads=8",
+    "model.ffn_dim=8192",
+    "data.seq_len=2048",
+)
+
+
+@dataclass
+class Setting:
+    device: str
+    peak_tflops: float
+    quick: bool
+
+    def job(self, *size: str, steps: int) -> tuple[str, ...]:
+        size, steps = (TINY, 3) if self.quick else (size, steps)
+        return (*size, f"trainer.accelerator={self.device}", f"trainer.max_steps={steps}")
+
+
+def tests(setting: Setting) -> Iterator[Row]:
+    side_by_side = (
+        ["--numprocesses=4"] if setting.device == "cuda" and importlib.util.find_spec("xdist") else []
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py", *side_by_side]
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    print(done.stdout)
+    yield ["GPU tests", done.stdout.splitlines()[-1]]
+    done.check_returncode()
+
+
+def noise(name: str, recipe: str, setting: Setting) -> Iterator[Row]:
+    done = run(f"recipe={recipe}", *setting.job(steps=100))
+    ratios = np.max(
+        [series.values for key, series in done.series.items() if key.startswith("divergence/")], 0
+    )
+    yield [
+        f"Probe, TE {name} ({done.summary['kernels']} kernels) against native",
+        f"median {np.median(ratios):.1f}, highest {ratios.max():.1f}, {len(done.events)} events in {len(ratios)} steps",
+    ]
+
+
+def kernels(setting: Setting) -> Iterator[Row]:
+    """The same seed gives the same weights and batch, so the first step's gradients can be compared."""
+    job, folder = ("recipe=te_llama", *setting.job(steps=1), "trainer.val_batches=1"), tempfile.mkdtemp()
+    on_cpu = ("trainer.accelerator=cpu", "wandb.mode=disabled", f"output_dir={folder}")
+    # One process has either kind of kernel, but not both.
+    subprocess.run([sys.executable, "-m", "guardtrain", *job, *on_cpu], check=True)
+    here, reference = run(*job), Run.load(Path(folder)).series
+    gap = max(
+        abs(series.values[0] / reference[key].values[0] - 1)
+        for key, series in here.series.items()
+        if key.startswith(("grad_norm/", "train/loss"))
+    )
+    yield [
+        f"First loss and gradient norms, {here.summary['kernels']} against reference kernels",
+        f"{gap:.1e} relative",
+    ]
+
+
+def memory(setting: Setting) -> Iterator[Row]:
+    job = ("recipe=te_llama", *setting.job(*LARGE, "model.n_layers=2", steps=2), "trainer.val_batches=1")
+    config = job_for(*job).config
+    planned = plan_memory(config, room(config.trainer)).device_bytes
+    run(*job)
+    peak = f"{torch.cuda.max_memory_allocated() / 1e9:.3g} GB" if setting.device == "cuda" else "not measured"
+    yield ["Memory of a probed TE run: worked out, and the peak", f"{planned / 1e9:.3g} GB, {peak}"]
+
+
+def host_syncs(step: Step) -> int:
+    """As torch's own detector counts them. It does not see inside TE's kernels."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        step()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def speed(backend: str, setting: Setting) -> Iterator[Row]:
+    """100 steps hold five snapshots and two drift samples."""
+    job = (
+        *setting.job(*LARGE, steps=1),
+        "trainer.max_steps=1000",
+        "trainer.precision=bf16",
+        f"model.backend={backend}",
+    )
+    plain, guarded = trainer_step([], *job), trainer_step(guardtrain.default_guards(), *job)
+    rounds = 3 if setting.quick else 100
+    times = alternate({"plain": plain, "guarded": guarded}, rounds)
+    yield [
+        f"Step time with `default_guards()`, {backend}",
+        f"{ratio(times['guarded'], times['plain'], rounds):.3f}",
+    ]
+    config = job_for(*job).config
+    model, length = config.model, config.data.seq_len
+    attention = length * model.qkv_sizes[0]  # causal, and so counted as half
+    block = model.dim * (sum(model.qkv_sizes) + model.qkv_sizes[0] + 3 * model.ffn_dim) + attention
+    flops_per_token = 6 * (model.n_layers * block + model.dim * model.vocab_size)
+    tokens = config.data.batch_size * length / statistics.mean(times["guarded"])
+    utilisation = tokens * flops_per_token / setting.peak_tflops / 1e12
+    yield [f"Tokens per second, {backend}", f"{tokens:,.0f} (MFU {utilisation:.1%})"]
+    if setting.device == "cuda":
+        yield [
+            f"Host syncs that the guards add to a step, {backend}",
+            host_syncs(guarded) - host_syncs(plain),
+        ]
+
+
+Part = Callable[[Setting], Iterator[Row]]
+UNTIMED_PARTS: dict[str, Part] = {
+    "bf16": partial(noise, "bf16", "te_llama"),
+    "fp8": partial(noise, "FP8", "te_llama_fp8"),
+    "kernels": kernels,
+    "memory": memory,
+    "tests": tests,
+}
+TIMED_PARTS: dict[str, Part] = {"native": partial(speed, "native"), "te": partial(speed, "te")}
+
+if __name__ == "__main__":
+    quieten()
+    part, device, tflops = sys.argv[1:4]
+    for row in (UNTIMED_PARTS | TIMED_PARTS)[part](Setting(device, float(tflops), "--quick" in sys.argv)):
+        print(f"\n{ROW_MARK}{json.dumps(row)}", flush=True)
+    os._exit(0)  # the timed loops are paused in mid-fit
