@@ -42,7 +42,7 @@ class _Stream(torch.cpu.Stream):
     """For FSDP2 and sharded checkpoints. All streams are in effect one."""
 
     def synchronize(self):
-        torch.accelerator.synchronize()
+        torch.zeros((), device="sim").item()
 
 
 _STREAM = _Stream()

@@ -62,7 +62,7 @@ class Toy(L.LightningModule):
 
     def training_step(self, batch, batch_idx):
         x, y = (batch["in"]["x"], batch.pop("y")) if isinstance(batch, dict) else batch
-        loss = F.mse_loss(self(x.mul_(2)).float(), y)  # it changes its batch in place, as some steps do
+        loss = F.mse_loss(self(x.mul_(2)).float(), y.float())  # it changes its batch in place, as some do
         self.log("loss", loss, batch_size=len(y))
         return {"loss": loss, "size": len(y)} if self.as_dict else loss
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from benchmarks.harness import TINY, run
 from guardtrain import default_guards
@@ -112,7 +112,8 @@ class Stack(L.LightningModule):
     def training_step(self, batch):
         x = self.first(batch[0].view(8, 4, 8))
         for layer in self.layers:
-            x = layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant)
+            with set_checkpoint_early_stop(False):  # which cannot pass through the TorchScript of older TE
+                x = layer(x) if self.reentrant is None else checkpoint(layer, x, use_reentrant=self.reentrant)
         return self.last(self.norm(x)).square().mean()
 
     def configure_optimizers(self):
