@@ -21,8 +21,8 @@ from benchmarks.gpu_parts import ROW_MARK, TIMED_PARTS, UNTIMED_PARTS
 from benchmarks.harness import table_lines
 from benchmarks.speed import Row
 from guardtrain.files import write_text
-from guardtrain.guards.bundles import environment
 from guardtrain.hardware import why_gpu_is_unusable
+from guardtrain.numerics.environment import environment
 
 FAILED = "FAILED"
 UNTIMED_SHARE = 0.6

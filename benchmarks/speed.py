@@ -22,6 +22,7 @@ import guardtrain
 from benchmarks.harness import job_for, print_table
 from benchmarks.timing import Step, alternate, ratio, seconds, stepwise
 from guardtrain.data.batches import Sequences
+from guardtrain.loops.lightning import Supervisor
 from guardtrain.models.hf_config import to_hf_config
 from guardtrain.models.te_loading import load_te
 from guardtrain.training import guarding, parallel
@@ -119,11 +120,14 @@ def scaling() -> Iterator[Row]:
 def rollback() -> Iterator[Row]:
     for size in SIZES:
         recovery = guardtrain.Recovery(snapshot_every_n_steps=2)
-        step = trainer_step(guardtrain.default_guards(recovery), *SIZES[size])
+        supervisor = Supervisor()
+        step = trainer_step([supervisor, *guardtrain.default_guards(recovery)], *SIZES[size])
         usual = statistics.median([seconds(step) for _ in range(8)])
-        optimizer = recovery.supervisor.trainer.optimizers[0]
+        engine = supervisor.session.engine
+        assert engine is not None
+        optimizer = engine.state.optimizers[0]
         state = sum(t.nbytes for p, each in optimizer.state.items() for t in (p, *each.values()))
-        spent = seconds(partial(recovery.restore, 6)) + seconds(recovery.supervisor.examiner.check_new_state)
+        spent = seconds(partial(recovery.saved.restore, 6)) + seconds(engine.passes.measure_state)
         yield [f"A rollback, with its check, over one step, {size}", f"{spent / usual:.2f}"]
         yield [
             f"Snapshot memory over weights and optimizer state, {size}",

@@ -1,4 +1,4 @@
-"""Keeps a Lightning run alive through NaNs, and says why it broke.
+"""Keeps a training run alive through NaNs, and says why it broke.
 
 The names below are the public interface. They load on first use, so that the command line starts
 without torch.
@@ -8,10 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from guardtrain.engine.findings import Finding as Finding
+    from guardtrain.engine.halt import GuardHalt as GuardHalt
     from guardtrain.faults.fault import Fault as Fault
     from guardtrain.guards.base import Detector as Detector
-    from guardtrain.guards.base import Finding as Finding
-    from guardtrain.guards.base import GuardHalt as GuardHalt
     from guardtrain.guards.blowup import BlowupGuard as BlowupGuard
     from guardtrain.guards.defaults import default_guards as default_guards
     from guardtrain.guards.diagnosis import Diagnosis as Diagnosis
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from guardtrain.guards.monitor import GradNormMonitor as GradNormMonitor
     from guardtrain.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
     from guardtrain.guards.recovery import Recovery as Recovery
-    from guardtrain.guards.reenact import replay as replay
     from guardtrain.guards.spike import SpikeGuard as SpikeGuard
     from guardtrain.guards.validation import ValidationGuard as ValidationGuard
+    from guardtrain.loops.huggingface import guard_hf_trainer as guard_hf_trainer
+    from guardtrain.loops.plain import GuardedLoop as GuardedLoop
+    from guardtrain.loops.replay import replay as replay
 
 _HOMES = {
     "BlowupGuard": "guards.blowup",
@@ -31,15 +33,17 @@ _HOMES = {
     "DivergenceProbe": "guards.divergence",
     "DriftGuard": "guards.drift",
     "Fault": "faults.fault",
-    "Finding": "guards.base",
+    "Finding": "engine.findings",
     "GradNormMonitor": "guards.monitor",
-    "GuardHalt": "guards.base",
+    "GuardHalt": "engine.halt",
+    "GuardedLoop": "loops.plain",
     "NonFiniteGuard": "guards.nonfinite",
     "Recovery": "guards.recovery",
     "SpikeGuard": "guards.spike",
     "ValidationGuard": "guards.validation",
     "default_guards": "guards.defaults",
-    "replay": "guards.reenact",
+    "guard_hf_trainer": "loops.huggingface",
+    "replay": "loops.replay",
 }
 __all__ = list(_HOMES)
 

@@ -133,14 +133,15 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(harm, whol
     assert_as_if_uninterrupted(tmp_path, whole)
 
 
-def test_a_full_disk_costs_no_earlier_checkpoint(tmp_path):
+def test_a_full_disk_costs_no_earlier_checkpoint_and_unsaved_weights_are_no_success(tmp_path):
     run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=19")
     launcher = start(tmp_path)
     resource.prlimit(
         launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000)
     )  # writes fail, as on a full disk
     output, _ = launcher.communicate(timeout=120)
-    assert "could not be saved" in output and launcher.returncode == 0
+    assert "last weights could not be saved" in output and launcher.returncode == 1
+    assert summary(tmp_path)["status"] == "crashed"
     assert {path.name: damage(path) for path in (tmp_path / "checkpoints").iterdir()} == {
         f"step-000000{n}": None for n in (10, 15, 20)
     }

@@ -8,9 +8,9 @@ import torch
 from guardtrain import hardware
 from guardtrain.cli import exits
 from guardtrain.errors import InputError
-from guardtrain.guards.bundles import environment
 from guardtrain.models.te_loading import load_te
 from guardtrain.numerics.device_check import check_device
+from guardtrain.numerics.environment import environment
 from guardtrain.records.console import say
 from guardtrain.training.run import quieten
 

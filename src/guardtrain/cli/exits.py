@@ -9,7 +9,7 @@ FINISHED, CRASHED, BAD_INPUT, HALTED = 0, 1, 2, 3
 def for_summary(summary: dict[str, Any]) -> int:
     if summary["status"] == "interrupted":
         return 128 + summary["signal"]
-    return HALTED if summary["status"] == "halted" else FINISHED
+    return {"halted": HALTED, "crashed": CRASHED}.get(summary["status"], FINISHED)
 
 
 def report(error: object) -> None:

@@ -1,7 +1,8 @@
-"""A callback that damages a run on purpose."""
+"""Damages a run on purpose, in any loop."""
 
 import math
 import random
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Annotated, Any, Literal
 
@@ -10,8 +11,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.optim import Optimizer
 
+from guardtrain.compat.pytorch import tree_leaves
 from guardtrain.errors import InputError, choices
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import matches, named_modules, plain_name
@@ -22,6 +24,8 @@ _ON_MODULES = ("activation", "activation_gradient")
 
 @pydantic.dataclasses.dataclass(eq=False, kw_only=True, config=pydantic.ConfigDict(extra="forbid"))
 class Fault(Callback):
+    """Plants a fault, for a fire drill. List it beside the guards, which learn nothing from it but its effects."""
+
     target: Literal["activation", "activation_gradient", "gradient", "weight", "optimizer_state", "batch"]
     kind: Literal["nan", "inf", "-inf", "scale", "bit_flip"] = "nan"
     """`scale` multiplies the whole tensor, or one `row`. The others damage one element."""
@@ -51,17 +55,24 @@ class Fault(Callback):
         """The steps that were hit, on any rank."""
         self._hooks = ExitStack()
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainer, self._spent_at = trainer, -1
-        if self.rank is not None and self.rank >= trainer.world_size:
+    def plant(
+        self,
+        model: nn.Module,
+        step: Callable[[], int | None],
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
+        """`step` gives None outside training. Then call `before_pass` and `after_backward`, and last `remove`."""
+        self._model, self._step, self._optimizers = model, step, optimizers
+        self._spent_at = -1
+        if self.rank is not None and self.rank >= shards.world_size():
             raise InputError(
-                f"A fault is set for rank {self.rank}, and the last rank is {trainer.world_size - 1}."
+                f"A fault is set for rank {self.rank}, and the last rank is {shards.world_size() - 1}."
             )
         if self.where is None:
             return
-        shards.reshard(pl_module)
-        weights = {plain_name(name): weight for name, weight in pl_module.named_parameters()}
-        names: dict[str, Any] = named_modules(pl_module) if self.target in _ON_MODULES else weights
+        shards.reshard(model)
+        weights = {plain_name(name): weight for name, weight in model.named_parameters()}
+        names: dict[str, Any] = named_modules(model) if self.target in _ON_MODULES else weights
         # A module's name also stands for its first parameter.
         found = [
             n
@@ -90,17 +101,13 @@ class Fault(Callback):
         return self.lasting or step == self.step
 
     def _strikes(self) -> bool:
-        step = self._trainer.global_step
-        if (
-            not self._trainer.training
-            or not self._is_hit(step)
-            or (self._spent_at == step and not self.lasting)
-        ):
+        step = self._step()
+        if step is None or not self._is_hit(step) or (self._spent_at == step and not self.lasting):
             return False
         if self._spent_at != step:
             self.struck.append(step)
         self._spent_at = step
-        return self.rank in (None, self._trainer.global_rank)
+        return self.rank in (None, shards.rank())
 
     def _damage(self, tensor: Tensor) -> Tensor:
         """In place. `row` counts in the whole tensor, so of a sharded one only its holder is hit."""
@@ -129,33 +136,56 @@ class Fault(Callback):
         return None
 
     @torch.no_grad()
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
-    ) -> None:
-        if self.target == "weight" and self._is_hit(trainer.global_step):
-            shards.reshard(pl_module)  # on all ranks, so that all gather again
+    def before_pass(self, batch: Any) -> None:
+        step = self._step() or 0
+        if self.target == "weight" and self._is_hit(step):
+            shards.reshard(self._model)  # on all ranks, so that all gather again
         if self.target not in ("batch", "weight", "optimizer_state") or not self._strikes():
             return
         if self.target == "batch":
-            tensors = [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+            tensors = [
+                leaf
+                for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+                if isinstance(leaf, Tensor)
+            ]
             if floating := [tensor for tensor in tensors if tensor.is_floating_point()]:
                 self._damage(floating[0])
             else:  # tokens cannot be NaN or huge, so they turn to noise, within the range that they span
-                noise = torch.Generator(tensors[0].device).manual_seed(self.seed + trainer.global_step)
+                noise = torch.Generator(tensors[0].device).manual_seed(self.seed + step)
                 tensors[0].random_(0, int(tensors[0].max()) + 1, generator=noise)
         elif self.target == "weight":
             self._damage(self._victim)
-        elif state := trainer.optimizers[0].state.get(self._victim):
+        elif state := next(filter(None, (o.state.get(self._victim) for o in self._optimizers())), None):
             if self.state not in state:
                 raise InputError(f"The optimizer has no state {self.state!r}. {choices(self.state, state)}")
             self._damage(state[self.state])
 
-    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def after_backward(self) -> None:
         if self.target == "gradient" and self._victim.grad is not None and self._strikes():
             self._damage(self._victim.grad)
 
-    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    def remove(self) -> None:
         self._hooks.close()
+        for name in ("_model", "_step", "_optimizers", "_victim"):
+            vars(self).pop(name, None)
+
+    # The same under Lightning
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.plant(
+            pl_module, lambda: trainer.global_step if trainer.training else None, lambda: trainer.optimizers
+        )
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self.before_pass(batch)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.after_backward()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self.remove()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._hooks.close()
+        self.remove()

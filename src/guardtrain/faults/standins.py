@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from guardtrain.compat import pytorch
+from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics.blocks import named_modules
 
 
@@ -48,7 +49,7 @@ def wrapping_matmul_backend(limit: int, garbage: float | str = "nan") -> Callabl
                 node.target = torch.ops.guardtrain.wrapping_linear.default
                 node.args = (*node.args[:2], limit, float(garbage))
         graph.recompile()
-        return torch._inductor.compile(graph, inputs)
+        return pytorch.compile_with_inductor(graph, inputs)
 
     return backend
 
@@ -58,7 +59,7 @@ class BadConversion(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten._to_copy.default and (args[0].dtype, result.dtype) == (
+        if pytorch.is_conversion(func) and (args[0].dtype, result.dtype) == (
             torch.float32,
             torch.bfloat16,
         ):

@@ -1,23 +1,20 @@
-"""What all guards have in common."""
+"""What the public guards have in common: they are the engine's watchers, and Lightning callbacks as well."""
 
-from collections.abc import Iterator, Mapping
+import pkgutil
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, is_dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, dataclass_transform
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar, cast, dataclass_transform
 
 import pydantic
-from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from lightning.pytorch import Callback
 
-from guardtrain.guards.measurement import Measurement
-from guardtrain.guards.policy import Scope
-from guardtrain.records.event import Event, Kind, Phase
-
-if TYPE_CHECKING:
-    from guardtrain.guards.supervisor import Supervisor
+from guardtrain.engine.watcher import Context, Detecting, Watcher
 
 T = TypeVar("T")
-Purpose = Literal["training", "retry", "experiment"]
+_LIGHTNING_ADAPTER = "guardtrain.loops.lightning:Supervisor"
+"""Other loops are given their guards. Under Lightning it is a guard that is called first, so it has to name the
+adapter. It does so as a plugin would, by a name that is looked up when a fit starts."""
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True, field_specifiers=(pydantic.Field,))
@@ -27,112 +24,45 @@ def options(guard: type[T]) -> type[T]:
     return cast(type[T], pydantic.dataclasses.dataclass(guard, eq=False, kw_only=True, config=config))
 
 
-@dataclass(frozen=True)
-class Finding:
-    """What a detector saw."""
+class Guard(Watcher, Callback):
+    """A guard works in any loop. It can be pickled after a run, and used for another."""
 
-    message: str
-    kind: Kind = "spike"
-    scope: Scope = "pass"
-    """`pass`: this step's loss or gradients. `state`: weights, optimizer state or buffers, which only
-    a rollback cures. `settings`: the optimizer's hyperparameters, which no rollback cures."""
-    phase: Phase | None = None
-    where: str | None = None
-    ranks: list[int] | None = None
-    may_be_new_normal: bool = False
-    """If it keeps coming and the weights are not to blame, call the detector's `adapt` and go on."""
-    details: Mapping[str, Any] = field(default_factory=dict)
+    _of_one_run: frozenset[str] = frozenset()
+    """The attributes that `attached` has set. They point into a run, so they stay out of pickles."""
 
-
-@dataclass
-class Incident:
-    """A finding on its way up the ladder. Guards add what they learn to its event."""
-
-    finding: Finding
-    measurement: Measurement
-    event: Event
-    experiments: dict[str, bool] = field(default_factory=dict)
-    """Whether each experiment passed."""
-    may_halt: bool = False
-    """Whether this could be the run's last incident, which no rate limit should leave unexplained."""
-
-
-class Guard(Callback):
-    """A callback that takes part in the step that all guards share, which the `Supervisor` drives.
-
-    The supervisor calls these methods on all ranks together, whatever the order of the callbacks.
-    """
-
-    needs_recovery = False
-    supervisor: "Supervisor"
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        from guardtrain.guards.supervisor import Supervisor
-
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit":
-            Supervisor.join(trainer, after=self)
+            pkgutil.resolve_name(_LIGHTNING_ADAPTER).join(trainer, after=self)
 
     def arguments(self) -> dict[str, Any]:
         return {f.name: getattr(self, f.name) for f in fields(self)} if is_dataclass(self) else {}
 
-    def signals(self, pl_module: LightningModule) -> Mapping[str, Tensor | float]:
-        """Scalars to add to the step's measurement, which holds their means over the ranks."""
-        return {}
-
     @contextmanager
-    def attached(self) -> Iterator[None]:
-        """Surrounds the whole fit, from when the model is on its device."""
-        yield
+    def joined(self, context: Context) -> Iterator[None]:
+        before = set(vars(self))
+        with super().joined(context):
+            self._of_one_run |= vars(self).keys() - before
+            yield
 
-    @contextmanager
-    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        """Surrounds one micro-batch's forward and backward pass."""
-        yield
+    def start_afresh(self) -> None:
+        """A run is about to start at step 0. If there was an earlier one, its history does not apply."""
+        if self._of_one_run:
+            self.forget()
 
-    def gather_evidence(self, incident: Incident) -> None:
-        """A step has just failed, and nothing has been replayed yet."""
+    def forget(self) -> None:
+        """Drop whatever `state_dict` would save."""
 
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        """The step's gradients are final, retried or not. `incident` is None if they are healthy."""
-
-    def investigate(self, incident: Incident) -> None:
-        """The last look at an incident before it is acted on."""
-
-    def conclude(self, incident: Incident) -> None:
-        """The action is chosen, and the state is still the one that failed."""
-
-    def after_update(self) -> None:
-        """The step is over and recorded, whether its update was applied or not."""
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._of_one_run}
 
 
-class Detector(Guard):
-    """Subclass this and write `check`. Findings climb the ladder and become events."""
+class Detector(Guard, Detecting):
+    """Subclass this and write `check`, to have steps retried, skipped or rolled back on a rule of your own.
 
-    needs_recovery = True
-    checks_state = False
-    """Whether `check` also wants the measurements that have no loss or gradients, as before a save."""
+    `check` gets a `Measurement`, which is the same on all ranks, and returns a `Finding` or None. Keep any
+    history in `accept`, which sees only the steps that are applied.
+    """
 
-    def check(self, measurement: Measurement) -> Finding | None:
-        """Judge a step. It is called for replays too, so it must not change the detector."""
-        raise NotImplementedError
-
-    def accept(self, measurement: Measurement) -> None:
-        """Learn from a step whose update is about to be applied."""
-
-    def rewind(self) -> None:
-        """The weights have been replaced by those of a snapshot or a checkpoint."""
-
-    def adapt(self) -> None:
-        """Forget the old level: a finding with `may_be_new_normal` has turned out to be just that."""
-
-
-class GuardHalt(RuntimeError):
-    """Raised by `Trainer.fit` when the guards cannot keep the run healthy."""
-
-    def __init__(self, event: dict[str, Any]) -> None:
-        super().__init__(event)
-        self.event = event
-        """The event as it stands in `events.jsonl`."""
-
-    def __str__(self) -> str:
-        return f"Halted at step {self.event['step']}: {self.event['message']}"
+    def forget(self) -> None:
+        self.rewind()
+        self.adapt()

@@ -6,14 +6,17 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat
 
-from guardtrain.guards.base import Detector, Finding, options
-from guardtrain.guards.measurement import Measurement
-from guardtrain.guards.nonfinite import describe, first_beyond
+from guardtrain.engine.detection import OutOfRange, first_beyond
+from guardtrain.engine.findings import Finding
+from guardtrain.engine.measurement import Measurement
+from guardtrain.guards.base import Detector, options
 from guardtrain.numerics.norms import ABSURD
 
 
 @options
 class BlowupGuard(Detector):
+    """Finds values that are finite but absurd, and a weight whose norm jumps in one step."""
+
     limit: PositiveFloat = ABSURD
     """The norm that no loss, gradient, weight or buffer may reach. Optimizer state may reach its square."""
     growth: Annotated[float, Field(gt=1)] = 100.0
@@ -31,12 +34,11 @@ class BlowupGuard(Detector):
             for n, old in self._last.items()
             if weights.get(n, 0) > self.growth * max(old, 1.0)
         }
-        grown = (
-            describe(measurement, "weights", limits)
-            if limits and all(map(math.isfinite, weights.values()))
-            else None
-        )
-        return grown or first_beyond(measurement, self.limit)
+        if limits and all(map(math.isfinite, weights.values())):
+            name = next(iter(limits))
+            message = f"The norm of {name} has grown from {self._last[name]:.3g} to {weights[name]:.3g}"
+            return OutOfRange(message, "blowup", "state", "optimizer", name, category="weights", limit=limits)
+        return first_beyond(measurement, self.limit)
 
     def accept(self, measurement: Measurement) -> None:
         self._last = measurement.weight_norms

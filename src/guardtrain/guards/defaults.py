@@ -25,7 +25,10 @@ _KINDS = (
 
 
 def default_guards(*own: Callback) -> list[Callback]:
-    """The callbacks for `Trainer(callbacks=...)`. Each of `own` replaces the default of its class, or is added."""
+    """The guards that suit any run, for `Trainer(callbacks=...)` or `guards=`.
+
+    Each of `own` replaces the default of its class, or is added.
+    """
     for guard in own:
         if not isinstance(guard, Callback):
             raise InputError(

@@ -10,20 +10,28 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from guardtrain.engine.findings import Incident
+from guardtrain.engine.loop import Purpose
+from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.watcher import Experiments
 from guardtrain.errors import InputError, choices
-from guardtrain.guards.base import Guard, Incident, Purpose, options
-from guardtrain.guards.measurement import Measurement
+from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import block_of, hookable, matches, named_modules, talks_to_other_ranks
-from guardtrain.numerics.capture import Call, capturing
-from guardtrain.numerics.compare import Comparison, Settings, Verdict, WeightMap
-from guardtrain.numerics.modes import MatmulFormat
+from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
+from guardtrain.parity.capture import Call, capturing
+from guardtrain.parity.compare import Comparison, CutNote, Settings, Verdict, WeightMap
+from guardtrain.parity.modes import MatmulFormat
 from guardtrain.records.event import Event
 
 
 @options
 class DivergenceProbe(Guard):
+    """Compares modules with a trusted reference on the run's own inputs, forward and backward.
+
+    It logs the first step at which they differ by more than rounding explains, and where.
+    """
+
     modules: str | Sequence[str] = Field(kw_only=False)
     """Globs over module names, in which `*` stops at a dot."""
     reference: Callable[[nn.Module], nn.Module] | None = Field(None, kw_only=False)
@@ -49,6 +57,9 @@ class DivergenceProbe(Guard):
     halt: bool = False
 
     def __post_init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._reported: set[str] = set()
         self._last_agreed: dict[str, int] = {}
 
@@ -58,16 +69,15 @@ class DivergenceProbe(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        found = named_modules(self.supervisor.trainer.lightning_module)
-        patterns = [self.modules] if isinstance(self.modules, str) else self.modules
-        for pattern in patterns:
+        found = named_modules(self.run.model().module)
+        for pattern in self._patterns:
             if not any(matches(pattern, name) for name in found if name):
                 shallow = [name for name in found if name and name.count(".") <= max(pattern.count("."), 1)]
                 raise InputError(
                     f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}"
                 )
-        self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in patterns)}
-        allowed = hookable(self.supervisor.trainer.lightning_module)
+        self.model_changed()
+        allowed = self.run.model().hookable()
         for name, module in self._live.items():
             if module not in allowed:
                 raise InputError(
@@ -86,20 +96,30 @@ class DivergenceProbe(Guard):
             self.matmul,
         )
         self._verdicts: dict[str, Verdict] | None = None
+        self._of_failed_step: list[dict[str, Verdict]] = []
         self._is_first = True
         yield
 
+    @property
+    def _patterns(self) -> Sequence[str]:
+        return [self.modules] if isinstance(self.modules, str) else self.modules
+
+    def model_changed(self) -> None:
+        found = named_modules(self.run.model().module)
+        self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in self._patterns)}
+
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        step = self.supervisor.trainer.global_step
+        step = self.run.step()
         is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
                 if micro_batch == 0 or self._verdicts is None:
                     self._verdicts = {}  # a retry's results replace those of the pass that failed
                 for name, module in self._live.items():
+                    shielded = partial(self.run.shield.wrap, f"Probing {name}")
                     stack.enter_context(
-                        capturing(module, self.supervisor.device, partial(self._compare, name))
+                        capturing(module, self.run.device, partial(self._compare, name), shielded)
                     )
             yield
 
@@ -113,49 +133,47 @@ class DivergenceProbe(Guard):
         live, worst = self._live[name], self._verdicts.get(name)
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
-        with self.supervisor.recorder.unbreakable(f"Probing {name}"):
-            comparison = Comparison(live, self._twin_of(live), call, self._settings)
-            is_known = name in self._reported or (worst is not None and worst.cause is not None)
-            verdict = comparison.verdict(
-                thorough=self._is_first or self.fp32_every_probe, explain=not is_known
-            )
-            if worst is None or (verdict.cause is not None, verdict.ratio) > (
-                worst.cause is not None,
-                worst.ratio,
-            ):
-                self._verdicts[name] = verdict
+        comparison = Comparison(live, self._twin_of(live), call, self._settings)
+        is_known = name in self._reported or (worst is not None and worst.cause is not None)
+        verdict = comparison.verdict(thorough=self._is_first or self.fp32_every_probe, explain=not is_known)
+        if worst is None or (verdict.cause is not None, verdict.ratio) > (
+            worst.cause is not None,
+            worst.ratio,
+        ):
+            self._verdicts[name] = verdict
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        mine, self._verdicts = self._verdicts, None
+        mine, self._verdicts, self._of_failed_step = self._verdicts, None, []
         if mine is None or (incident and incident.finding.scope != "pass"):
             return
-        recorder, step = self.supervisor.recorder, measurement.step
+        run, step = self.run, measurement.step
         if self._is_first:
-            self._add_audit(mine)
+            with run.shield("The probe's audit"):
+                self._add_audit(mine)
         by_rank = shards.gather(mine)
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
             if not verdicts:
                 if incident is None:
-                    recorder.notice(f"The probe saw no pass of {name}, so it is not being checked.")
+                    run.notice(f"The probe saw no pass of {name}, so it is not being checked.")
                 continue
-            recorder.row[f"divergence/{name}"] = max(verdict.ratio for verdict in verdicts.values())
-            for note in (n for v in verdicts.values() for n in v.notes if n.startswith("To fit")):
-                recorder.notice(f"{note}.")
+            run.log({f"divergence/{name}": max(verdict.ratio for verdict in verdicts.values())})
+            for note in (n for v in verdicts.values() for n in v.notes if isinstance(n, CutNote)):
+                run.notice(f"{note}.")
             if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
                 diverged[name] = bad
             elif name not in self._reported:
                 self._last_agreed[name] = step
-        recorder.row_is_rare |= self.every_n_steps > 1
+        run.log({}, is_rare=self.every_n_steps > 1)
         self._is_first = self._is_first and incident is not None
-        if incident and incident.event.kind != "spike":
+        if incident and incident.finding.kind != "spike":
             # The incident's own event tells of its non-finite values.
             diverged = {
                 n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())
             }
         if incident:
-            self._testify(incident, by_rank)
+            self._of_failed_step = by_rank
         self._report(step, diverged)
 
     def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
@@ -165,13 +183,12 @@ class DivergenceProbe(Guard):
                 verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
                 verdict.notes = [*(n for n in verdict.notes if not n.startswith("Dropout")), *findings]
 
-    def _testify(self, incident: Incident, by_rank: list[dict[str, Verdict]]) -> None:
+    def investigate(self, incident: Incident, experiments: Experiments) -> Incident:
         """Would the reference have survived where the live module failed?"""
-        block = block_of(incident.event.where or "", self._live)
-        verdicts = [each[block] for each in by_rank if block in each]
+        block = block_of(incident.where or "", self._live)
+        verdicts = [each[block] for each in self._of_failed_step if block in each]
         failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
-        if failed:
-            incident.experiments["reference"] = all(v.reference_is_sound for v in failed)
+        return incident.tried("reference", all(v.reference_is_sound for v in failed)) if failed else incident
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
         fresh = {name: bad for name, bad in diverged.items() if name not in self._reported}
@@ -201,12 +218,12 @@ class DivergenceProbe(Guard):
             },
         )
         if self.halt:
-            self.supervisor.halt.ask(event, save=True)
+            self.run.halt(event)
         else:
             self._reported |= {
                 n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())
             }
-            self.supervisor.recorder.event(event)
+            self.run.report(event)
 
     def state_dict(self) -> dict[str, Any]:
         return {"reported": sorted(self._reported), "last_agreed": dict(self._last_agreed)}

@@ -6,16 +6,17 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from guardtrain.guards.base import Guard, Incident, Purpose, options
-from guardtrain.guards.measurement import Measurement
+from guardtrain.engine.findings import Incident
+from guardtrain.engine.loop import Purpose
+from guardtrain.engine.measurement import Measurement
+from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import Hook, has_fused_path, hookable, is_compiled
-from guardtrain.numerics.modes import AttentionWatch
+from guardtrain.numerics.blocks import Hook, has_fused_path
 from guardtrain.numerics.norms import floats, norms
+from guardtrain.parity.modes import AttentionWatch
 from guardtrain.records.event import Event, Phase
 
 _SAMPLE = 4096
@@ -26,7 +27,10 @@ _Warning = tuple[str, Phase, str | None, str]  # topic, phase, where, message
 
 @options
 class DriftGuard(Guard):
-    """Each kind of drift is logged once."""
+    """Warns of runaway attention logits, lost updates, outputs near their limits and replicas that differ.
+
+    Each kind of drift is logged once, and none changes the run.
+    """
 
     every_n_steps: PositiveInt = 50
     attention_logit: PositiveFloat = 100.0
@@ -39,6 +43,9 @@ class DriftGuard(Guard):
     """Warn of a block output with this many elements, where kernels with 32-bit indices go wrong."""
 
     def __post_init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self._warned: set[str] = set()
         self._first_logit: float | None = None
 
@@ -53,28 +60,28 @@ class DriftGuard(Guard):
 
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        trainer = self.supervisor.trainer
-        if purpose != "training" or micro_batch or trainer.global_step % self.every_n_steps:
+        if purpose != "training" or micro_batch or self.run.step() % self.every_n_steps:
             yield
             return
         self._is_sampling = True
         watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
-        allowed = hookable(trainer.lightning_module)
+        model, shielded = self.run.model(), partial(self.run.shield.wrap, "A hook that samples drift")
+        allowed = model.hookable()
         with ExitStack() as stack:
-            for name, block in self.supervisor.blocks.items():
+            for name, block in model.blocks.items():
                 if block not in allowed:
                     continue
-                stack.enter_context(block.register_forward_pre_hook(Hook(partial(self._enter, name))))
-                stack.enter_context(block.register_forward_hook(Hook(partial(self._leave, name))))
+                stack.enter_context(
+                    block.register_forward_pre_hook(Hook(shielded(partial(self._enter, name))))
+                )
+                stack.enter_context(block.register_forward_hook(Hook(shielded(partial(self._leave, name)))))
             for module in allowed:
                 if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
                     stack.enter_context(
-                        module.register_forward_pre_hook(Hook(partial(_show_te_attention, watch)))
+                        module.register_forward_pre_hook(Hook(shielded(partial(_show_te_attention, watch))))
                     )
             # The mode would make a graph compile again, and a fused path be left.
-            if not is_compiled(trainer.lightning_module) and not any(
-                map(has_fused_path, trainer.lightning_module.modules())
-            ):
+            if not model.is_compiled() and not any(map(has_fused_path, model.module.modules())):
                 stack.enter_context(watch)
             yield
 
@@ -95,21 +102,22 @@ class DriftGuard(Guard):
             return
         self._is_sampling = False
         if incident is None:
-            self._report(
-                measurement.step, [*self._check_logits(), *self._check_outputs(), *self._check_replicas()]
-            )
+            warnings = list(self._check_replicas())
+            with self.run.shield("Sampling drift"):  # it may fail on this rank alone
+                warnings = [*self._check_logits(), *self._check_outputs(), *warnings]
+            self._report(measurement.step, warnings)
             self._before = {
                 name: (_sample(p).clone(), _sample(p.grad) != 0)
-                for name, p in self.supervisor.meter.parameters.items()
+                for name, p in self.run.model().parameters.items()
                 if p.element_size() == 2 and p.grad is not None and not p.grad.is_sparse
             }
         self._logits, self._outputs = [], []
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+    def after_update(self) -> None:
         before, self._before = self._before, {}
         if not before:
             return
-        parameters = self.supervisor.meter.parameters
+        parameters, steps = self.run.model().parameters, self.run.step()
         lost = {
             n: int(((_sample(parameters[n]) == old) & wanted).sum()) for n, (old, wanted) in before.items()
         }
@@ -120,14 +128,14 @@ class DriftGuard(Guard):
             f"most in {worst}. Keep the weights in fp32, with mixed precision."
         )
         # When nothing moves at all, the update was left out or the learning rate is still zero.
-        is_lost = self.lost_updates < share and (share < 1 or trainer.global_step > 1)
-        self._report(trainer.global_step - 1, [("updates", "optimizer", worst, message)] if is_lost else [])
+        is_lost = self.lost_updates < share and (share < 1 or steps > 1)
+        self._report(steps - 1, [("updates", "optimizer", worst, message)] if is_lost else [])
 
     def _check_logits(self) -> Iterator[_Warning]:
         if not self._logits:
             return
         logit, block = max(((value.item(), block) for block, value in self._logits), key=lambda pair: pair[0])
-        self.supervisor.recorder.row["drift/attention_logit"] = logit
+        self.run.log({"drift/attention_logit": logit})
         first = self._first_logit = logit if self._first_logit is None else self._first_logit
         if logit > max(self.attention_logit, 2 * first):
             yield "logits", "forward", block, (
@@ -147,12 +155,12 @@ class DriftGuard(Guard):
                 )  # fmt: skip
 
     def _check_replicas(self) -> Iterator[_Warning]:
-        meter, world = self.supervisor.meter, shards.world_size()
-        replicated = {n: p for n, p in meter.parameters.items() if shards.shard_count(p) < world}
+        parameters, world = self.run.model().parameters, shards.world_size()
+        replicated = {n: p for n, p in parameters.items() if shards.shard_count(p) < world}
         if not replicated:
             return
         parts = [shards.local(p).detach() for p in replicated.values()]
-        sums = zip(norms(parts, meter.device).tolist(), (part.sum().item() for part in parts), strict=True)
+        sums = zip(norms(parts, self.run.device).tolist(), (part.sum().item() for part in parts), strict=True)
         mine = [
             (shards.offset(p), part.numel(), total)
             for p, part, total in zip(replicated.values(), parts, sums, strict=True)
@@ -173,9 +181,17 @@ class DriftGuard(Guard):
             if topic not in self._warned:
                 self._warned.add(topic)
                 ranks = [rank for rank, each in enumerate(by_rank) if any(w[0] == topic for w in each)]
-                event = Event(step=step, kind="drift", phase=phase, where=where, ranks=ranks, message=message)
-                event.details["topic"] = topic
-                self.supervisor.recorder.event(event)
+                self.run.report(
+                    Event(
+                        step=step,
+                        kind="drift",
+                        phase=phase,
+                        where=where,
+                        ranks=ranks,
+                        message=message,
+                        details={"topic": topic},
+                    )
+                )
 
     def state_dict(self) -> dict[str, Any]:
         return {"warned": sorted(self._warned), "first_logit": self._first_logit}

@@ -4,13 +4,16 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from guardtrain.guards.base import Detector, Finding, options
-from guardtrain.guards.measurement import Measurement
+from guardtrain.engine.findings import Finding
+from guardtrain.engine.measurement import Measurement
+from guardtrain.guards.base import Detector, options
 from guardtrain.numerics.spike import SpikeTest
 
 
 @options
 class SpikeGuard(Detector):
+    """Finds a loss or a gradient norm far above its rolling median. One that lasts becomes the new level."""
+
     loss_rise: PositiveFloat = 0.5
     """How far above its median a loss must be, as a share of the median."""
     grad_norm_rise: PositiveFloat = 24.0

@@ -1,24 +1,21 @@
 """Logs a NaN in validation. Weights are checked before validation starts, so it rolls nothing back."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from guardtrain.diagnosis.origin import Origin
+from guardtrain.diagnosis.tracing import Tracer
+from guardtrain.engine.events import birthplace, place
+from guardtrain.engine.watcher import ValidationBatch
 from guardtrain.guards.base import Guard, options
-from guardtrain.guards.passes import Pass, off_the_record, replaced
-from guardtrain.guards.wording import birthplace, place
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import is_compiled
 from guardtrain.numerics.norms import floats, peak, spell
-from guardtrain.numerics.origin import Origin
-from guardtrain.numerics.tracing import Tracer
 from guardtrain.records.event import Cause, Event
 
 
@@ -33,89 +30,48 @@ class _Failure:
 
 @options
 class ValidationGuard(Guard):
-    """Watches what `validation_step` returns and what it gives to `self.log`."""
+    """Logs the first validation batch whose output or logged values are NaN, and where that was born."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        strategy = self.supervisor.trainer.strategy
-        self._validation_step = strategy.validation_step
-        self._pass: Pass | None = None
+        self._batch: ValidationBatch | None = None
+        """The first bad batch, or else the last."""
         self._failure: _Failure | None = None
         self._bad_batches = 0
-        self._position = (0, 0)
-        self._logged: dict[str, Any] = {}
-        self._log = torch.compiler.disable(partial(self._note, self.supervisor.trainer.lightning_module.log))
-        with replaced(strategy, "validation_step", self._watch):
-            yield
+        yield
 
-    def on_validation_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        self._position = (batch_idx, dataloader_idx)
-
-    def _note(self, log: Callable[..., None], name: str, value: Any, *args: Any, **kwargs: Any) -> None:
-        self._logged[name] = getattr(value, "_forward_cache", value)  # a torchmetric's value for this batch
-        log(name, value, *args, **kwargs)
-
-    def _run(self, args: tuple[Any, ...]) -> tuple[Any, dict[str, Tensor]]:
-        """The step's output, and those of its results that are bad."""
-        self._logged = {}
-        with replaced(self.supervisor.trainer.lightning_module, "log", self._log):
-            output = self._validation_step(*args)
-        bad = {}
-        for name, result in (self._logged | {"the output": output}).items():
-            for tensor in floats(torch.tensor(result) if isinstance(result, float) else result):
-                value = peak(shards.local(tensor))
-                # Masked logits and log-probabilities hold infinities by design. A scalar does not.
-                if math.isnan(value) or (math.isinf(value) and tensor.numel() == 1):
-                    bad[name] = tensor
-        return output, bad
-
-    def _watch(self, *args: Any) -> Any:
-        if self._failure is None:
-            self._pass = Pass.record(args, self.supervisor.device)
-        output, bad = self._run(args)
+    def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
+        bad = _bad(results)
         self._bad_batches += bool(bad)
-        if bad and self._failure is None:
-            name, tensor = next(iter(bad.items()))
-            self._failure = _Failure(*self._position, name, peak(shards.local(tensor)))
-        return output
+        if self._failure is None:
+            self._batch = batch
+            for name, tensor in list(bad.items())[:1]:
+                self._failure = _Failure(batch.index, batch.dataloader, name, peak(shards.local(tensor)))
 
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit":
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        batch, failure, bad_batches = self._batch, self._failure, self._bad_batches
+        self._batch, self._failure, self._bad_batches = None, None, 0
+        counts = shards.gather((bad_batches, bool(batch and batch.again)))
+        if not any(count for count, _ in counts):
             return
-        counts = shards.gather((self._bad_batches, self._pass is not None))
-        if any(count for count, _ in counts):
-            repeats = (
-                self._trace()
-                if self.supervisor.examiner.can_replay and all(ran for _, ran in counts)
-                else None
-            )
-            failures = {rank: f for rank, f in enumerate(shards.gather((self._failure, repeats))) if f[0]}
-            first, repeats = next(iter(failures.values()))
-            assert first is not None
-            self._report(first, list(failures), sum(count for count, _ in counts), repeats)
-        self._pass, self._failure, self._bad_batches = None, None, 0
+        repeats = None
+        if batch and all(can_replay for _, can_replay in counts):
+            with self.run.shield("Tracing a validation batch"):
+                repeats = self._trace(batch, failure)
+        failures = {rank: each for rank, each in enumerate(shards.gather((failure, repeats))) if each[0]}
+        first, repeats = next(iter(failures.values()))
+        assert first is not None
+        self._report(first, list(failures), sum(count for count, _ in counts), repeats)
 
-    def _trace(self) -> bool:
-        """Run the first bad batch again, instrumented. A rank that had none joins in with its last."""
-        assert self._pass is not None
-        supervisor = self.supervisor
-        tracer = Tracer(supervisor.trainer.lightning_module)
-        with off_the_record(supervisor.trainer, "validation_step") as results, torch.no_grad():
-            args = self._pass.rewind(supervisor.device)
-            results.batch = args[0]
-            tracer.begin(args[0])
-            with tracer.tracing():
-                bad = self._run(args)[1]
-                tracer.end(list(bad.values()))
-        if self._failure:
-            self._failure.origin = tracer.origin
+    def _trace(self, batch: ValidationBatch, failure: _Failure | None) -> bool:
+        """Run the first bad batch again, and say if it fails again. A rank that had none joins in with its last."""
+        assert batch.again is not None
+        tracer = Tracer(self.run.model().module, self.run.shield)
+        with batch.again() as (inputs, run), tracer.tracing(inputs):
+            bad = _bad(run())
+            tracer.end(list(bad.values()))
+        if failure:
+            failure.origin = tracer.origin
         return bool(bad)
 
     def _report(self, failure: _Failure, ranks: list[int], bad_batches: int, repeats: bool | None) -> None:
@@ -124,18 +80,18 @@ class ValidationGuard(Guard):
         traced = {k: v for k, v in origin.details().items() if k != "micro_batch"} if origin else {}
         message = f"{spell(failure.value)} in {failure.name} at validation batch {failure.batch}"
         if origin:
-            message += f", born in {birthplace(origin, 'validation_step')}"
+            message += f", born in {birthplace(origin, 'the validation step')}"
         message += f"{place(None, ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
         if origin and origin.phase == "forward":
             message += " To check the device, run: guardtrain doctor"
         cause: Cause = "batch" if origin and origin.phase == "data" else "unknown"
         if repeats is False:  # the second run was uncompiled
-            compiled = is_compiled(self.supervisor.trainer.lightning_module)
+            compiled = self.run.model().is_compiled()
             cause = "implementation" if compiled else "transient"
             message += " Passes uncompiled." if compiled else " Passes when run again."
-        self.supervisor.recorder.event(
+        self.run.report(
             Event(
-                step=self.supervisor.trainer.global_step,
+                step=self.run.step(),
                 kind="nonfinite",
                 phase="validation",
                 where=origin.where if origin else None,
@@ -145,3 +101,14 @@ class ValidationGuard(Guard):
                 details=details | traced,
             )
         )
+
+
+def _bad(results: Mapping[str, Any]) -> dict[str, Tensor]:
+    bad = {}
+    for name, result in results.items():
+        for tensor in floats(torch.tensor(result) if isinstance(result, float) else result):
+            value = peak(shards.local(tensor))
+            # Masked logits and log-probabilities hold infinities by design. A scalar does not.
+            if math.isnan(value) or (math.isinf(value) and tensor.numel() == 1):
+                bad[name] = tensor
+    return bad

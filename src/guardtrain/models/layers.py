@@ -4,11 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_CPU_HAS_FAST_BF16 = (
-    torch.backends.mkldnn.is_available()
-    and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    and torch.cpu._is_avx512_bf16_supported()
-)
+from guardtrain.compat import pytorch
+
+_CPU_HAS_FAST_BF16 = pytorch.cpu_has_fast_bf16()
 
 
 def at_least_fp32(x: Tensor) -> Tensor:

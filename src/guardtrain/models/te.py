@@ -92,10 +92,8 @@ class TEBlock(te.TransformerLayer):
         built = _DEFAULTS | self.arguments
         built["hidden_dropout"] = self.hidden_dropout
         built["attention_dropout"] = self.self_attention.core_attention.attention_dropout
-        eps = {
-            self.layernorm_mlp.eps,
-            self.self_attention._modules.get("layernorm_qkv", self.layernorm_mlp).eps,
-        }
+        first_norm: Any = getattr(self.self_attention, "layernorm_qkv", self.layernorm_mlp)
+        eps = {self.layernorm_mlp.eps, first_norm.eps}
         built["layernorm_epsilon"] = max(eps, key=lambda value: value != self.config.norm_eps)
         inert = set() if built["qk_norm_type"] else {"qk_norm_eps", "qk_norm_before_rope"}
         if not built["fuse_qkv_params"]:

@@ -1,20 +1,31 @@
 """Finding the blocks of any model, and hooking into them without changing what they compute."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch._dynamo import OptimizedModule
-from torch._dynamo.utils import counters
+
+from guardtrain.compat import pytorch
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
 def plain_name(name: str) -> str:
     """A qualified name without the levels that compilation and checkpointing wrappers add."""
-    return ".".join(p for p in name.split(".") if p not in ("_orig_mod", "_checkpoint_wrapped_module"))
+    return ".".join(p for p in name.split(".") if p not in pytorch.WRAPPER_LEVELS)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside `torch.compile` and data-parallel wrappers, whose names users know."""
+    if isinstance(model, pytorch.OptimizedModule):
+        return unwrapped(pytorch.uncompiled(model))
+    return (
+        unwrapped(model.module)
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
+        else model
+    )
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
@@ -54,23 +65,16 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return blocks
 
 
-def block_of(name: str, blocks: dict[str, Any]) -> str | None:
+def block_of(name: str, blocks: Mapping[str, Any]) -> str | None:
     """The block that holds the module or parameter `name`."""
     while name and name not in blocks:
         name = name.rpartition(".")[0]
     return name or None
 
 
-def _has_compiled_forward(module: nn.Module) -> bool:
-    forward = getattr(module, "forward", None)
-    # `torch.compiler.disable`, which TE puts on its modules, leaves the same mark and one more.
-    is_wrapped = isinstance(module, OptimizedModule) or hasattr(forward, "_torchdynamo_orig_callable")
-    return is_wrapped and not getattr(forward, "_torchdynamo_disable", False)
-
-
 def is_compiled(model: nn.Module) -> bool:
     """Whether a module, or the forward of one, has been given to `torch.compile`."""
-    return any(m._compiled_call_impl is not None or _has_compiled_forward(m) for m in model.modules())
+    return any(pytorch.is_compiled_in_place(m) or pytorch.has_compiled_forward(m) for m in model.modules())
 
 
 def hookable(module: nn.Module) -> set[nn.Module]:
@@ -80,12 +84,12 @@ def hookable(module: nn.Module) -> set[nn.Module]:
     eval mode would leave its fused path, which gives other numbers.
     """
     if (
-        module._compiled_call_impl is not None
+        pytorch.is_compiled_in_place(module)
         or isinstance(module, torch.jit.ScriptModule)
         or has_fused_path(module)
     ):
         return set()
-    children = () if _has_compiled_forward(module) else module.children()
+    children = () if pytorch.has_compiled_forward(module) else module.children()
     return {module}.union(*map(hookable, children))
 
 
@@ -96,11 +100,6 @@ def has_fused_path(module: nn.Module) -> bool:
 def talks_to_other_ranks(module: nn.Module) -> bool:
     """Whether a pass holds a collective, so that one rank cannot run it alone."""
     return any(isinstance(member, nn.SyncBatchNorm) for member in module.modules())
-
-
-def has_compiled() -> bool:
-    """Whether this process has compiled anything, which may be a function that no module shows."""
-    return counters["stats"]["unique_graphs"] > 0
 
 
 class Hook:

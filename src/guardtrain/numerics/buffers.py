@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from guardtrain.compat import pytorch
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import is_dense
 from guardtrain.numerics.shards import local
@@ -33,20 +34,24 @@ class Saved:
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
+        self.saved: dict[str, Saved] = {}
+        self.find_in(model)
+
+    def find_in(self, model: nn.Module) -> None:
+        """List the modules that may hold buffers. Call it again when the model gains or loses one."""
         self._modules = [
             (f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()
         ]
         self._fp8_modules = [
             (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
         ]
-        self.saved: dict[str, Saved] = {}
 
     def live(self) -> dict[str, Tensor]:
         tensors = {
             prefix + name: buffer
             for prefix, module in self._modules
-            if module._buffers
-            for name, buffer in module._buffers.items()
+            if (own := pytorch.own_buffers(module))
+            for name, buffer in own.items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and is_dense(buffer)
         }
         for prefix, module in self._fp8_modules:
@@ -85,4 +90,5 @@ class Buffers:
                 if not torch.equal(local(buffer), value := old.value.to(buffer.device)):
                     local(buffer).copy_(value)
             else:
-                owners[f"{path}.".lstrip(".")]._buffers[field] = old.value.to(buffer.device, copy=True)
+                owner = owners[f"{path}.".lstrip(".")]
+                pytorch.own_buffers(owner)[field] = old.value.to(buffer.device, copy=True)

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch import Tensor, nn
+
+from guardtrain.compat import pytorch
+from guardtrain.compat.pytorch import tree_leaves
 
 ABSURD = 1e12
 """No weight, gradient or activation of a working model comes near this."""
@@ -44,10 +46,10 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 def _norms_of_one_kind(tensors: list[Tensor]) -> Tensor:
     first = tensors[0]
     if first.dtype in _WIDE or first.is_complex():
-        return torch.stack(torch._foreach_norm(tensors))
+        return torch.stack(pytorch.foreach_norm(tensors))
     if first.dtype not in (torch.bfloat16, torch.float16):
         tensors = [tensor.float() for tensor in tensors]
-    return torch.stack(torch._foreach_norm(tensors, 2, torch.float32))
+    return torch.stack(pytorch.foreach_norm(tensors, torch.float32))
 
 
 def floats(tree: Any) -> list[Tensor]:
@@ -58,8 +60,13 @@ def floats(tree: Any) -> list[Tensor]:
 
 def is_dense(tensor: Tensor) -> bool:
     """Neither sparse, nor nested, nor the wrapper that `vmap` shows to a function."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    return tensor.layout == torch.strided and not tensor.is_nested and not is_wrapped
+    return tensor.layout == torch.strided and not tensor.is_nested and not pytorch.is_wrapped_by_vmap(tensor)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it has values to look at. FSDP frees the memory under a weight that it is not using."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    return is_ordinary and not pytorch.is_symbolic_zero(tensor) and tensor.untyped_storage().nbytes() > 0
 
 
 def peak(tensor: Tensor) -> float:

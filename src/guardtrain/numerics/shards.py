@@ -8,14 +8,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from guardtrain.compat.pytorch import local as local
+from guardtrain.compat.pytorch import shard_offset
 
 T = TypeVar("T")
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part, sharing its memory."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def full(tensor: Tensor) -> Tensor:
@@ -26,11 +23,7 @@ def full(tensor: Tensor) -> Tensor:
 
 def offset(tensor: Tensor) -> tuple[int, ...]:
     """Where this rank's part starts in the whole."""
-    if not isinstance(tensor, DTensor):
-        return (0,) * tensor.ndim
-    return tuple(
-        compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
-    )
+    return shard_offset(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
 
 
 def window(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
@@ -56,6 +49,15 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def abandon_pass(module: nn.Module) -> None:
+    """Let FSDP start afresh after a pass that raised. Older versions of torch have no way to."""
+    if hasattr(module, "reset_iter_state"):
+        module.reset_iter_state()  # type: ignore[operator]
+    else:
+        for child in module.children():
+            abandon_pass(child)
 
 
 def rank() -> int:

@@ -14,10 +14,10 @@ EVENTS_TABLE = "guards/event_table"
 COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, frozen=True)
 class Event:
     step: int
-    """`trainer.global_step` when the step began."""
+    """The number of steps taken when this one began."""
     kind: Kind
     phase: Phase | None = None
     """Where in the step it was born."""

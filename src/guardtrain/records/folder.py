@@ -35,6 +35,11 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.incidents = self.path / "incidents"
 
+    def records(self) -> list[Path]:
+        """The small files that the guards keep up to date."""
+        journals = (self.events, self.metrics)
+        return [*(path for j in journals for path in (j.path, j.superseded_path)), self.summary]
+
     def is_run(self) -> bool:
         return self.summary.exists() or self.events.path.exists() or self.metrics.path.exists()
 

@@ -11,6 +11,7 @@ from guardtrain.errors import InputError
 from guardtrain.files import atomic, write_text
 
 FORMAT_VERSION = 1
+_MOST_BYTES_WAITING = 2**28
 Record = dict[str, Any]
 
 
@@ -55,17 +56,27 @@ def read_document(path: Path) -> Record:
 
 
 class Journal:
-    """An append-only file of records, each handed to the operating system as it is written."""
+    """An append-only file of records, each handed to the operating system as it is written.
+
+    What a full disk refuses, even half a line, waits in memory and is written before the next record.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self.superseded_path = path, path.with_suffix(".superseded.jsonl")
         self._file: BinaryIO | None = None
+        self._waiting = bytearray()
 
     def append(self, record: Record) -> None:
-        if self._file is None:
-            self._file = self.path.open("ab", buffering=0)
-            weakref.finalize(self, self._file.close)
-        self._file.write(encode(record).encode())
+        if len(self._waiting) < _MOST_BYTES_WAITING:
+            self._waiting += encode(record).encode()
+        self.flush()
+
+    def flush(self) -> None:
+        while self._waiting:
+            if self._file is None:
+                self._file = self.path.open("ab", buffering=0)
+                weakref.finalize(self, self._file.close)
+            del self._waiting[: self._file.write(bytes(self._waiting[: 2**16]))]
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Journal, (self.path,)
@@ -91,7 +102,7 @@ class Journal:
         if not self.path.exists():
             return
         self._file = None  # it is about to be replaced
-        superseded = Journal(self.path.with_suffix(".superseded.jsonl"))
+        superseded = Journal(self.superseded_path)
         with atomic(self.path) as scratch, scratch.open("w", encoding="utf-8") as kept:
             for record in self:
                 if keep(record):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from guardtrain.compat.wandb import workspace_as_json
 from guardtrain.errors import InputError
 from guardtrain.records.event import COUNTERS, EVENTS_TABLE
 
@@ -55,7 +56,7 @@ def build(entity: str, project: str) -> Any:
 
 def as_json(entity: str, project: str) -> str:
     """The workspace as W&B's server would get it."""
-    return build(entity, project)._to_model().spec.model_dump_json(by_alias=True, exclude_none=True, indent=2)
+    return workspace_as_json(build(entity, project))
 
 
 def save(entity: str, project: str) -> str:

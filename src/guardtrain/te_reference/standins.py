@@ -1,14 +1,13 @@
 """What TE's modules find in place of the compiled extension, `torch.cuda`, Triton and ONNX."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from guardtrain.compat import pytorch
 from guardtrain.te_reference import enums
 from guardtrain.te_reference.fp8 import missing_kernel
 from guardtrain.te_reference.kernels import KERNELS
@@ -59,8 +58,7 @@ def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         with (
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext(),
+            pytorch.without_any_modes(),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):

@@ -2,14 +2,14 @@
 
 import shutil
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
+from guardtrain.compat.lightning import fast_forward
 from guardtrain.errors import InputError
-from guardtrain.guards.base import Guard
-from guardtrain.guards.progress import fast_forward
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
@@ -27,11 +27,14 @@ from guardtrain.training.defaults import changes_since
 from guardtrain.training.loader import Loader
 
 
-class Checkpointer(Guard):
+class Checkpointer(Callback):
     """It must be the first callback: it saves as a step begins, when the last one is validated and logged."""
 
-    def __init__(self, config: RunConfig, loader: Loader) -> None:
-        self._config, self._loader = config, loader
+    def __init__(self, config: RunConfig, loader: Loader, secure_state: Callable[[], object]) -> None:
+        """`secure_state` has the guards check the state, and roll it back if it is bad."""
+        self._config, self._loader, self._secure_state = config, loader, secure_state
+        self.error: str | None = None
+        """Why the latest save failed, if it did."""
         self._folder = RunFolder(config.output_dir)
         self._latest: tuple[int, Path] | None = None
         self._tried = 0
@@ -106,10 +109,11 @@ class Checkpointer(Guard):
         if self._tried == self._trainer.global_step:
             return
         self._tried = self._trainer.global_step
-        self.supervisor.secure_state()
+        self._secure_state()
         try:
             self.save_now()
         except OSError as error:
+            self.error = str(error)
             if self._trainer.is_global_zero:
                 say(
                     f"The checkpoint of step {self._tried} could not be saved ({error}). The earlier ones are kept."
@@ -128,7 +132,7 @@ class Checkpointer(Guard):
         }
         folder = folder_for(root, step)
         checkpoint_io.save(folder, trainer.lightning_module, trainer.optimizers[0], manifest)
-        self._latest = (step, folder)
+        self._latest, self.error = (step, folder), None
         if trainer.is_global_zero:
             for old in list(list_checkpoints(root).values())[: -config.checkpoint.keep]:
                 shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))

@@ -10,8 +10,10 @@ import rich
 from lightning.pytorch import LightningModule, Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from guardtrain.guards.base import Guard, Incident
-from guardtrain.guards.measurement import Measurement
+from guardtrain.engine.findings import Incident
+from guardtrain.engine.measurement import Measurement
+from guardtrain.guards.base import Guard
+from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.signals import STOP_SIGNALS
 from guardtrain.training.config import RunConfig
@@ -26,6 +28,7 @@ class Stopper(Guard):
         self.stopped_by: int | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._trainer = trainer
         trainer.should_stop = trainer.global_step > self._last_step
         # This replaces Lightning's handler, which raises on one rank alone. Lightning restores the old ones.
         for number in STOP_SIGNALS:
@@ -38,7 +41,7 @@ class Stopper(Guard):
         return {number.name: float(number in self._received) for number in STOP_SIGNALS}
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        trainer = self.supervisor.trainer
+        trainer = self._trainer
         if measurement.step >= self._last_step:
             trainer.should_stop = True  # which also makes Lightning validate once more
         elif received := [number for number in STOP_SIGNALS if measurement.signals[number.name]]:
@@ -50,31 +53,29 @@ class ProgressView(Guard):
 
     def __init__(self, config: RunConfig) -> None:
         self._total, self._tokens = config.trainer.max_steps, config.data.batch_size * config.data.seq_len
+        self._validation_loss: float | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        trainer = self.supervisor.trainer
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
-        self._has_bar = trainer.is_global_zero and rich.get_console().is_terminal
+        self._has_bar = shards.rank() == 0 and rich.get_console().is_terminal
         self._clock = time.perf_counter()
         with Progress(*columns, transient=True, refresh_per_second=4, disable=not self._has_bar) as self._bar:
-            self._task = self._bar.add_task("", total=self._total, completed=trainer.global_step)
+            self._task = self._bar.add_task("", total=self._total, completed=self.run.step())
             yield
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
         before, self._clock = self._clock, time.perf_counter()
-        speed = self.supervisor.recorder.row["train/tokens_per_second"] = self._tokens / (
-            self._clock - before
-        )
-        trainer, step = self.supervisor.trainer, measurement.step
+        speed, step = self._tokens / (self._clock - before), measurement.step
+        self.run.log({"train/tokens_per_second": speed})
         text = f"loss {measurement.loss:.3f}"
-        if (validation := trainer.callback_metrics.get("val/loss")) is not None:
-            text += f"  val {validation:.3f}"
+        if self._validation_loss is not None:
+            text += f"  val {self._validation_loss:.3f}"
         text += f"  {speed:,.0f} tokens/s"
         if self._has_bar:
             self._bar.update(self._task, completed=step + 1, description=text)
-        elif trainer.is_global_zero and step % max(self._total // 10, 1) == 0:
+        elif shards.rank() == 0 and step % max(self._total // 10, 1) == 0:
             say(f"step {step:<5} {text}")
 
-    def on_validation_end(self, *_: Any) -> None:
-        self._clock = time.perf_counter()
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        self._validation_loss, self._clock = metrics.get("val/loss"), time.perf_counter()

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Str
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from guardtrain.compat import pytorch
 from guardtrain.models.llama import Llama
 from guardtrain.training.config import CompileConfig, TrainerConfig
 from guardtrain.training.objects import construct, instantiate
@@ -65,7 +66,7 @@ def compile_parts(model: Llama, config: CompileConfig) -> None:
         config.backend if isinstance(config.backend, str) else instantiate("compile.backend", config.backend)
     )
     # Validation, the probe and experiments each add variants. Past the limit, torch would run them uncompiled.
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    pytorch.allow_recompiles(64)
     mode = None if config.mode == "default" else config.mode
     for part in parts:
         # Static shapes: a probe on part of a batch must not swap the run's kernels for dynamic ones.

@@ -11,7 +11,7 @@ from hydra.errors import OverrideParseException
 
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
-from guardtrain.guards.reenact import replay
+from guardtrain.loops.replay import replay
 from guardtrain.models.te_loading import load_te
 from guardtrain.records.bundle import read_manifest
 from guardtrain.records.journal import Record
@@ -33,7 +33,7 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     stored = manifest.get("config")
     if not isinstance(stored, dict):
         raise InputError(
-            f"{bundle} is from someone's own LightningModule. Call guardtrain.replay(bundle, module)."
+            f"{bundle} is from someone's own model. Call guardtrain.replay(bundle, model) in Python."
         )
     if not trust and (foreign := [target for target in _targets(stored) if target not in _OUR_TARGETS]):
         raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")
@@ -52,7 +52,7 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
         tempfile.TemporaryDirectory() as scratch,
         local_group(Path(scratch), 0, 1, config.trainer) as environment,
     ):
-        options = {
+        options: dict[str, Any] = {
             "accelerator": device_type,
             "strategy": parallel.strategy_for(config.trainer),
             "plugins": environment,

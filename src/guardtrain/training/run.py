@@ -14,9 +14,9 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from guardtrain.data.batches import Sequences
-from guardtrain.guards.base import GuardHalt
+from guardtrain.engine.halt import GuardHalt
 from guardtrain.guards.recovery import Recovery
-from guardtrain.guards.supervisor import Supervisor
+from guardtrain.loops.lightning import Supervisor
 from guardtrain.models import weights
 from guardtrain.models.te_loading import load_te
 from guardtrain.numerics import shards
@@ -66,9 +66,9 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     validation = Loader(
         Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches
     )
-    module, checkpointer = LlamaModule(config), Checkpointer(config, loader)
+    module, supervisor = LlamaModule(config), Supervisor()
     module.reduces_once = memory.reduces_once
-    supervisor = Supervisor()
+    checkpointer = Checkpointer(config, loader, supervisor.secure_state)
     callbacks = [
         *guarding.planted(config),
         *guarding.guards(config, device_type),
@@ -76,7 +76,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
         ProgressView(config),
     ]
     for recovery in (callback for callback in callbacks if isinstance(callback, Recovery)):
-        recovery.spare_bytes = memory.room.spare(memory.device_bytes)
+        recovery.saved.spare_bytes = memory.room.spare(memory.device_bytes)
     facts = supervisor.recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
@@ -133,6 +133,12 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
             "resumed_from_step": checkpointer.resumed_from_step,
             "weights_sha256": weights.sha256(module),
         }
+        if status == "finished" and checkpointer.error:
+            summary["status"] = "crashed"
+            summary["error"] = (
+                f"Its last weights could not be saved ({checkpointer.error}). "
+                "Make room on the disk, and run it again with this output_dir to go on from the last checkpoint."
+            )
         if trainer.is_global_zero:
             folder = RunFolder(config.output_dir)
             summary |= tally(folder.events) | _latest_metrics(folder)

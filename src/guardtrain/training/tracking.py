@@ -7,6 +7,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
+from guardtrain.compat.lightning import wandb_init_arguments
 from guardtrain.records.console import say
 from guardtrain.training.config import RunConfig
 
@@ -45,9 +46,10 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             config=config.model_dump(mode="json"),
             settings=wandb.Settings(silent=settings.mode == "offline", console="off"),
         )
-        logger._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is gone
+        arguments = wandb_init_arguments(logger)
+        arguments.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is gone
         # A W&B service that a parent process started has another working directory.
-        logger._wandb_init["dir"] = os.path.abspath(config.output_dir)
+        arguments["dir"] = os.path.abspath(config.output_dir)
         _ = logger.experiment  # starts the run
     except Exception as error:
         say(f"W&B did not start ({error}). The run folder still gets every record.")

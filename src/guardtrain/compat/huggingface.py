@@ -1,0 +1,17 @@
+"""Private names of Hugging Face's Trainer and of accelerate."""
+
+from typing import Any
+
+
+def save_checkpoint(trainer: Any) -> None:
+    """Write `checkpoint-N`, as the Trainer does at its own intervals."""
+    trainer._save_checkpoint(trainer.model_wrapped, None)
+
+
+def load_weights(trainer: Any, folder: str) -> None:
+    trainer._load_from_checkpoint(folder)
+
+
+def clear_overflow(optimizer: Any) -> None:
+    """The Trainer holds its schedule back after an overflow, and goes by the last step that the scaler saw."""
+    optimizer._is_overflow = False

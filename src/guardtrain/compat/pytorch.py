@@ -1,0 +1,184 @@
+"""Private names of torch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import OptimizedModule as OptimizedModule
+from torch._dynamo.utils import counters
+from torch.autograd.graph import Node
+from torch.distributed.distributed_c10d import _world
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.modules.loss import _Loss
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
+
+Convolution, Loss = _ConvNd, _Loss
+WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
+"""What compiling and activation checkpointing add to qualified names."""
+
+# Tensors
+
+
+def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
+    return torch._foreach_norm(list(tensors), 2, dtype)
+
+
+def is_wrapped_by_vmap(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part, sharing its memory. Unlike `to_local`, it adds nothing to the autograd graph."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def shard_offset(tensor: DTensor) -> tuple[int, ...]:
+    return tuple(
+        compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1]
+    )
+
+
+def cpu_has_fast_bf16() -> bool:
+    return (
+        torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        and torch.cpu._is_avx512_bf16_supported()
+    )
+
+
+# Modules. These dictionaries are the module's own, so writing to them changes it.
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def persistent_buffer_names(module: nn.Module) -> set[str]:
+    return module._buffers.keys() - module._non_persistent_buffers_set
+
+
+# Autograd
+
+
+def running_node() -> Node | None:
+    return torch._C._current_autograd_node()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def will_run(node: Node) -> bool:
+    return torch._C._will_engine_execute_node(node)
+
+
+def node_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+# Modes
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
+
+
+@contextmanager
+def without_any_modes() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+        yield
+
+
+def is_conversion(operation: Any) -> bool:
+    return operation is torch.ops.aten._to_copy.default
+
+
+# The compiler
+
+
+def uncompiled(module: OptimizedModule) -> nn.Module:
+    return module._orig_mod
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
+
+
+def forget_compiled_call(module: nn.Module) -> None:
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def has_compiled_forward(module: nn.Module) -> bool:
+    forward = getattr(module, "forward", None)
+    # `torch.compiler.disable`, which TE puts on its modules, leaves the same mark and one more.
+    is_wrapped = isinstance(module, OptimizedModule) or hasattr(forward, "_torchdynamo_orig_callable")
+    return is_wrapped and not getattr(forward, "_torchdynamo_disable", False)
+
+
+def has_compiled() -> bool:
+    """Whether this process has compiled anything, which may be a function that no module shows."""
+    return counters["stats"]["unique_graphs"] > 0
+
+
+def allow_recompiles(count: int) -> None:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+
+
+def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    return torch._inductor.compile(graph, inputs)
+
+
+# Mixed precision
+
+
+def unscales_in_its_step(optimizer: Optimizer) -> bool:
+    return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def forget_step(scaler: torch.amp.GradScaler) -> None:
+    """Make a scaler forget the gradients that it has seen in this step, and keep its scale."""
+    if scaler._scale is not None:
+        scaler.update(scaler.get_scale())
+
+
+# Several ranks
+
+
+def collectives_so_far() -> int:
+    """How many collectives this rank has begun, in all process groups."""
+    return sum(group._get_sequence_number_for_group() for group in _world.pg_map)  # type: ignore[attr-defined]
+
+
+def expect_backward(model: DistributedDataParallel, loss: Tensor) -> Tensor:
+    """Do what DDP does at the end of its forward pass, so that the backward pass of `loss` is reduced."""
+    return model._post_forward(loss)

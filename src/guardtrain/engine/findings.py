@@ -1,0 +1,110 @@
+"""The values that pass from stage to stage of a step. None is changed once it is made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from guardtrain.diagnosis.origin import Origin
+from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.policy import Scope
+from guardtrain.records.event import Action, Cause, Kind, Phase
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a detector saw. Return one from `Detector.check` to have the step retried, skipped or rolled back."""
+
+    message: str
+    kind: Kind = "spike"
+    scope: Scope = "pass"
+    """`pass`: this step's loss or gradients. `state`: weights, optimizer state or buffers, which only
+    a rollback cures. `settings`: the optimizer's hyperparameters, which no rollback cures."""
+    phase: Phase | None = None
+    where: str | None = None
+    ranks: list[int] | None = None
+    may_be_new_normal: bool = False
+    """If it keeps coming and the weights are not to blame, call the detector's `adapt` and go on."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Incident:
+    """A finding, and what has been learned about it so far."""
+
+    step: int
+    finding: Finding
+    measurement: Measurement
+    origins: Mapping[int, Origin] = field(default_factory=dict)
+    """Where the bad values were born, on each rank that had some."""
+    experiments: Mapping[str, bool] = field(default_factory=dict)
+    """Whether each experiment passed."""
+    exception: str | None = None
+    """What the forward pass raised on meeting the bad values."""
+    cured: Measurement | None = None
+    """The measurement of a retry that passed."""
+    may_halt: bool = False
+    """Whether this could be the run's last incident, which no rate limit should leave unexplained."""
+
+    def tried(self, experiment: str, passed: bool) -> Self:
+        return replace(self, experiments={**self.experiments, experiment: passed})
+
+    @property
+    def origin(self) -> Origin | None:
+        return next(iter(self.origins.values()), None)
+
+    @property
+    def where(self) -> str | None:
+        return (self.origin or self.finding).where
+
+    @property
+    def phase(self) -> Any:
+        return (self.origin or self.finding).phase
+
+    @property
+    def ranks(self) -> list[int] | None:
+        return list(self.origins) or self.finding.ranks
+
+    @property
+    def cause(self) -> Cause:
+        passed = self.experiments
+        if self.finding.scope != "pass":
+            return "state"
+        if passed.get("same batch"):
+            return "transient"
+        if passed.get("uncompiled"):
+            return "implementation"
+        if passed.get("fp32"):
+            return "precision"
+        if passed.get("reference"):
+            return "implementation"
+        if "last good batch" in passed:
+            return "batch" if passed["last good batch"] else "state"
+        return "batch" if self.phase == "data" else "unknown"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What was done about an incident. It is the decision, unless that could not be carried out."""
+
+    action: Action
+    restored_step: int | None = None
+    reason: str = ""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """Fields for the event, such as where its bundle is."""
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """What became of a step. It is true exactly when `ok` is."""
+
+    ok: bool
+    """Whether the gradients are in place and the update should be applied."""
+    loss: float | None = None
+    """The mean over micro-batches and ranks. After a retry that passed, it is the retry's."""
+    grad_norm: float | None = None
+    """Before clipping, and without a GradScaler's scale."""
+    event: dict[str, Any] | None = None
+    """The record of the incident, if the step had one."""
+
+    def __bool__(self) -> bool:
+        return self.ok

@@ -1,0 +1,61 @@
+"""Ending a run. A halt is asked for while a step is judged, and carried out once the loop has left that step."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from guardtrain.engine.loop import Checkpoints
+from guardtrain.engine.recorder import Recorder
+from guardtrain.records.event import Event
+
+
+class GuardHalt(RuntimeError):
+    """Raised out of the training loop when the guards cannot keep the run healthy.
+
+    `event["checkpoint"]`, if it is there, says where the last healthy state was saved.
+    """
+
+    def __init__(self, event: dict[str, Any]) -> None:
+        super().__init__(event)
+        self.event = event
+        """The event as it stands in `events.jsonl`."""
+
+    def __str__(self) -> str:
+        return f"Halted at step {self.event['step']}: {self.event['message']}"
+
+
+class Halt:
+    def __init__(self, recorder: Recorder, checkpoints: Checkpoints, is_healthy: Callable[[], bool]) -> None:
+        """`is_healthy` measures the state. Nothing is saved unless it has just said yes."""
+        self._recorder, self._checkpoints, self._is_healthy = recorder, checkpoints, is_healthy
+        self._event: Event | None = None
+        self._save = False
+
+    @property
+    def is_asked(self) -> bool:
+        return self._event is not None
+
+    def ask(self, event: Event, save: bool = True) -> None:
+        """Of two requests in one step, the first is only logged."""
+        if self._event is not None:
+            self._recorder.event(replace(self._event, action="log"))
+        self._event, self._save = replace(event, action="halt"), save
+
+    def carry_out(self) -> None:
+        if (event := self._event) is None:
+            return
+        if self._save:
+            event = self._with_checkpoint(event)
+        self._recorder.event(event)
+        self._recorder.finish_step(event.step)
+        raise GuardHalt(event.record())
+
+    def _with_checkpoint(self, event: Event) -> Event:
+        if not self._is_healthy():
+            return replace(event, message=f"{event.message} The state is not healthy, so it was not saved.")
+        try:
+            path = str(self._checkpoints.save_now())
+        except Exception as error:  # torch reports a full disk as a RuntimeError
+            return replace(event, message=f"{event.message} The healthy state could not be saved: {error}")
+        message = f"{event.message} Healthy checkpoint: {path}"
+        return replace(event, message=message, details=event.details | {"checkpoint": path})

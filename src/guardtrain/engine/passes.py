@@ -1,0 +1,219 @@
+"""Remembers the micro-batches of a step, measures what they left, and runs them again exactly.
+
+This is the only file that replays training. `loops/replay.py` loads a bundle and then comes here too.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from guardtrain.compat import pytorch
+from guardtrain.diagnosis.tracing import Tracer
+from guardtrain.engine.detection import detect
+from guardtrain.engine.findings import Incident
+from guardtrain.engine.loop import Loop, Purpose
+from guardtrain.engine.measurement import Measurement, Meter
+from guardtrain.engine.raising import NEVER_NUMERICAL, StandIn, bad_tensors_in, holds_nan
+from guardtrain.engine.state import TrainingState
+from guardtrain.engine.watcher import Watchers
+from guardtrain.numerics import rng, shards
+from guardtrain.numerics.trees import copy_tensors
+from guardtrain.shield import Shield
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The arguments of one forward pass, with the batch first, and the random state that it began in."""
+
+    args: tuple[Any, ...]
+    rng: rng.RngState
+
+    @classmethod
+    def record(cls, args: tuple[Any, ...], device: torch.device) -> "MicroBatch":
+        return cls(tuple(map(copy_tensors, args)), rng.capture(device))
+
+    def fresh_args(self) -> tuple[Any, ...]:
+        """Arguments that the step is free to change."""
+        return tuple(map(copy_tensors, self.args))
+
+
+def loss_of(output: Any) -> Tensor | None:
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    return loss if isinstance(loss, Tensor) else None
+
+
+class Passes:
+    """All ranks call its methods together."""
+
+    def __init__(self, loop: Loop, state: TrainingState, watchers: Watchers, shield: Shield) -> None:
+        self._loop, self._state, self._watchers, self._shield = loop, state, watchers, shield
+        self.meter = Meter(state)
+        self.recovers = False
+        """Whether a failed step will be acted on. If not, no batch is kept and no exception is caught."""
+        self.can_replay = False
+        self.current: list[MicroBatch] = []
+        self.last_good: list[MicroBatch] = []
+        self._losses: list[Tensor] = []
+        self._raised: dict[int, tuple[type, str]] = {}
+        self._watching = ExitStack()
+        self.model_changed()
+
+    def model_changed(self) -> None:
+        self._stand_in = StandIn(self._state.model, self._loop.device)
+
+    # Training. The adapter calls `begin`, `forward`, `add_loss` and, after the backward pass, `end`.
+
+    def begin(self, args: tuple[Any, ...]) -> None:
+        self.end()
+        if not self.current:
+            self._losses, self._raised = [], {}
+            if self.recovers:
+                self._state.buffers.save()
+        self.current.append(MicroBatch.record(args if self.recovers else (), self._loop.device))
+        self._watching.enter_context(self._watchers.watching(len(self.current) - 1, "training"))
+
+    def forward(self, compute: Callable[[], Any]) -> Any:
+        return self._forward(len(self.current) - 1, "training", None, compute) if self.recovers else compute()
+
+    def add_loss(self, loss: Tensor | None) -> None:
+        if loss is not None:
+            self._losses.append(shards.local(loss.detach()))
+
+    def end(self) -> None:
+        self._watching.close()
+
+    @property
+    def exception(self) -> str | None:
+        """What this rank's forward pass raised in this step."""
+        return next((f"{kind.__name__}: {text}" for kind, text in self._raised.values()), None)
+
+    def _forward(
+        self, index: int, purpose: Purpose, tracer: Tracer | None, compute: Callable[[], Any]
+    ) -> Any:
+        with self._stand_in.during_forward(index):
+            try:
+                output = compute()
+            except NEVER_NUMERICAL:
+                raise
+            except Exception as error:
+                output, bad = None, []
+                with self._shield("Looking into an exception"), pytorch.without_dispatch_modes():
+                    bad = bad_tensors_in(error)
+                    is_known = purpose != "training" and any(
+                        type(error) is k for k, _ in self._raised.values()
+                    )
+                    if bad or is_known or self._has_other_signs_of_nan(index):
+                        output = self._stand_in.loss()
+                if output is None:
+                    raise
+                if purpose == "training":
+                    self._raised[index] = type(error), str(error)
+                if tracer:
+                    tracer.end(bad, is_whole=False)
+                return output
+        if tracer:
+            tracer.end(loss_of(output))
+        return output
+
+    def _has_other_signs_of_nan(self, index: int) -> bool:
+        batch = [micro_batch.args for micro_batch in self.current[index : index + 1]]
+        usual = [micro_batch.args for micro_batch in self.last_good]
+        return (
+            any(self._watchers.call("saw_bad_values"))
+            or (bool(usual) and holds_nan(batch) and not holds_nan(usual))
+            or holds_nan(list(self._state.model.parameters.values()))
+        )
+
+    # Measuring
+
+    def measure(self, losses: Sequence[Tensor] | None = None) -> Measurement:
+        """Look at the step that has just run, or at a replay of it that gave `losses`."""
+        loop, signals = self._loop, {}
+        for _, function in self._watchers.having("signals"):
+            signals.update(function(loop.model))
+        is_scaled = loop.scaler is not None and loop.gradients_are_scaled
+        scale = loop.scaler.scale(torch.ones((), device=loop.device)) if loop.scaler and is_scaled else None
+        measurement = self.meter.measure(
+            loop.step(), self._losses if losses is None else losses, scale, signals
+        )
+        return replace(measurement, scaler_overflowed=True) if self._overflowed(measurement) else measurement
+
+    def measure_state(self) -> Measurement:
+        return self.meter.measure(self._loop.step())
+
+    def _overflowed(self, measurement: Measurement) -> bool:
+        scaler = self._loop.scaler
+        if scaler is None or not (ranks := measurement.ranks_beyond("gradients", math.inf)):
+            return False
+        if any(measurement.ranks_beyond(category, math.inf) for category in ("loss", "touched buffers")):
+            return False
+        is_sharded = any(shards.shard_count(p) > 1 for p in self._state.model.parameters.values())
+        return (is_sharded or len(ranks) == shards.world_size()) and scaler.get_scale() > 1
+
+    # Replaying
+
+    def drop_gradients(self) -> None:
+        self._loop.clear_gradients()
+        if self._loop.scaler is not None:
+            pytorch.forget_step(self._loop.scaler)
+
+    def replay(
+        self, micro_batches: Sequence[MicroBatch], purpose: Purpose, tracer: Tracer | None = None
+    ) -> Measurement:
+        """Run `micro_batches` on the weights and buffers that this step began with, and leave their gradients."""
+        loop, losses = self._loop, []
+        self._state.buffers.restore()
+        self.drop_gradients()
+        torch.clear_autocast_cache()
+        # A pass that raised drew too few random numbers, so from there on the streams follow the retry.
+        cut_short = min(self._raised) if self._raised and purpose == "retry" else math.inf
+        streams = rng.forked(loop.device) if cut_short == math.inf else nullcontext()
+        with streams, loop.replaying(purpose), torch.enable_grad():
+            for index, micro_batch in enumerate(micro_batches):
+                args = micro_batch.fresh_args()
+                if index <= cut_short:
+                    rng.restore(micro_batch.rng, loop.device)
+                forward = partial(self._forward, index, purpose, tracer)
+                with (
+                    self._watchers.watching(index, purpose),
+                    tracer.tracing(args[0]) if tracer else nullcontext(),
+                ):
+                    loss = loop.run_micro_batch(args, index, len(micro_batches), forward)
+                if loss is not None:
+                    losses.append(shards.local(loss.detach()))
+            loop.finish_replay(bool(losses))
+        return self.measure(losses)
+
+    def attempt(
+        self, micro_batches: Sequence[MicroBatch], purpose: Purpose, tracer: Tracer | None = None
+    ) -> tuple[bool | None, Measurement | None]:
+        """Whether a replay passes, and its measurement. Both are None if it broke, which ends no run."""
+        measurement = None
+        with self._shield("Tracing a step" if tracer else "Running a step again"):
+            measurement = self.replay(micro_batches, purpose, tracer)
+        if measurement is None:
+            shards.abandon_pass(self._state.model.module)
+            return None, None
+        return detect(self._watchers.detectors, measurement) is None, measurement
+
+    def retry(self, incident: Incident) -> Incident:
+        """If the step passes this time, its new gradients are in place."""
+        passed, measurement = self.attempt(self.current, "retry")
+        if passed is None:
+            return incident
+        return replace(incident.tried("same batch", passed), cured=measurement if passed else None)
+
+    def same_batch_passes(self, tracer: Tracer | None = None) -> bool | None:
+        return self.attempt(self.current, "experiment", tracer)[0]
+
+    def try_last_good_batch(self, incident: Incident) -> Incident:
+        if not self.can_replay or not self.last_good or "last good batch" in incident.experiments:
+            return incident
+        passed, _ = self.attempt(self.last_good, "experiment")
+        return incident if passed is None else incident.tried("last good batch", passed)

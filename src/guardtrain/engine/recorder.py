@@ -1,0 +1,124 @@
+"""Writes events and metrics to the run folder, and hands them on to the console and the other views."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from guardtrain.numerics import shards
+from guardtrain.records.console import print_event
+from guardtrain.records.destination import Destination
+from guardtrain.records.event import COUNTERS, Event
+from guardtrain.records.views import View
+from guardtrain.shield import Shield
+
+
+class Recorder:
+    """It outlives a run, because its counts go into checkpoints and come back before the next run starts."""
+
+    def __init__(self) -> None:
+        self.outcome: dict[str, Any] = {}
+        self.shield = Shield()
+        self._counts: dict[str, Any] = dict.fromkeys([*COUNTERS.values(), "events"], 0)
+        self._first_divergence: int | None = None
+        self._said: set[str] = set()
+        self._views: Sequence[View] = ()
+
+    def start(
+        self, address: str, step: int, views: Sequence[View], every_n_steps: int, is_first_rank: bool
+    ) -> None:
+        """`address` is a folder or an fsspec URL. The views get one row in `every_n_steps`, and the rare ones."""
+        self._writes, self._interval = is_first_rank, every_n_steps
+        self._views = views if self._writes else ()
+        self._row: dict[str, float] = {}
+        self._row_is_rare = False
+        self.destination, is_taken = Destination(address), False
+        self._writing = f"Writing to {address}"
+        if self._writes:
+            with self.shield(self._writing):
+                is_taken = self.destination.fetch_records().holds_foreign_files()
+        if shards.gather(is_taken)[0]:
+            self.destination = Destination(self.destination.address_of("guardtrain"))
+            self.notice(
+                f"The log directory has other files with our names, so records go to {self.destination.address_of()}."
+            )
+        if self._writes:
+            with self.shield(self._writing):
+                self.destination.fetch_records().continue_from(step)
+                self._write_summary("running", step)
+
+    def notice(self, message: str) -> None:
+        if message not in self._said and self._writes:
+            self._said.add(message)
+            warnings.warn(f"guardtrain: {message}", stacklevel=2)
+
+    def log(self, metrics: Mapping[str, float], is_rare: bool = False) -> None:
+        self._row.update(metrics)
+        self._row_is_rare |= is_rare
+
+    def event(self, event: Event) -> None:
+        """All ranks call this with the same event."""
+        self._counts["events"] += 1
+        if event.action in COUNTERS:
+            self._counts[COUNTERS[event.action]] += 1
+        is_first_divergence = event.kind == "divergence" and self._first_divergence is None
+        if is_first_divergence:
+            self._first_divergence = event.step
+        self._row_is_rare = True
+        if not self._writes:
+            return
+        record = event.record()
+        with self.shield(self._writing):
+            self.destination.folder.events.append(record)
+            self.destination.publish(self.destination.folder.events.path)
+        with self.shield("Printing an event"):
+            print_event(record)
+        for view in self._views:
+            with self.shield(f"Sending an event to {view.name}"):
+                view.event(record, is_first_divergence)
+        self._show({}, event.step)
+
+    def finish_step(self, step: int) -> None:
+        row, self._row = self._row, {}
+        is_rare, self._row_is_rare = self._row_is_rare, False
+        self.write_row(step, row)
+        if row and (is_rare or (self._interval and (step + 1) % self._interval == 0)):
+            self._show(row, step)
+
+    def write_row(self, step: int, row: Mapping[str, Any]) -> None:
+        if row and self._writes:
+            with self.shield(self._writing):
+                self.destination.folder.metrics.append({"step": step, **row})
+                self.destination.publish_records_when_due()
+
+    def _show(self, row: dict[str, float], step: int) -> None:
+        counts = {f"guards/{name}": count for name, count in self._counts.items()}
+        for view in self._views:
+            with self.shield(f"Logging to {view.name}"):
+                view.metrics(row | counts, step)
+
+    def finish(self, status: str, steps: int) -> None:
+        views, self._views = self._views, ()
+        if not self._writes:
+            return
+        for journal in (self.destination.folder.events, self.destination.folder.metrics):
+            with self.shield(self._writing):
+                journal.flush()
+        with self.shield(self._writing):
+            self._write_summary(status, steps)
+        for view in views:
+            with self.shield(f"Sending the outcome to {view.name}"):
+                view.summarise(self.outcome)
+
+    def _write_summary(self, status: str, steps: int) -> None:
+        self.outcome |= {"status": status, "steps": steps, "world_size": shards.world_size()}
+        self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
+        if self.shield.failures:
+            self.outcome["watch_failures"] = [f"{what}: {why}" for what, why in self.shield.failures.items()]
+        self.destination.folder.write_summary(self.outcome)
+        self.destination.publish_records()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counts": dict(self._counts), "first_divergence_step": self._first_divergence}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._counts, self._first_divergence = dict(state["counts"]), state["first_divergence_step"]

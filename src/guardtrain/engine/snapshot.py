@@ -1,0 +1,149 @@
+"""A copy of this rank's weights, optimizer state and buffers in host memory."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from guardtrain.engine import optimizers
+from guardtrain.engine.state import TrainingState
+from guardtrain.hardware import pinned_bytes
+from guardtrain.numerics.buffers import Saved
+from guardtrain.numerics.norms import is_asynchronous, is_dense
+from guardtrain.numerics.shards import local
+
+_Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
+"""An optimizer's `state` and its extras, with a `_Stored` in the place of each tensor."""
+
+
+@dataclass
+class _Stored:
+    """Stands for a tensor in the saved layout of an optimizer's state."""
+
+    index: int
+    device: torch.device
+    sharding: Any
+
+
+def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
+    return pinned_bytes(tensor.nbytes) if is_pinned else tensor.nbytes
+
+
+class Snapshot:
+    """One slot. Its memory is allocated once, and again only if the state changes shape."""
+
+    def __init__(self, state: TrainingState) -> None:
+        self._state = state
+        self._host: list[Tensor] = []
+        self._parameters: list[Tensor] = []
+        self._layouts: dict[Optimizer, _Layout] = {}
+        self._saved_buffers: dict[str, Saved] = {}
+
+    def bytes_needed(self) -> int:
+        return sum(_host_bytes(t, is_asynchronous(t.device)) for t in self._collect()[0])
+
+    def bytes_held(self) -> int:
+        return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
+
+    def reserve(self) -> None:
+        """Allocate an empty slot, and touch its pages so that the memory is really there."""
+        if not self._parameters:
+            self._allocate(self._collect()[0])
+
+    @torch.no_grad()
+    def take(self) -> None:
+        """Copy the state, with the buffers as they were last saved.
+
+        On a GPU the copies are queued on the current stream: the host does not wait, and the update
+        that follows cannot overtake them.
+        """
+        tensors, self._layouts = self._collect()
+        self._parameters = list(self._state.model.parameters.values())
+        self._allocate(tensors)
+        for host, tensor in zip(self._host, tensors, strict=True):
+            host.copy_(tensor, non_blocking=is_asynchronous(tensor.device))
+        saved = self._state.buffers.saved
+        values = self._host[len(self._host) - len(saved) :]
+        self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Hyperparameters are left as they are: the learning-rate schedule only goes forward.
+
+        So is a weight or an optimizer that is newer than the copy.
+        """
+        for parameter, host in zip(self._parameters, self._host, strict=False):
+            if local(parameter).shape == host.shape:
+                local(parameter).copy_(host, non_blocking=is_asynchronous(parameter.device))
+        for optimizer, (state, others) in self._layouts.items():
+            if state is not None:
+                self._fill(state, optimizer.state)
+            for place in optimizers.extras(optimizer, self._state.names):
+                holder = optimizers.holder_of(optimizer, place)
+                if place in others:
+                    holder[place[1]] = self._fill(others[place], holder[place[1]])
+                elif place[0] is not None:
+                    del holder[place[1]]  # it came with a later update
+        self._state.buffers.restore(self._saved_buffers)
+
+    def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
+        state = self._state
+        tensors = [local(parameter) for parameter in state.model.parameters.values()]
+
+        def layout(value: Any) -> Any:
+            if id(value) in state.names:
+                return value
+            if isinstance(value, Tensor) and is_dense(value):
+                tensors.append(local(value))
+                sharding = None
+                if isinstance(value, DTensor):
+                    sharding = value.device_mesh, value.placements, value.shape, value.stride()
+                return _Stored(len(tensors) - 1, value.device, sharding)
+            if isinstance(value, dict):
+                return {key: layout(item) for key, item in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(layout(item) for item in value)
+            return copy.deepcopy(value)
+
+        states = optimizers.own_states(state.all_optimizers)
+        layouts = {
+            optimizer: (
+                layout(states.get(optimizer)),
+                layout(optimizers.extras(optimizer, state.names, True)),
+            )
+            for optimizer in state.all_optimizers
+        }
+        return tensors + [saved.value for saved in state.buffers.saved.values()], layouts
+
+    def _allocate(self, tensors: list[Tensor]) -> None:
+        if [(t.shape, t.dtype) for t in tensors] != [(h.shape, h.dtype) for h in self._host]:
+            self._host, self._saved_buffers = [], {}
+            self._host = [
+                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device)) for t in tensors
+            ]
+
+    def _fill(self, layout: Any, live: Any) -> Any:
+        """The saved state, written into the live tensors wherever they still exist."""
+        if isinstance(layout, dict):
+            live = live if isinstance(live, dict) else {}
+            filled = {key: self._fill(item, live.get(key)) for key, item in layout.items()}
+            live.clear()
+            live.update(filled)
+            return live
+        if type(layout) in (list, tuple):
+            return type(layout)(self._fill(item, None) for item in layout)
+        if not isinstance(layout, _Stored):
+            return layout if isinstance(layout, nn.Parameter) else copy.deepcopy(layout)
+        host = self._host[layout.index]
+        if isinstance(live, Tensor) and local(live).shape == host.shape:
+            local(live).copy_(host, non_blocking=is_asynchronous(live.device))
+            return live
+        part = host.to(layout.device, copy=True)
+        if layout.sharding is None:
+            return part
+        mesh, placements, shape, stride = layout.sharding
+        return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)

@@ -1,0 +1,109 @@
+"""The list of everything that a step changes: weights, optimizer state and buffers.
+
+Runs grow new layers, unfreeze old ones and replace their optimizer. So the list is compared with the live
+objects at every step, and made again when they differ.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from guardtrain.compat import pytorch
+from guardtrain.engine.loop import Loop
+from guardtrain.engine.optimizers import extras, own_states, with_inner
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, plain_name
+from guardtrain.numerics.buffers import Buffers
+
+
+@dataclass(frozen=True)
+class Model:
+    """The model, as guards see it."""
+
+    module: nn.Module
+    outermost: nn.Module
+    """`module` inside its wrappers, such as DDP and `torch.compile`."""
+    parameters: Mapping[str, Tensor]
+    """By name, with any that only an optimizer holds."""
+    blocks: Mapping[str, nn.Module]
+
+    def hookable(self) -> set[nn.Module]:
+        return hookable(self.outermost)
+
+    def is_compiled(self) -> bool:
+        return is_compiled(self.outermost)
+
+
+class TrainingState:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self.device = loop, loop.device
+        self.buffers = Buffers(loop.model)
+        self.generation = 0
+        """Rises when a weight or an optimizer is added, replaced or resized, which older snapshots lack."""
+        self._identity: object = None
+        shards.reshard(loop.model)
+        self._make_list()
+
+    def follow_changes(self) -> bool:
+        """Bring the list up to date, and say whether it had changed."""
+        if self._fingerprint() == self._seen:
+            return False
+        shards.reshard(self._loop.model)  # weights that FSDP has gathered stand in the place of the shards
+        if self._fingerprint() == self._seen:
+            return False
+        self._make_list()
+        return True
+
+    def has_new_optimized_weights(self) -> bool:
+        """A much cheaper test than `follow_changes`, for what a forward pass may have added."""
+        return sum(len(group["params"]) for group in self.groups()) != self._optimized_count
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def optimizer_state(self) -> Iterator[tuple[Any, Any]]:
+        """Pairs of a key, which is usually a weight, and what the optimizers keep for it."""
+        for state in own_states(self.all_optimizers).values():
+            yield from state.items()
+        for optimizer in self.all_optimizers:
+            for (_, key), value in extras(optimizer, self.names).items():
+                # A lone scalar may be infinite by design, as the best loss so far is.
+                yield key, [leaf for leaf in pytorch.tree_leaves(value) if getattr(leaf, "ndim", 0)]
+
+    def _fingerprint(self) -> tuple[list[int], list[Any]]:
+        """Ids cannot be reused meanwhile, because the list holds on to the old objects."""
+        members: list[Any] = []
+        for module in self._modules:
+            members += pytorch.own_children(module).values()
+            members += pytorch.own_parameters(module).values()
+        for optimizer in self._loop.optimizers():
+            members.append(optimizer)
+            for group in optimizer.param_groups:
+                members += group["params"]
+        return list(map(id, members)), [weight.size() for weight in self.model.parameters.values()]
+
+    def _make_list(self) -> None:
+        module, self.optimizers = self._loop.model, list(self._loop.optimizers())
+        self.all_optimizers: list[Optimizer] = with_inner(self.optimizers)
+        self._modules = list(module.modules())
+        parameters: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
+        self.names = {id(parameter): name for name, parameter in parameters.items()}
+        optimized = [p for o in self.all_optimizers for group in o.param_groups for p in group["params"]]
+        self.optimized = {id(parameter) for parameter in optimized}
+        """The ids of the weights whose gradients count. Nothing clears the others', and they change nothing."""
+        if self.optimized.isdisjoint(self.names):  # it trains master copies, from the model's gradients
+            self.optimized |= self.names.keys()
+        for parameter in optimized:
+            if id(parameter) not in self.names:
+                name = self.names[id(parameter)] = f"optimizer.params.{len(self.names)}"
+                parameters[name] = parameter
+        self._optimized_count = sum(len(group["params"]) for group in self.groups())
+        self.model = Model(module, self._loop.outermost, parameters, find_blocks(module))
+        self.buffers.find_in(module)
+        self._seen = self._fingerprint()
+        identity = list(self.names), self._seen[1], list(map(id, self.all_optimizers))
+        self.generation += identity != self._identity
+        self._identity = identity

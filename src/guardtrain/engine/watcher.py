@@ -1,0 +1,191 @@
+"""What a guard is to the engine: a set of hooks, and a narrow context through which it reaches the run."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from guardtrain.diagnosis.tracing import Tracer
+from guardtrain.engine.findings import Finding, Incident
+from guardtrain.engine.loop import Purpose
+from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.state import Model
+from guardtrain.records.event import Event
+from guardtrain.shield import Shield
+
+
+class Log(Protocol):
+    def __call__(self, metrics: Mapping[str, float], is_rare: bool = False) -> None: ...
+
+
+@dataclass(frozen=True)
+class Context:
+    """All that a guard can do to a run. It can look at the model and report, but never change the state."""
+
+    device: torch.device
+    model: Callable[[], Model]
+    step: Callable[[], int]
+    learning_rate: Callable[[], Any]
+    log: Log
+    """Add to this step's metrics. Rare ones go to the loggers at once, whatever their interval."""
+    log_validation: Callable[[Mapping[str, float]], None]
+    report: Callable[[Event], None]
+    """All ranks call this with the same event."""
+    halt: Callable[[Event], None]
+    """Like `report`, and then end the run before this step's update."""
+    notice: Callable[[str], None]
+    """Tell the user, once, of a limit on what the guards can do."""
+    shield: Shield
+
+
+class Experiments(Protocol):
+    """Runs a failed step again. All ranks call these together."""
+
+    can_replay: bool
+
+    def same_batch_passes(self, tracer: Tracer | None = None) -> bool | None:
+        """None if the replay itself broke."""
+
+    def try_last_good_batch(self, incident: Incident) -> Incident: ...
+
+
+class BundleWriter(Protocol):
+    def __call__(self, budget: float, notes: Mapping[str, Any]) -> dict[str, Any]:
+        """Write the incident's bundle, with `notes` in its manifest. Returns the fields for its event."""
+
+
+@dataclass(frozen=True)
+class ValidationBatch:
+    index: int
+    dataloader: int
+    again: Callable[[], AbstractContextManager[tuple[Any, Callable[[], Mapping[str, Any]]]]] | None
+    """Gives the batch, and a function that runs it again with no trace. None if replays are off."""
+
+
+class Watcher:
+    """The engine calls these hooks on all ranks together. One that raises is reported, and training goes on."""
+
+    needs_recovery = False
+    run: Context
+
+    def signals(self, pl_module: Any) -> Mapping[str, Tensor | float]:
+        """Scalars to add to the step's measurement, which holds their means over the ranks."""
+        return {}
+
+    @contextmanager
+    def joined(self, context: Context) -> Iterator[None]:
+        self.run = context
+        with self.attached():
+            yield
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Surrounds the whole run, from when the model is on its device. Raise here to refuse a set-up."""
+        yield
+
+    def model_changed(self) -> None:
+        """The model or the optimizer has gained or lost a part."""
+
+    def watching(self, micro_batch: int, purpose: Purpose) -> AbstractContextManager[None]:
+        """Surrounds one micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def saw_bad_values(self) -> bool:
+        """Whether this rank's forward pass has met NaN or a new infinity. It may not talk to other ranks."""
+        return False
+
+    def gather_evidence(self, incident: Incident) -> Incident:
+        """A step has just failed, and nothing has been replayed yet."""
+        return incident
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        """The step has run, and has been retried if need be. `incident` is None if it is healthy."""
+
+    def investigate(self, incident: Incident, experiments: Experiments) -> Incident:
+        """No retry has cured the incident, and nothing is decided yet."""
+        return incident
+
+    def conclude(self, incident: Incident, halts: bool, write_bundle: BundleWriter) -> Mapping[str, Any]:
+        """The action is chosen, and the state is still the one that failed. Returns fields for the event."""
+        return {}
+
+    def after_update(self) -> None:
+        """The step is over and recorded, whether its update was applied or not."""
+
+    def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
+        """`results` has what the batch returned and logged, by name."""
+
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        """A round of validation has ended."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
+class Detecting(Watcher):
+    needs_recovery = True
+    checks_state = False
+    """Whether `check` also wants the measurements that have no loss or gradients, as before a save."""
+
+    def check(self, measurement: Measurement) -> Finding | None:
+        """Judge a step. It is called for replays too, so it must not change the detector."""
+        raise NotImplementedError
+
+    def accept(self, measurement: Measurement) -> None:
+        """Learn from a step whose update is about to be applied."""
+
+    def rewind(self) -> None:
+        """The weights have been replaced, as by those of a snapshot or a checkpoint."""
+
+    def adapt(self) -> None:
+        """Forget the old level: a finding with `may_be_new_normal` has turned out to be just that."""
+
+
+class Watchers:
+    """Calls a hook on each watcher that has one, behind the shield."""
+
+    def __init__(self, watchers: Sequence[Watcher], shield: Shield) -> None:
+        self.all, self._shield = list(watchers), shield
+        self.detectors = [watcher for watcher in watchers if isinstance(watcher, Detecting)]
+        self._having: dict[str, list[tuple[str, Any]]] = {}
+
+    def having(self, hook: str) -> list[tuple[str, Any]]:
+        """The overrides of a hook, each with its name."""
+        if hook not in self._having:
+            found = [(f"{type(w).__name__}.{hook}", getattr(w, hook)) for w in self.all]
+            inherited = getattr(Watcher, hook)
+            self._having[hook] = [(n, f) for n, f in found if getattr(f, "__func__", f) is not inherited]
+        return self._having[hook]
+
+    def call(self, hook: str, *args: Any) -> list[Any]:
+        results = []
+        for name, function in self.having(hook):
+            with self._shield(name):
+                results.append(function(*args))
+        return results
+
+    def refine(self, hook: str, incident: Incident, *args: Any) -> Incident:
+        """Hand an incident from watcher to watcher."""
+        for name, function in self.having(hook):
+            with self._shield(name):
+                incident = function(incident, *args) or incident
+        return incident
+
+    @contextmanager
+    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
+        """The pass inside is the user's, so what it raises goes past the watchers and the shield."""
+        entered = []
+        for name, function in self.having("watching"):
+            with self._shield(name):
+                stack = ExitStack()
+                stack.enter_context(function(micro_batch, purpose))
+                entered.append((name, stack))
+        try:
+            yield
+        finally:
+            for name, stack in reversed(entered):
+                with self._shield(name):
+                    stack.close()

@@ -1,0 +1,275 @@
+"""The guards under Hugging Face's `Trainer`.
+
+Its callbacks see no batches, and the last one before an update runs after clipping. So while `train` runs, the
+adapter also stands in front of three methods of this one trainer: `training_step`, whose last micro-batch is
+where a step is judged, `compute_loss` and `prediction_step`. Whatever a subclass does in them is replayed too.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from functools import partial, update_wrapper
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from guardtrain.compat import huggingface, pytorch
+from guardtrain.compat.patching import replaced, wrapped
+from guardtrain.engine.loop import Coverage, Forward, Loop
+from guardtrain.engine.optimizers import loading_state_only
+from guardtrain.engine.step import Engine
+from guardtrain.errors import InputError
+from guardtrain.files import atomic
+from guardtrain.loops.session import GuardList
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import unwrapped
+from guardtrain.numerics.norms import ABSURD
+from guardtrain.records.views import SharedWandbView
+
+T = TypeVar("T")
+_STATE_FILE = "guardtrain.pt"
+
+
+def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
+    """Guard a `transformers.Trainer`, or an instance of a subclass, and return it. Call this before `train`.
+
+    Records go to its `output_dir`, and the guards' state into its checkpoints, so `resume_from_checkpoint` works
+    as before. A halt saves a checkpoint of the last healthy state and raises `GuardHalt` from `train`.
+    `guards` is `default_guards()` unless you give a list.
+    """
+    # A program that has such a trainer has imported the library, which is optional.
+    if not any(
+        kind.__name__ == "Trainer" and kind.__module__.startswith("transformers.")
+        for kind in type(trainer).__mro__
+    ):
+        raise InputError(
+            f"guard_hf_trainer takes an instance of transformers.Trainer, and got {trainer!r:.80}. "
+            "Under Lightning, pass callbacks=default_guards(). In a loop of your own, use GuardedLoop."
+        )
+    own: Any = trainer
+    if getattr(own.train, "func", None) is _train:
+        raise InputError(
+            "This trainer is guarded already. Call guard_hf_trainer once, with all of your guards."
+        )
+    if own.is_in_train:
+        raise InputError("This trainer is training already. Call guard_hf_trainer before trainer.train().")
+    own.train = update_wrapper(partial(_train, own, own.train, GuardList(guards)), own.train)
+    return trainer
+
+
+def _train(trainer: Any, original: Callable[..., Any], guards: GuardList, *args: Any, **kwargs: Any) -> Any:
+    from transformers import TrainerCallback
+
+    loop = HuggingFaceLoop(trainer, guards, args[0] if args else kwargs.get("resume_from_checkpoint"))
+    callback = TrainerCallback()
+    for hook in ("on_train_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save"):
+        setattr(callback, hook, getattr(loop, hook))
+    trainer.callback_handler.callbacks.append(callback)  # last, to see what the others have asked for
+    try:
+        output = original(*args, **kwargs)
+    except BaseException as error:
+        loop.session.stop(error)
+        raise
+    finally:
+        trainer.remove_callback(callback)
+    loop.session.stop()
+    return output
+
+
+class HuggingFaceLoop(Loop):
+    """One call of `train`. It is also its own `Checkpoints`."""
+
+    name, replay_arguments = "transformers", "trainer"
+    engine: Engine
+
+    def __init__(self, trainer: Any, guards: GuardList, resumed_from: object) -> None:
+        self._trainer, self._list, self._resumed_from = trainer, guards, resumed_from
+        self.session = guards.new_session(trainer.model)
+        self._skipping = ExitStack()
+
+    # The Trainer drives the engine
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        trainer, session = self._trainer, self.session
+        session.stop(KeyboardInterrupt())  # `auto_find_batch_size` begins again
+        self.outermost = trainer.model_wrapped
+        self.model, self.device, self.checkpoints = unwrapped(self.outermost), args.device, self
+        self.ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", shards.world_size()))
+        self.precision = "16-mixed" if args.fp16 else "bf16-mixed" if args.bf16 else "32-true"
+        scaler = trainer.accelerator.scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.coverage = _coverage(trainer)
+        self.loads_checkpoints = not (args.save_only_model or trainer.is_fsdp_enabled)
+        self._latest: tuple[int, Path] | None = None
+        if state.global_step:
+            is_named = isinstance(self._resumed_from, str | os.PathLike)
+            self._resume(Path(self._resumed_from) if is_named else self._checkpoint_folder())  # type: ignore[arg-type]
+        self._forward: Forward | None = None
+        self._returned: list[Tensor] = []
+        """The losses that the Trainer has been given for this step's micro-batches."""
+        self._usual_loss, self._validation_batches = 0.0, 0
+        self._plain_training_step = trainer.training_step
+        views, interval = SharedWandbView.of_active_run(), int(state.logging_steps or 0)
+        self.engine = session.start(
+            self, self._list.guards, args.output_dir, views, interval, trainer.is_world_process_zero()
+        )
+        self._list.plant_faults(session, self, lambda: self._forward is not None or self._is_preparing)
+        self._is_preparing = False
+        session.until_the_end(self._skipping)
+        session.until_the_end(wrapped(trainer, "training_step", self._training_step))
+        session.until_the_end(wrapped(trainer, "compute_loss", self._compute_loss))
+        if self.engine.watchers.having("after_validation_batch"):
+            session.until_the_end(wrapped(trainer, "prediction_step", self._prediction_step))
+
+    def _resume(self, folder: Path) -> None:
+        self._latest = self.step(), folder
+        if (folder / _STATE_FILE).exists():  # a checkpoint of an unguarded run has none
+            self._list.load_state_dict(self.session, torch.load(folder / _STATE_FILE, weights_only=True))
+
+    def _training_step(self, original: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
+        engine, passes = self.engine, self.engine.passes
+        if not self._returned:
+            engine.begin_step()
+        self._is_preparing = True
+        for fault in self._list.faults:
+            fault.before_pass(inputs)
+        self._is_preparing = False
+        passes.begin((inputs, *rest))
+        loss = self._run(passes.forward, model, inputs, *rest)
+        passes.add_loss(loss * self._trainer.current_gradient_accumulation_steps)
+        passes.end()
+        if not self._trainer.accelerator.sync_gradients:
+            # The Trainer adds this to the loss that it logs, before we know what becomes of the step.
+            self._returned.append(loss.where(loss.abs() < ABSURD, 0) if passes.recovers else loss)
+            return self._returned[-1]
+        earlier, self._returned = self._returned, []
+        result = engine.judge()
+        if result.ok and result.loss is not None:
+            self._usual_loss = result.loss
+        if not result.ok:
+            engine.leave_out()
+            self._skipping.enter_context(replaced(self._trainer.optimizer, "step", self._skip_update))
+        if result.ok and (result.event is None or result.event["action"] == "log"):
+            return loss
+        # The Trainer logs the retry's loss, or for a step that was left out, the last good one.
+        return torch.full_like(loss, self._usual_loss) - sum(earlier)
+
+    def _run(self, forward: Forward, model: Any, *args: Any) -> Tensor:
+        self._forward = forward
+        try:
+            loss = self._plain_training_step(model, *args)
+            for fault in self._list.faults:
+                fault.after_backward()
+        finally:
+            self._forward = None
+        return loss
+
+    def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._forward is None or kwargs.get("return_outputs"):
+            return original(*args, **kwargs)
+        return self._forward(lambda: original(*args, **kwargs))
+
+    def _skip_update(self, closure: object = None) -> None:
+        huggingface.clear_overflow(self._trainer.optimizer)
+        if self.scaler is not None:
+            pytorch.forget_step(self.scaler)
+        self._skipping.close()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._skipping.close()
+        self.engine.end_step()
+        if control.should_save or control.should_evaluate:
+            self.engine.secure_state()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """A save or an evaluation may follow, and after the last step of all this is the last hook but one."""
+        self.engine.secure_state()
+
+    def _prediction_step(
+        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        def run(inputs: Any) -> tuple[Any, Mapping[str, Any]]:
+            output = original(model, inputs, *args, **kwargs)
+            return output, {"the loss": output[0], "the predictions": output[1]}
+
+        self._validation_batches += 1
+        return self.engine.validate((inputs,), self._validation_batches - 1, 0, run)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **_: Any) -> None:
+        self._validation_batches = 0
+        numbers = {
+            name: value
+            for name, value in metrics.items()
+            if name.startswith("eval_") and isinstance(value, float)
+        }
+        self.engine.watchers.call(
+            "after_validation", {f"val/{name[5:]}": value for name, value in numbers.items()}
+        )
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        folder = self._checkpoint_folder()
+        self._latest = self.step(), folder
+        if self._trainer.args.should_save and folder.is_dir():
+            with (
+                self.session.recorder.shield("Saving the guards' state"),
+                atomic(folder / _STATE_FILE) as scratch,
+            ):
+                torch.save(self._list.state_dict(self.session), scratch)
+
+    def _checkpoint_folder(self) -> Path:
+        return Path(self._trainer.args.output_dir, f"checkpoint-{self.step()}")
+
+    # The engine drives the Trainer
+
+    def step(self) -> int:
+        return self._trainer.state.global_step
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        optimizer = self._trainer.optimizer
+        while type(optimizer).__module__.startswith("accelerate.") and hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        return [optimizer]
+
+    def clear_gradients(self) -> None:
+        self.model.zero_grad()
+
+    def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
+        trainer = self._trainer
+        syncs = index == count - 1 or trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+        # The last step of an epoch may have fewer micro-batches than the last good one.
+        with (
+            nullcontext() if syncs else trainer.accelerator.no_sync(self.outermost),
+            replaced(trainer, "current_gradient_accumulation_steps", count),
+        ):
+            return self._run(forward, self.outermost, *args) * count
+
+    def latest_step(self) -> int | None:
+        exists = shards.gather(
+            bool(self.loads_checkpoints and self._latest and (self._latest[1] / "optimizer.pt").exists())
+        )
+        return self._latest[0] if self._latest and all(exists) else None
+
+    def restore_latest(self) -> None:
+        assert self._latest is not None
+        folder, (optimizer,) = self._latest[1], self.optimizers()
+        huggingface.load_weights(self._trainer, str(folder))
+        with loading_state_only(optimizer):
+            optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
+
+    def save_now(self) -> Path:
+        huggingface.save_checkpoint(self._trainer)
+        self.on_save()
+        return self._checkpoint_folder()
+
+
+def _coverage(trainer: Any) -> Coverage:
+    kind = trainer.accelerator.distributed_type.value
+    if kind in ("DEEPSPEED", "XLA", "MEGATRON_LM") or (kind == "FSDP" and not trainer.accelerator.is_fsdp2):
+        return Coverage.watch_only({"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1"}.get(kind, kind))
+    name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
+    if name.endswith(("lomo", "_layerwise")):
+        return Coverage.watch_only(f"{name}, which updates the weights during the backward pass,")
+    return Coverage()

@@ -1,0 +1,324 @@
+"""The guards in a loop of your own, with or without Fabric."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from types import TracebackType
+from typing import Any, Self
+
+import lightning.fabric
+import torch
+import torch.distributed as dist
+from lightning.pytorch.loggers import WandbLogger
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from guardtrain.compat.lightning import fabric_strategy, optimizer_without_fabric, without_fabric
+from guardtrain.engine.findings import StepResult
+from guardtrain.engine.loop import Coverage, Forward, Loop
+from guardtrain.engine.optimizers import with_inner
+from guardtrain.engine.raising import holds_nan
+from guardtrain.engine.step import Engine
+from guardtrain.errors import InputError
+from guardtrain.faults.fault import Fault
+from guardtrain.loops.plain_checkpoints import HaltCheckpoint
+from guardtrain.loops.session import GuardList
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import Hook, unwrapped
+from guardtrain.records.views import SharedWandbView, View, WandbView
+
+
+class GuardedLoop:
+    """Runs the forward and backward passes of your loop, and says whether to apply the update.
+
+        with guardtrain.GuardedLoop(model, optimizer, loss_fn, output_dir="runs/a") as loop:
+            for batch in loader:
+                if loop.forward_backward(batch).ok:
+                    clip_grad_norm_(model.parameters(), 1.0)
+                    optimizer.step()
+                scheduler.step()
+
+    A bad step is retried, skipped or rolled back before `forward_backward` returns. If nothing helps, the model
+    and the optimizer are saved under `output_dir`, and `GuardHalt` is raised. With several ranks, all of them
+    make the same calls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss_fn: Callable[[Any], Tensor],
+        output_dir: str | os.PathLike[str] = "guardtrain_run",
+        *,
+        guards: Iterable[Any] | None = None,
+        scaler: torch.amp.GradScaler | None = None,
+        backward: Callable[[Tensor], object] | None = None,
+        loggers: Sequence[Any] | None = None,
+        log_every_n_steps: int = 50,
+    ) -> None:
+        """
+        Args:
+            model: What `loss_fn` calls, with its DDP, FSDP2, Fabric or `torch.compile` wrappers.
+            optimizer: One optimizer, or a list of them.
+            loss_fn: Takes a batch and returns its loss. It runs again for a retry. Put autocast inside it.
+            output_dir: The run folder, as a path or an fsspec URL.
+            guards: By default, `default_guards()`.
+            scaler: A GradScaler. The loss is scaled for you, and you call its `step` and `update` when `ok`.
+            backward: What to call in place of `loss.backward()`. Under Fabric, pass `fabric.backward`.
+            loggers: Objects with `log_metrics(metrics, step)`. By default Fabric's, or else the active W&B run.
+            log_every_n_steps: How often the loggers get the metrics. The run folder gets every step's.
+        """
+        self._list = GuardList(guards)
+        self._loop = PlainLoop(model, optimizer, loss_fn, scaler, backward, self._list.faults)
+        self._session = self._list.new_session(self._loop.model)
+        self._loop.checkpoints = HaltCheckpoint(self._loop, self._session.recorder, self._state)
+        self._output_dir, self._loggers, self._interval = os.fspath(output_dir), loggers, log_every_n_steps
+        self._is_entered = self._step_is_open = self._is_running_step = False
+
+    @property
+    def step(self) -> int:
+        """The number of steps so far, skipped ones included. After `load_state_dict`, the step to go on from."""
+        return self._loop.steps
+
+    def __enter__(self) -> Self:
+        if self._is_entered:
+            raise InputError(
+                "This GuardedLoop is already running. Use one `with` block around the whole loop."
+            )
+        self._is_entered = True
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                self.check_state()
+        except BaseException as halt:
+            error = halt
+            raise
+        finally:
+            self._is_entered = self._step_is_open = False
+            self._session.stop(error)
+
+    def forward_backward(self, *micro_batches: Any) -> StepResult:
+        """Clear the gradients, and run `loss_fn` and backward on each argument. A list is one batch.
+
+        Each loss is divided by the number of micro-batches, and DDP reduces the gradients after the last one
+        only. The result has `ok`, `loss`, `grad_norm` and, if the step had an incident, its `event`.
+        """
+        if not micro_batches:
+            raise InputError(
+                "forward_backward needs a batch. To accumulate, give each micro-batch as an argument."
+            )
+        engine, loop = self._between_steps(), self._loop
+        engine.begin_step()
+        loop.note_autocast()
+        self._is_running_step = True
+        try:
+            loop.clear_gradients()
+            for index, batch in enumerate(micro_batches):
+                for fault in self._list.faults:
+                    fault.before_pass(batch)
+                engine.passes.begin((batch,))
+                engine.passes.add_loss(
+                    loop.run_micro_batch((batch,), index, len(micro_batches), engine.passes.forward)
+                )
+            result = engine.judge()
+        except BaseException:
+            engine.abandon_step()  # the caller may go on, as with a smaller batch after running out of memory
+            raise
+        finally:
+            self._is_running_step = False
+        if not result.ok:
+            engine.leave_out()
+        engine.recorder.finish_step(loop.steps)
+        loop.steps, self._step_is_open = loop.steps + 1, True
+        return result
+
+    def check_state(self) -> None:
+        """Check what the last update left, and roll back if it is bad. Call it before you save or evaluate.
+
+        All ranks call it together. It is also called when the `with` block ends.
+        """
+        self._between_steps().secure_state()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The step, the budgets and the detectors' history, for your own checkpoint.
+
+        In a single process it calls `check_state` first. With several it cannot, since often only one saves.
+        """
+        if engine := self._session.engine:
+            if shards.world_size() == 1:
+                self.check_state()
+            elif holds_nan(list(engine.state.model.parameters.values())):
+                engine.recorder.notice(
+                    "The weights hold NaN. Call loop.check_state() on all ranks before saving."
+                )
+        return self._state()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a checkpoint. Load the model and the optimizer too, before the next step."""
+        if not isinstance(state, dict) or "step" not in state or "guards" not in state:
+            raise InputError(
+                "load_state_dict takes what GuardedLoop.state_dict returned, and this is something else."
+            )
+        self._session.stop(KeyboardInterrupt())
+        self._list.load_state_dict(self._session, state)
+        self._loop.steps, self._step_is_open = state["step"], False
+
+    def _state(self) -> dict[str, Any]:
+        return self._list.state_dict(self._session) | {"step": self._loop.steps}
+
+    def _between_steps(self) -> Engine:
+        """The engine starts only now, so that a checkpoint may also be loaded inside the `with` block."""
+        if not self._is_entered:
+            raise InputError("Use a GuardedLoop inside its block: `with GuardedLoop(...) as loop:`.")
+        session, loop = self._session, self._loop
+        if (engine := session.engine) is None:
+            loop.look_at_model()
+            engine = session.start(
+                loop, self._list.guards, self._output_dir, self._views(), self._interval, shards.rank() == 0
+            )
+            self._list.plant_faults(session, loop, lambda: self._is_running_step)
+            session.until_the_end(register_optimizer_step_post_hook(Hook(loop.note_update)))
+        if self._step_is_open:
+            self._step_is_open = False
+            engine.end_step()
+        return engine
+
+    def _views(self) -> list[View]:
+        loggers = self._loggers if self._loggers is not None else self._loop.fabric_loggers()
+        views = [(WandbView if isinstance(logger, WandbLogger) else View)(logger) for logger in loggers]
+        is_default = self._loggers is None and not any(isinstance(view, WandbView) for view in views)
+        return views + (SharedWandbView.of_active_run() if is_default else [])
+
+
+class PlainLoop(Loop):
+    name, replay_arguments, loads_checkpoints = "plain", "model, loss_fn=loss_fn", False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Sequence[Optimizer],
+        loss_fn: Callable[[Any], Tensor],
+        scaler: torch.amp.GradScaler | None,
+        backward: Callable[[Tensor], object] | None,
+        faults: Sequence[Fault],
+    ) -> None:
+        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        if (
+            not isinstance(model, nn.Module)
+            or not callable(loss_fn)
+            or not optimizers
+            or not all(hasattr(o, "param_groups") for o in optimizers)
+        ):
+            given = ", ".join(type(each).__name__ for each in (model, optimizer, loss_fn))
+            raise InputError(
+                f"GuardedLoop takes a model, an optimizer and a loss function, in that order. It got {given}."
+            )
+        strategy = fabric_strategy(model) or fabric_strategy(optimizers[0])
+        if strategy and backward is None:
+            raise InputError(
+                "Fabric has set this model up, so it must run backward. Pass backward=fabric.backward."
+            )
+        self.steps, self._loss_fn, self._faults = 0, loss_fn, faults
+        self.outermost = without_fabric(model)
+        self.model = unwrapped(self.outermost)
+        self._optimizers = list(map(optimizer_without_fabric, optimizers))
+        if not any(self._trains_model(each) or len(with_inner([each])) > 1 for each in self._optimizers):
+            raise InputError(
+                "The optimizer holds none of this model's weights. Make it from model.parameters(), "
+                "after the model has been sharded."
+            )
+        self._backward = backward or Tensor.backward
+        self._framework = getattr(backward, "__self__", None)
+        own_scaler = getattr(strategy.precision if strategy else self._framework, "scaler", None)
+        scaler = scaler or own_scaler
+        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self._scales_loss = self.scaler is not None and scaler is not own_scaler
+        self.precision = self._own_precision = strategy.precision.precision if strategy else "32-true"
+        self.coverage = _coverage(self.outermost, strategy)
+
+    def look_at_model(self) -> None:
+        self.device = next(self.model.parameters(), self._optimizers[0].param_groups[0]["params"][0]).device
+        if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
+            self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
+        self.ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", shards.world_size()))
+        self._ddp = next(
+            (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
+        )
+
+    def fabric_loggers(self) -> list[Any]:
+        return list(self._framework.loggers) if isinstance(self._framework, lightning.fabric.Fabric) else []
+
+    def note_autocast(self) -> None:
+        """An autocast around `forward_backward` is not in `loss_fn`, so a bundle has to tell of it."""
+        self.precision = self._own_precision
+        if torch.is_autocast_enabled(self.device.type):
+            self.precision = (
+                "16-mixed" if torch.get_autocast_dtype(self.device.type) == torch.float16 else "bf16-mixed"
+            )
+
+    def note_update(self, optimizer: Optimizer, *_: Any) -> None:
+        """An optimizer that we were not given may have taken over. It replaces those whose weights it shares."""
+        if (
+            optimizer in self._optimizers
+            or optimizer in with_inner(self._optimizers)
+            or not self._trains_model(optimizer)
+        ):
+            return
+        taken = _weights_of(optimizer)
+        self._optimizers = [*(old for old in self._optimizers if not _weights_of(old) <= taken), optimizer]
+
+    def _trains_model(self, optimizer: Optimizer) -> bool:
+        return not _weights_of(optimizer).isdisjoint(map(id, self.model.parameters()))
+
+    def step(self) -> int:
+        return self.steps
+
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._optimizers
+
+    def clear_gradients(self) -> None:
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+
+    def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
+        with self._ddp.no_sync() if self._ddp and index < count - 1 else nullcontext():
+            loss = forward(lambda: self._loss_fn(args[0]))
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                got = (
+                    f"a tensor of shape {list(loss.shape)}"
+                    if isinstance(loss, Tensor)
+                    else type(loss).__name__
+                )
+                raise InputError(
+                    f"loss_fn must return the loss as a tensor with one element, and it returned {got}."
+                )
+            if not loss.requires_grad:
+                raise InputError(
+                    "The loss has no gradient. Do not detach it, or call forward_backward under no_grad."
+                )
+            share = loss / count if count > 1 else loss
+            self._backward(self.scaler.scale(share) if self.scaler and self._scales_loss else share)
+        for fault in self._faults:
+            fault.after_backward()
+        return loss
+
+
+def _weights_of(optimizer: Optimizer) -> set[int]:
+    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+
+
+def _coverage(model: nn.Module, strategy: object) -> Coverage:
+    kinds = lightning.fabric.strategies
+    if isinstance(
+        strategy,
+        kinds.DeepSpeedStrategy | kinds.XLAStrategy | kinds.XLAFSDPStrategy | kinds.SingleDeviceXLAStrategy,
+    ):
+        return Coverage.watch_only(type(strategy).__name__)
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        return Coverage.watch_only("FSDP1")
+    return Coverage.watch_only("DeepSpeed") if type(model).__module__.startswith("deepspeed") else Coverage()

@@ -1,0 +1,216 @@
+"""Reproduces a bundled incident in one process, and diagnoses it again with the same guards."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import rich
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor, nn
+
+from guardtrain.compat.lightning import fast_forward
+from guardtrain.engine.bundles import load_state
+from guardtrain.engine.detection import detect
+from guardtrain.engine.events import build_event
+from guardtrain.engine.findings import Incident, Outcome
+from guardtrain.engine.passes import MicroBatch
+from guardtrain.engine.step import Engine
+from guardtrain.errors import InputError
+from guardtrain.guards.blowup import BlowupGuard
+from guardtrain.guards.diagnosis import Diagnosis
+from guardtrain.guards.spike import SpikeGuard
+from guardtrain.loops.lightning import Supervisor
+from guardtrain.loops.plain import PlainLoop
+from guardtrain.loops.plain_checkpoints import HaltCheckpoint
+from guardtrain.loops.session import GuardList
+from guardtrain.records.bundle import read_manifest, read_part
+from guardtrain.records.destination import Destination
+from guardtrain.records.journal import Record
+
+_DETECTORS = {"BlowupGuard": BlowupGuard, "SpikeGuard": SpikeGuard}
+_AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+def replay(
+    bundle: str | os.PathLike[str],
+    module: Any,
+    *,
+    callbacks: Sequence[Callback] = (),
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    **trainer_options: Any,
+) -> Record | None:
+    """Run a bundle's failed step on `module`, whose weights and buffers become the bundle's.
+
+    `module` is a LightningModule, a `transformers.Trainer`, or any model together with its `loss_fn`. Returns
+    the new diagnosis as an event record, or None if the step passes. `callbacks` may add your own detectors or a
+    probe. `precision="32-true"` tries the step without mixed precision, and under Lightning any other option
+    goes to the `Trainer` too.
+    """
+    stored = _Bundle(bundle)
+    guards: list[Any] = [Diagnosis(bundle_budget_gb=0)]
+    for name, kind in _DETECTORS.items():
+        if name in stored.manifest["guards"]:
+            guards.append(kind(**stored.manifest["guards"][name]["options"]))
+    guards = [
+        *callbacks,
+        *(guard for guard in guards if not any(isinstance(own, type(guard)) for own in callbacks)),
+    ]
+    options = {"precision": stored.manifest["precision"]} | trainer_options
+    with tempfile.TemporaryDirectory() as scratch, rich.get_console().capture():
+        if isinstance(module, LightningModule) and loss_fn is None:
+            return _under_lightning(stored, module, guards, scratch, options)
+        return _in_a_plain_loop(
+            stored, *_model_and_loss(module, loss_fn), GuardList(guards), scratch, options
+        )
+
+
+class _Bundle:
+    def __init__(self, address: str | os.PathLike[str]) -> None:
+        destination = Destination(os.fspath(address))
+        folder = destination.fetch_all()
+        self.manifest = manifest = read_manifest(folder)
+        if not manifest["has_state"]:
+            raise InputError(
+                f"{address} has no weights, because they did not fit in bundle_budget_gb. Raise it."
+            )
+        self._parts = [read_part(folder, rank) for rank in range(manifest["world_size"])]
+        self.event = manifest["event"]
+        # A spike is a property of the whole global batch. Anything else needs only its own ranks'.
+        everyone = list(range(manifest["world_size"]))
+        self._ranks = everyone if self.event["kind"] == "spike" else self.event["ranks"] or everyone
+
+    def micro_batches(self, key: str = "passes") -> list[MicroBatch]:
+        return [MicroBatch(**recorded) for rank in self._ranks for recorded in self._parts[rank][key]]
+
+    def diagnose(
+        self, engine: Engine, prepare: Callable[[tuple[Any, ...]], tuple[Any, ...]]
+    ) -> Record | None:
+        """Treat the recorded micro-batches as this step's, and do nothing about them."""
+        self._load(engine)
+        passes = engine.passes
+        passes.current, passes.last_good = (
+            [replace(each, args=prepare(each.args)) for each in self.micro_batches(key)]
+            for key in ("passes", "last_good_passes")
+        )
+        if passes.current and passes.last_good:  # shows the guards what a healthy step looks like
+            engine.watchers.call("after_passes", passes.replay(passes.last_good, "training"), None)
+        measurement = passes.replay(passes.current, "training") if passes.current else passes.measure_state()
+        if (finding := detect(engine.watchers.detectors, measurement)) is None:
+            return None
+        incident = self._with_stored_ranks(engine.investigate(finding, measurement), len(passes.current))
+        return build_event(incident, Outcome("log")).record()
+
+    def _load(self, engine: Engine) -> None:
+        load_state(
+            engine.state, self._parts, self.event, getattr(engine.loop.model, "translate_weights", dict)
+        )
+        engine.begin_step()
+        engine.state.buffers.save()
+        for guard in engine.watchers.all:
+            if (saved := self.manifest["guards"].get(type(guard).__name__)) and saved["state"]:
+                guard.load_state_dict(saved["state"])  # type: ignore[attr-defined]
+        if (scaler := engine.loop.scaler) and self.manifest["grad_scale"]:
+            scaler.load_state_dict(scaler.state_dict() | {"scale": self.manifest["grad_scale"]})
+
+    def _with_stored_ranks(self, incident: Incident, count: int) -> Incident:
+        """The ranks' micro-batches have run one after the other here."""
+        if (origin := incident.origin) is None:
+            return replace(incident, finding=replace(incident.finding, ranks=self.event["ranks"]))
+        index, micro_batch = divmod(origin.micro_batch, max(count // len(self._ranks), 1))
+        return replace(incident, origins={self._ranks[index]: replace(origin, micro_batch=micro_batch)})
+
+
+class _Finished(Exception):
+    pass
+
+
+class _DiagnoseAndLeave(Callback):
+    def __init__(self, stored: _Bundle, supervisor: Supervisor) -> None:
+        self._stored, self._supervisor = stored, supervisor
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_from_lightning = self._stored.manifest.get("loop", "lightning") == "lightning"
+
+        def prepare(args: tuple[Any, ...]) -> tuple[Any, ...]:
+            return trainer.strategy.batch_to_device(args[0]), *(args[1:] if is_from_lightning else [0])
+
+        fast_forward(trainer, self._stored.event["step"])
+        assert self._supervisor.session.engine is not None
+        raise _Finished(self._stored.diagnose(self._supervisor.session.engine, prepare))
+
+
+def _under_lightning(
+    stored: _Bundle, module: LightningModule, guards: list[Any], scratch: str, options: dict[str, Any]
+) -> Record | None:
+    settings: dict[str, Any] = {
+        "devices": 1,
+        "accumulate_grad_batches": len(stored.micro_batches()) or 1,
+        "max_steps": stored.event["step"] + 1,
+        "limit_val_batches": 0,
+        "default_root_dir": scratch,
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    supervisor = Supervisor()
+    trainer = Trainer(
+        callbacks=[*guards, supervisor, _DiagnoseAndLeave(stored, supervisor)], **settings | options
+    )
+    try:
+        trainer.fit(module, train_dataloaders=range(1))
+    except _Finished as finished:
+        return finished.args[0]
+    raise InputError(
+        "The Trainer ended before its first step. Leave out the options that limit its training."
+    )
+
+
+def _model_and_loss(
+    module: Any, loss_fn: Callable[[Any], Tensor] | None
+) -> tuple[nn.Module, Callable[[Any], Tensor]]:
+    if isinstance(module, nn.Module) and loss_fn is not None:
+        return module, loss_fn
+    if hasattr(module, "compute_loss") and isinstance(getattr(module, "model", None), nn.Module):
+        return module.model.train(), loss_fn or (lambda batch: module.compute_loss(module.model, batch))
+    raise InputError(
+        f"replay got a {type(module).__name__}, and cannot tell how to compute its loss. "
+        "Pass a model with loss_fn=, a LightningModule or a transformers.Trainer."
+    )
+
+
+def _in_a_plain_loop(
+    stored: _Bundle,
+    model: nn.Module,
+    loss_fn: Callable[[Any], Tensor],
+    guards: GuardList,
+    scratch: str,
+    options: dict[str, Any],
+) -> Record | None:
+    if unknown := options.keys() - {"precision"}:
+        raise InputError(f"replay takes {min(unknown)} only with a LightningModule. Leave it out.")
+    dtype, scale = _AUTOCAST.get(options["precision"]), stored.manifest["grad_scale"]
+
+    def compute(batch: Any) -> Tensor:
+        if dtype is None:
+            return loss_fn(batch)
+        with torch.autocast(loop.device.type, dtype):
+            return loss_fn(batch)
+
+    optimizer = torch.optim.SGD(model.parameters())  # it only holds the bundle's state and settings
+    device = optimizer.param_groups[0]["params"][0].device
+    scaler = torch.amp.GradScaler(device.type) if scale else None
+    loop = PlainLoop(model, optimizer, compute, scaler, Tensor.backward, guards.faults)
+    session = guards.new_session(loop.model)
+    loop.look_at_model()
+    loop.steps, loop.checkpoints = stored.event["step"], HaltCheckpoint(loop, session.recorder, dict)
+    try:
+        engine = session.start(loop, guards.guards, scratch, [], 0, is_first_rank=True)
+        guards.plant_faults(session, loop, lambda: True)
+        return stored.diagnose(engine, lambda args: (move_data_to_device(args[0], device),))
+    finally:
+        session.stop()

@@ -1,0 +1,140 @@
+"""What the three adapters share: choosing the guards, starting and ending a run, and the state to checkpoint."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from torch import nn
+
+from guardtrain.engine.halt import GuardHalt
+from guardtrain.engine.loop import Loop
+from guardtrain.engine.measurement import is_mask
+from guardtrain.engine.recorder import Recorder
+from guardtrain.engine.step import Engine
+from guardtrain.engine.watcher import Watcher
+from guardtrain.errors import InputError
+from guardtrain.faults.fault import Fault
+from guardtrain.guards.base import Guard
+from guardtrain.guards.defaults import default_guards
+from guardtrain.guards.nonfinite import NonFiniteGuard
+from guardtrain.guards.recovery import Recovery
+from guardtrain.numerics.blocks import plain_name
+from guardtrain.records.journal import FORMAT_VERSION, check_version
+from guardtrain.records.views import View
+
+
+class Session:
+    """It is made before a checkpoint is loaded, and its engine once the model is on its device."""
+
+    def __init__(self) -> None:
+        self.recorder = Recorder()
+        self.engine: Engine | None = None
+        self._implied_recovery = Recovery()
+        self._plain_buffers: list[tuple[str, Any]] = []
+        self._running = ExitStack()
+
+    def before_loading(self, model: nn.Module) -> None:
+        """Infinities that a checkpoint brings to buffers which have none now are damage, and no masks."""
+        self._plain_buffers = [
+            (plain_name(name), buffer.shape)
+            for name, buffer in model.named_buffers()
+            if not nn.parameter.is_lazy(buffer) and not is_mask(buffer)
+        ]
+
+    def start(
+        self,
+        loop: Loop,
+        guards: Sequence[Watcher],
+        address: str,
+        views: Sequence[View],
+        log_every_n_steps: int,
+        is_first_rank: bool,
+    ) -> Engine:
+        recovery = next((guard for guard in guards if isinstance(guard, Recovery)), self._implied_recovery)
+        if recovers := any(guard.needs_recovery for guard in guards):
+            implied = (NonFiniteGuard(), recovery)
+            guards = [
+                *guards,
+                *(each for each in implied if not any(isinstance(g, type(each)) for g in guards)),
+            ]
+        engine = Engine(loop, guards, self.recorder, recovery.saved if recovers else None, recovery.replay)
+        if loop.step():
+            engine.passes.meter.masks |= dict.fromkeys(self._plain_buffers, False)
+        self.recorder.start(address, loop.step(), views, log_every_n_steps, is_first_rank)
+        self.engine = engine
+        self._running.enter_context(engine.running())
+        return engine
+
+    def until_the_end(self, context: AbstractContextManager[Any]) -> None:
+        self._running.enter_context(context)
+
+    def stop(self, error: BaseException | None = None) -> None:
+        engine, self.engine = self.engine, None
+        self._running.close()
+        if engine is not None:
+            self.recorder.finish(_status(error), engine.loop.step())
+
+    def state_dict(self) -> dict[str, Any]:
+        """One format version covers every guard's saved state, so it is checked here only."""
+        states = {"recorder": self.recorder.state_dict(), "recovery": self._implied_recovery.state_dict()}
+        return {"format_version": FORMAT_VERSION, **states}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        check_version(state, "The guards' state in this checkpoint")
+        self.recorder.load_state_dict(state["recorder"])
+        self._implied_recovery.load_state_dict(state["recovery"])
+
+
+def _status(error: BaseException | None) -> str:
+    if error is None:
+        return "finished"
+    return (
+        "halted"
+        if isinstance(error, GuardHalt)
+        else "crashed"
+        if isinstance(error, Exception)
+        else "interrupted"
+    )
+
+
+class GuardList:
+    """The `guards=` of a loop that has no callbacks of Lightning's to save their state or plant faults."""
+
+    def __init__(self, given: Iterable[Any] | None) -> None:
+        if given is not None and not isinstance(given, Iterable):
+            raise InputError(
+                f"guards takes a list, and got {given!r}. Try guards=default_guards(your_guard)."
+            )
+        members = default_guards() if given is None else list(given)
+        self.guards = [each for each in members if isinstance(each, Guard)]
+        self.faults = [each for each in members if isinstance(each, Fault)]
+        for each in members:
+            if not isinstance(each, Guard | Fault):
+                raise InputError(
+                    f"guards has {each!r}, which is not an instance of a guard, a Detector or a Fault. "
+                    "Lightning's other callbacks run only under its Trainer."
+                )
+
+    def new_session(self, model: nn.Module) -> Session:
+        for guard in self.guards:
+            guard.start_afresh()
+        session = Session()
+        session.before_loading(model)
+        return session
+
+    def plant_faults(self, session: Session, loop: Loop, is_training: Callable[[], bool]) -> None:
+        stack = ExitStack()
+        session.until_the_end(stack)
+        for fault in self.faults:
+            stack.callback(fault.remove)
+            fault.plant(loop.model, lambda: loop.step() if is_training() else None, loop.optimizers)
+
+    def state_dict(self, session: Session) -> dict[str, Any]:
+        states = {guard.state_key: guard.state_dict() for guard in self.guards}
+        return session.state_dict() | {"guards": {key: state for key, state in states.items() if state}}
+
+    def load_state_dict(self, session: Session, state: dict[str, Any]) -> None:
+        session.load_state_dict(state)
+        for guard in self.guards:
+            if guard.state_key in state["guards"]:
+                guard.load_state_dict(state["guards"][guard.state_key])

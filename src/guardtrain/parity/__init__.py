@@ -1,0 +1,1 @@
+"""Recording what a module computed, and comparing that with another implementation or precision."""

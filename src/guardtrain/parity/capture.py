@@ -1,0 +1,189 @@
+"""Records what one module really computed in a training pass, forward and backward.
+
+Gradients are read off the edges that leave the module's part of the autograd graph. That needs no new
+node on the inputs, which would change the order of sums, and it gives this call's share alone when a
+weight is tied or an input is also used elsewhere. The record is handed over as soon as the module's
+backward ends, while FSDP still has its weights gathered.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import Node, get_gradient_edge
+
+from guardtrain.compat import pytorch
+from guardtrain.compat.pytorch import tree_map_only
+from guardtrain.numerics import rng
+from guardtrain.numerics.blocks import Hook, plain_name
+from guardtrain.numerics.norms import floats
+
+Shielded = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+@dataclass
+class Results:
+    outputs: list[Tensor]
+    input_grads: dict[int, Tensor] = field(default_factory=dict)
+    """By position among the floating-point inputs."""
+    weight_grads: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Call:
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    weights: dict[str, Tensor]
+    device: torch.device
+    autocast: torch.dtype | None
+    is_random: bool = False
+    output_grads: dict[int, Tensor] = field(default_factory=dict)
+    results: Results = field(default_factory=lambda: Results([]))
+
+    def forward_only(self) -> "Call":
+        return replace(self, output_grads={}, results=Results(self.results.outputs))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The coarsest format that the call computed in."""
+        dtypes = {t.dtype for t in floats((self.inputs, self.weights))} | {self.autocast or torch.float64}
+        return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    """A tensor that stands twice in `tree`, as query and key may, has one gradient and stays one tensor."""
+    mapped: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        if id(tensor) not in mapped:
+            mapped[id(tensor)] = function(tensor)
+        return mapped[id(tensor)]
+
+    return tree_map_only(Tensor, once, tree)
+
+
+@contextmanager
+def capturing(
+    module: nn.Module, device: torch.device, done: Callable[[Call], None], shielded: Shielded
+) -> Iterator[None]:
+    """Call `done` with the record of each call of `module`. Hooks that it already has count as part of it.
+
+    Every hook, and `done` with it, runs inside `shielded`, so that none can break the pass.
+    """
+    started: list[_Recording] = []
+    ran_without_graph = False
+
+    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+        nonlocal ran_without_graph
+        started.clear()
+        is_recomputation = pytorch.is_in_backward()
+        ran_without_graph |= not torch.is_grad_enabled()
+        # Only reentrant checkpointing runs backward through the graph that it recomputes.
+        if not is_recomputation or ran_without_graph:
+            started.append(_Recording(module, args, kwargs, device, done, shielded))
+
+    def after(module: nn.Module, args: Any, output: Any) -> Any:
+        return started.pop().finish_forward(output) if started else None
+
+    with (
+        module.register_forward_pre_hook(Hook(shielded(before)), with_kwargs=True),
+        module.register_forward_hook(Hook(shielded(after))),
+    ):
+        yield
+
+
+class _Recording:
+    def __init__(
+        self,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        device: torch.device,
+        done: Callable[[Call], None],
+        shielded: Shielded,
+    ) -> None:
+        weights: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
+        autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        inputs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
+        self._call: Call | None = Call(inputs, weights, device, autocast)
+        self._done, self._shielded = done, shielded
+        self._rng = rng.capture(device)
+        self._targets: dict[tuple[Node, int], int | str] = {}
+        sources: list[tuple[int | str, Tensor]] = [*enumerate(floats((args, kwargs))), *weights.items()]
+        for key, tensor in sources if torch.is_grad_enabled() else []:
+            if tensor.requires_grad:
+                edge = get_gradient_edge(tensor)
+                self._targets.setdefault((edge.node, edge.output_nr), key)
+        self._first_node = pytorch.next_node_number()
+        self._waiting: set[Node] = set()
+        self._backward_began = False
+        self._remaining = 0
+
+    def finish_forward(self, output: Any) -> Any:
+        """Hook the graph. The model goes on with copies of the outputs, which it may change in place."""
+        call = self._call
+        assert call is not None
+        call.is_random = rng.has_moved(self._rng, call.device)
+        outputs = floats(output)
+        call.results.outputs = [tensor.detach() for tensor in outputs]
+        self._hook_exits([tensor.grad_fn for tensor in outputs])
+        if not self._waiting:
+            self._finish()
+            return None
+        copies = {}
+        for index, tensor in enumerate(outputs):
+            if tensor.grad_fn is not None and id(tensor) not in copies:
+                copy = copies[id(tensor)] = tensor.clone()
+                copy.grad_fn.register_prehook(self._shielded(partial(self._on_output_grad, index)))  # type: ignore[union-attr]
+        return tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), output)
+
+    def _hook_exits(self, roots: list[Node | None]) -> None:
+        seen: set[Node] = set()
+        while roots:
+            node = roots.pop()
+            if node is None or node in seen or pytorch.node_number(node) < self._first_node:
+                continue
+            seen.add(node)
+            exits = [
+                (i, self._targets[edge])
+                for i, edge in enumerate(node.next_functions)
+                if edge in self._targets
+            ]
+            if exits:
+                self._waiting.add(node)
+                node.register_hook(self._shielded(partial(self._on_exit, exits)))
+            roots += [child for child, _ in node.next_functions]
+        self._targets = {}
+
+    def _on_output_grad(self, index: int, grads: tuple[Tensor | None, ...]) -> None:
+        if self._call is None or grads[0] is None:
+            return
+        self._call.output_grads[index] = grads[0].detach().clone()
+        if not self._backward_began:
+            self._backward_began = True
+            self._remaining = sum(pytorch.will_run(node) for node in self._waiting)
+            self._waiting = set()
+
+    def _on_exit(self, exits: list[tuple[int, int | str]], grads: tuple[Tensor | None, ...], _: Any) -> None:
+        if self._call is None or not self._backward_began:
+            return
+        results = self._call.results
+        for position, key in exits:
+            if (grad := grads[position]) is not None:
+                grad = grad.detach().to_dense()
+                sums: dict[Any, Tensor] = (
+                    results.input_grads if isinstance(key, int) else results.weight_grads
+                )
+                sums[key] = sums[key] + grad if key in sums else grad.clone()
+        self._remaining -= 1
+        if self._remaining == 0:
+            self._finish()
+
+    def _finish(self) -> None:
+        call, self._call = self._call, None
+        assert call is not None
+        with rng.forked(call.device):
+            self._done(call)

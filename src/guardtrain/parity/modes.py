@@ -1,0 +1,164 @@
+"""Ways to run a module differently without changing its code."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from guardtrain.compat.pytorch import TorchDispatchMode
+from guardtrain.numerics.norms import floats, is_dense
+
+aten = torch.ops.aten
+MatmulFormat = Literal["tf32", "fp8"]
+
+
+def argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
+    return args[position] if position < len(args) else kwargs.get(name, default)
+
+
+class RoundedMatmuls(TorchDispatchMode):
+    """Rounds the operands of matrix products, to give a reference the noise of TF32 or FP8."""
+
+    def __init__(self, format: MatmulFormat) -> None:
+        super().__init__()
+        self._round = self._to_tf32 if format == "tf32" else self._to_fp8
+
+    def prepare(self, copy: nn.Module) -> None:
+        """TE multiplies out of our sight, so what enters its modules is rounded instead."""
+        for module in copy.modules():
+            matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
+            if "fp8_meta" not in vars(module) or not matrices:
+                continue
+            with torch.enable_grad():  # which selects the forward format
+                for weight in matrices:
+                    weight.data = self._round(weight.data)
+            module.register_forward_pre_hook(self._round_input)
+            module.register_forward_hook(self._round_gradient)
+
+    def _round_input(self, module: nn.Module, args: Any) -> Any:
+        x = args[0]
+        return (x + (self._round(x.detach()) - x.detach()), *args[1:])
+
+    def _round_gradient(self, module: nn.Module, args: Any, output: Any) -> None:
+        if (y := floats(output)[0]).requires_grad:
+            y.register_hook(self._round)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
+            args = (*args[:-2], self._round(args[-2]), self._round(args[-1]))
+        return func(*args, **(kwargs or {}))
+
+    @staticmethod
+    def _to_tf32(x: Tensor) -> Tensor:
+        if x.dtype != torch.float32:
+            return x
+        return (x.view(torch.int32) & -0x2000).view(
+            torch.float32
+        )  # a kernel may truncate, which is the worse
+
+    @staticmethod
+    def _to_fp8(x: Tensor) -> Tensor:
+        """TE's hybrid format with one scale a tensor: E4M3 forward, E5M2 backward."""
+        fp8 = torch.float8_e4m3fn if torch.is_grad_enabled() else torch.float8_e5m2
+        largest = torch.finfo(fp8).max
+        scale = x.abs().max().float().clamp_min(1e-30) / largest
+        return ((x.float() / scale).clamp(-largest, largest).to(fp8).float() * scale).to(x.dtype)
+
+
+# function: the position and name of its dropout rate
+_DROPOUTS: dict[Callable[..., Any], tuple[int, str]] = {
+    **dict.fromkeys(
+        [F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, torch.dropout], (1, "p")
+    ),
+    F.scaled_dot_product_attention: (4, "dropout_p"),
+    F.multi_head_attention_forward: (
+        list(inspect.signature(F.multi_head_attention_forward).parameters).index("dropout_p"),
+        "dropout_p",
+    ),
+}
+
+
+class WithoutDropout(TorchFunctionMode):
+    """Turns dropout off, and notes the rates that would have applied."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rates: set[float] = set()
+
+    def prepare(self, copy: nn.Module) -> None:
+        """Fused attention kernels drop out of our sight, so their rate is taken from the module."""
+        for module in copy.modules():
+            if isinstance(rate := vars(module).get("attention_dropout"), float) and rate and module.training:
+                self.rates.add(rate)
+                module.attention_dropout = 0.0  # type: ignore[assignment]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _DROPOUTS:
+            position, name = _DROPOUTS[func]
+            is_training = (
+                argument(args, kwargs, 2, "train", True)
+                if func is torch.dropout
+                else kwargs.get("training", True)
+            )
+            if (rate := argument(args, kwargs, position, name)) and is_training:
+                self.rates.add(float(rate))
+                if position < len(args):
+                    args = (*args[:position], 0.0, *args[position + 1 :])
+                else:
+                    kwargs = kwargs | {name: 0.0}
+        return func(*args, **kwargs)
+
+
+class AttentionWatch(TorchFunctionMode):
+    """Reports the largest logit of each attention, and leaves the computation as it is."""
+
+    _SOFTMAXES = (F.softmax, torch.softmax, Tensor.softmax)
+    _ATTENTIONS = (*_SOFTMAXES, F.scaled_dot_product_attention, F.multi_head_attention_forward)
+
+    def __init__(self, report: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not torch.compiler.is_compiling() and func in self._ATTENTIONS:
+            first = args[0] if args else kwargs.get("query")
+            if isinstance(first, Tensor) and is_dense(first) and first.numel():
+                # Looking must never break a pass, whatever shapes it has.
+                with torch.no_grad(), suppress(Exception):
+                    self._look(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _look(self, func: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        if func is F.scaled_dot_product_attention:
+            query, key = argument(args, kwargs, 0, "query"), argument(args, kwargs, 1, "key")
+            self.look_at(query, key, kwargs.get("scale"))
+        elif func is F.multi_head_attention_forward and args[0].ndim == 3 and args[5] is not None:
+            query, key, _, width, heads, weight = args[:6]
+            projected = (
+                F.linear(x[:, :1].float(), w.float())
+                for x, w in zip((query, key), weight.split(width), strict=False)
+            )
+            self.look_at(*(p.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for p in projected))
+        elif (
+            func in self._SOFTMAXES
+            and args
+            and args[0].ndim >= 3
+            and args[0].shape[-1] == args[0].shape[-2] > 0
+        ):
+            self._report(args[0].amax().float())
+
+    def look_at(self, query: Tensor, key: Tensor, scale: float | None = None) -> None:
+        """Given [sample, head, position, width], look at the first sample's last 128 queries."""
+        if query.ndim == 4:
+            query, key = query[0], key[0].repeat_interleave(query.shape[1] // key.shape[1], 0)
+        if query.ndim == 3 and query.numel():
+            with torch.autocast(query.device.type, enabled=False):
+                logits = query[:, -128:].float() @ key.float().mT
+            self._report(logits.amax() * (scale or query.shape[-1] ** -0.5))

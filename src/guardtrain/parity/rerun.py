@@ -1,0 +1,142 @@
+"""Runs a recorded call again, on a stand-alone copy of a module, in any precision or on part of the input."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from guardtrain.compat import pytorch
+from guardtrain.compat.pytorch import OptimizedModule
+from guardtrain.numerics.blocks import Hook, plain_name
+from guardtrain.numerics.norms import floats
+from guardtrain.parity.capture import Call, Results, map_tensors
+
+
+@dataclass(frozen=True)
+class Cut:
+    """The first `samples` samples and `tokens` positions of inputs shaped like [batch, length, ...]."""
+
+    batch: int
+    length: int | None
+    samples: int
+    tokens: int | None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] == (self.batch,):
+            tensor = tensor[: self.samples]
+        elif tensor.shape[:1] == (self.length,):
+            tensor = tensor[: self.tokens]
+        for dim in range(1, tensor.ndim):
+            is_width = tensor.ndim == 3 and dim == 2
+            if tensor.shape[dim] == self.length and self.tokens and not is_width:
+                tensor = tensor.narrow(dim, 0, self.tokens)
+        return tensor.contiguous()
+
+
+def _is_ours_or_fsdp(hook: Any) -> bool:
+    owner = type(getattr(hook, "__self__", None)).__module__
+    return isinstance(hook, Hook) or owner.startswith("torch.distributed")
+
+
+def standalone(
+    module: nn.Module, tensors: Mapping[str, Tensor], buffer: Callable[[Tensor], Tensor], prefix: str = ""
+) -> nn.Module:
+    """A copy of `module` that holds `tensors` by name, is not sharded, and whose state is its own.
+
+    It keeps the code, the compiled graphs and the user's hooks, since any of them may be at fault.
+    """
+    if isinstance(module, OptimizedModule):
+        inner = standalone(pytorch.uncompiled(module), tensors, buffer, prefix)
+        return OptimizedModule(inner, module.dynamo_ctx)
+    kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
+    twin: Any = object.__new__(kind)
+    for name, value in vars(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            value = MethodType(value.__func__, twin)
+        elif isinstance(value, torch.Generator):
+            value = value.clone_state()
+        elif isinstance(value, dict | list | set):
+            value = copy.copy(value)
+        vars(twin)[name] = value
+    pytorch.forget_compiled_call(twin)  # it is bound to the original
+    for hooks in pytorch.forward_hooks(twin):
+        for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
+            del hooks[key]
+    for name, weight in pytorch.own_parameters(module).items():
+        if weight is not None:
+            pytorch.own_parameters(twin)[name] = tensors[plain_name(prefix + name)]
+    for name, value in pytorch.own_buffers(module).items():
+        if value is not None:
+            pytorch.own_buffers(twin)[name] = buffer(tensors.get(plain_name(prefix + name), value)).clone()
+    for name, child in pytorch.own_children(module).items():
+        if child is not None:
+            pytorch.own_children(twin)[name] = standalone(child, tensors, buffer, f"{prefix}{name}.")
+    return twin
+
+
+def rerun(
+    module: nn.Module,
+    state: Mapping[str, Tensor],
+    call: Call,
+    *,
+    dtype: torch.dtype | None = None,
+    device: torch.device | None = None,
+    cut: Cut | None = None,
+    prepare: Callable[[nn.Module], Any] | None = None,
+) -> Results:
+    """`call` on a copy of `module` with the weights and buffers in `state`.
+
+    Without `dtype`, it has the call's own dtypes and autocast. It has a backward pass if the call has
+    output gradients.
+    """
+    device = device or call.device
+    backward = bool(call.output_grads)
+
+    def convert(tensor: Tensor, stays: bool = False) -> Tensor:
+        return tensor.detach().to(
+            tensor.device if stays else device, dtype if tensor.is_floating_point() else None
+        )
+
+    def as_input(tensor: Tensor) -> Tensor:
+        # One that was left on the host, such as a sequence's length, is wanted there.
+        return convert(cut(tensor) if cut else tensor, tensor.is_cpu and call.device.type != "cpu").clone()
+
+    tensors = dict(state)
+    weights: dict[str, Tensor] = {}
+    first_names: dict[int, str] = {}
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        first = first_names.setdefault(id(weight), plain_name(name))
+        if first not in weights:
+            weights[first] = nn.Parameter(convert(state[first]), backward and weight.is_floating_point())
+        tensors[plain_name(name)] = weights[first]
+    twin = standalone(module, tensors, convert)
+    if prepare:
+        prepare(twin)
+
+    inputs = map_tensors(as_input, call.inputs)
+    leaves = {index: floats(inputs)[index].requires_grad_() for index in call.results.input_grads if backward}
+    autocast = call.autocast if dtype is None else None
+    with torch.set_grad_enabled(backward):
+        # Copies again, so that the module may work in place.
+        args, kwargs = map_tensors(lambda t: t.clone() if t.requires_grad else t, inputs)
+        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+            outputs = floats(twin(*args, **kwargs))
+    results = Results([output.detach() for output in outputs])
+    pairs = [(outputs[i], as_input(g)) for i, g in call.output_grads.items() if outputs[i].requires_grad]
+    sources: dict[Any, Tensor] = {**leaves, **{n: w for n, w in weights.items() if w.requires_grad}}
+    if pairs and sources:
+        with torch.autocast(device.type, enabled=False):
+            grads = torch.autograd.grad(
+                [y for y, _ in pairs],
+                [*sources.values()],
+                [g.to(y.dtype) for y, g in pairs],
+                materialize_grads=True,
+            )
+        for key, grad in zip(sources, grads, strict=True):
+            (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad.to_dense()
+    return results

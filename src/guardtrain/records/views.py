@@ -1,0 +1,104 @@
+"""Where records are shown beside the run folder: a framework's loggers, and W&B with its table and alerts."""
+
+import sys
+import time
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+from guardtrain.records.destination import Destination
+from guardtrain.records.event import EVENTS_TABLE, label
+from guardtrain.records.journal import Record
+
+_COLUMNS = ["step", "kind", "action", "phase", "where", "ranks", "cause", "restored_step", "message"]
+_SECONDS_BETWEEN_ALERTS = 300
+_STEP = "trainer/global_step"
+
+
+class View:
+    """Sends scalars to anything with `log_metrics(metrics, step)`, as Lightning's and Fabric's loggers have."""
+
+    def __init__(self, logger: Any) -> None:
+        self._logger, self.name = logger, type(logger).__name__
+
+    def metrics(self, row: Mapping[str, float], step: int) -> None:
+        self._logger.log_metrics(row, step)
+
+    def event(self, record: Record, is_first_divergence: bool) -> None:
+        pass
+
+    def summarise(self, outcome: Record) -> None:
+        pass
+
+
+class WandbView(View):
+    """Adds the table of events, alerts and the outcome. Its logger has a W&B run as its `experiment`."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self.name = "W&B"
+        self._table: Any = None
+        self._alerted: dict[str, float] = {}
+
+    def event(self, record: Record, is_first_divergence: bool) -> None:
+        import wandb
+
+        run = self._logger.experiment
+        if self._table is None:
+            self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
+        cells = record | {"ranks": " ".join(map(str, record["ranks"] or []))}
+        self._table.add_data(*(cells[column] for column in _COLUMNS))
+        self._log_table(self._table, record["step"])
+
+        title, now = f"guardtrain: {label(record)}", time.monotonic()
+        is_quiet = now - self._alerted.get(title, -_SECONDS_BETWEEN_ALERTS) >= _SECONDS_BETWEEN_ALERTS
+        if is_quiet and (is_first_divergence or record["action"] in ("rollback", "halt")):
+            self._alerted[title] = now
+            level = "ERROR" if record["action"] == "halt" else "WARN"
+            run.alert(title=title, text=f"Step {record['step']}: {record['message']}"[:4000], level=level)
+        if record.get("upload_bundle"):
+            artifact, bundle = (
+                wandb.Artifact(f"incident-{run.id}-{record['step']}", type="incident"),
+                Destination(record["bundle"]),
+            )
+            for file in bundle.fetch_all().iterdir():
+                artifact.add_file(str(file))
+            run.log_artifact(artifact)
+
+    def _log_table(self, table: Any, step: int) -> None:
+        # No `step=`: W&B drops rows whose step is lower than the last one.
+        self._logger.experiment.log({EVENTS_TABLE: table, _STEP: step})
+
+    def summarise(self, outcome: Record) -> None:
+        self._logger.experiment.summary.update(outcome)
+
+
+class SharedWandbView(WandbView):
+    """Logs to a run that the user's own code logs to as well.
+
+    Each `log` that commits moves W&B's own step on, and W&B then drops the user's rows that name a lower step.
+    So our values join the user's next row, and get a row of their own only if none has come by our next step.
+    """
+
+    def __init__(self, run: Any) -> None:
+        super().__init__(SimpleNamespace(experiment=run))
+        self._open_row: tuple[int, int] | None = None
+        """Our step and W&B's, when we last logged."""
+
+    @classmethod
+    def of_active_run(cls) -> list[View]:
+        run = getattr(sys.modules.get("wandb"), "run", None)
+        return [cls(run)] if run is not None else []
+
+    def metrics(self, row: Mapping[str, Any], step: int) -> None:
+        run = self._logger.experiment
+        if self._open_row is None:
+            for group in ("guards", "grad_norm", "divergence", "drift"):
+                run.define_metric(f"{group}/*", step_metric=_STEP)
+        elif self._open_row[0] != step and self._open_row[1] == run.step:
+            run.log({})
+        run.log({**row, _STEP: step}, commit=False)
+        self._open_row = step, run.step
+
+    def _log_table(self, table: Any, step: int) -> None:
+        self.metrics({EVENTS_TABLE: table}, step)
