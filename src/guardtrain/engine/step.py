@@ -215,8 +215,8 @@ class Engine:
     # What the adapter calls around `judge`
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Surrounds the run. It attaches the guards, refuses bad state and takes the first snapshot."""
+    def running(self, trains: bool = True) -> Iterator[None]:
+        """Surrounds the run, and attaches the guards. If it `trains`, bad state is refused and good state kept."""
         loop, recorder = self.loop, self.recorder
         if loop.coverage.notice:
             recorder.notice(loop.coverage.notice)
@@ -235,7 +235,7 @@ class Engine:
         with ExitStack() as stack:
             for watcher in self.watchers.all:
                 stack.enter_context(watcher.joined(context))
-            if self._saved:
+            if self._saved and trains:
                 stack.callback(self._saved.release)
                 self._saved.attach(loop, self.state, recorder.notice)
                 self._refuse_bad_start()

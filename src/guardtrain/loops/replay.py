@@ -158,6 +158,7 @@ def _under_lightning(
         "enable_model_summary": False,
     }
     supervisor = Supervisor()
+    supervisor.session.trains = False
     trainer = Trainer(
         callbacks=[*guards, supervisor, _DiagnoseAndLeave(stored, supervisor)], **settings | options
     )
@@ -206,6 +207,7 @@ def _in_a_plain_loop(
     scaler = torch.amp.GradScaler(device.type) if scale else None
     loop = PlainLoop(model, optimizer, compute, scaler, Tensor.backward, guards.faults)
     session = guards.new_session(loop.model)
+    session.trains = False
     loop.look_at_model()
     loop.steps, loop.checkpoints = stored.event["step"], HaltCheckpoint(loop, session.recorder, dict)
     try:

@@ -27,6 +27,8 @@ class Session:
     """It is made before a checkpoint is loaded, and its engine once the model is on its device."""
 
     def __init__(self) -> None:
+        self.trains = True
+        """False for a replay, which overwrites whatever state the model comes with."""
         self.recorder = Recorder()
         self.engine: Engine | None = None
         self._implied_recovery = Recovery()
@@ -62,7 +64,7 @@ class Session:
             engine.passes.meter.masks |= dict.fromkeys(self._plain_buffers, False)
         self.recorder.start(address, loop.step(), views, log_every_n_steps, is_first_rank)
         self.engine = engine
-        self._running.enter_context(engine.running())
+        self._running.enter_context(engine.running(self.trains))
         return engine
 
     def until_the_end(self, context: AbstractContextManager[Any]) -> None:

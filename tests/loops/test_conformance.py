@@ -1,0 +1,250 @@
+"""The same faults and the same promises in all four loops, in one process and on two ranks."""
+
+import os
+from functools import partial
+
+import pytest
+import safetensors.torch
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import guardtrain
+from guardtrain import Diagnosis, DivergenceProbe, Fault, Recovery, default_guards
+from guardtrain.numerics import shards
+from guardtrain.reports.pages import write_report
+from guardtrain.reports.run import Run as Stored
+from tests.support.loops import LOOPS, LitNet, Net, Run, hf_trainer
+from tests.support.ranks import run_on_ranks
+from tests.support.toy import assert_same, read_lines
+
+pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+every_loop = pytest.mark.parametrize("loop", LOOPS)
+DIAGNOSIS = ("step", "action", "kind", "phase", "where", "cause")
+
+
+def faults(rank=None):
+    return [
+        Fault(target="activation", where="blocks.1", step=1, rank=rank),
+        Fault(target="gradient", where="blocks.0.up.weight", step=2, kind="scale", rank=rank),
+        Fault(target="batch", step=4, rank=rank),
+        Fault(target="activation_gradient", where="blocks.1.up", step=6, until=6, lasting=True, rank=rank),
+        Fault(target="weight", where="first.weight", step=10, rank=rank),
+        Fault(target="optimizer_state", where="blocks.0.up.weight", step=13, kind="inf", rank=rank),
+    ]
+
+
+def exact_recovery(loop, root, rank=None, **settings):
+    run = partial(Run, steps=15, **settings)
+    probe = [] if settings.get("compile") else [DivergenceProbe("blocks.*", every_n_steps=7)]
+    healthy = run(default_guards(*probe), root=root / "healthy").under(loop)
+    assert healthy.events == [] and healthy.summary["status"] == "finished"
+    assert_same(healthy, run(root=root / "clean").under(loop))
+
+    guards = default_guards(Recovery(snapshot_every_n_steps=4), Diagnosis(max_investigations=6))
+    faulty = run([*faults(rank), *guards], root=root / "faulty").under(loop)
+    assert faulty.actions == [
+        (1, "retry"),
+        (2, "retry"),
+        (4, "skip"),
+        (6, "skip"),
+        (10, "rollback"),
+        (13, "rollback"),
+    ]
+    assert "watch_failures" not in healthy.summary | faulty.summary
+    assert_same(faulty, run(leave_out=faulty.left_out, root=root / "oracle").under(loop))
+    return faulty
+
+
+@every_loop
+@pytest.mark.parametrize("settings", [{"accumulate": 3}, {"precision": "bf16-mixed"}], ids=str)
+def test_a_healthy_run_is_untouched_and_each_recovery_is_exact(loop, settings, tmp_path):
+    exact_recovery(loop, tmp_path, **settings)
+
+
+@every_loop
+@pytest.mark.parametrize("settings", [{"precision": "16-mixed", "accumulate": 2}, {"compile": True}], ids=str)
+def test_likewise_with_a_grad_scaler_or_a_compiled_model(loop, settings):
+    """Bad gradients are a scaler's to handle, and a fault in a compiled graph would be compiled with it."""
+    torch.compiler.reset()
+    run = partial(Run, **settings)
+    healthy = run(default_guards()).under(loop)
+    assert healthy.events == []
+    assert_same(healthy, run().under(loop))
+
+    calls, flaky = iter(range(1000)), Net()
+    flaky.before_loss = lambda: next(calls) == 2 * healthy.accumulate and flaky_now()
+
+    def flaky_now():
+        faulty.model.blocks[0].norm.running_mean.data[0] = torch.nan
+
+    planted = [Fault(target="batch", step=4), Fault(target="weight", where="last", step=10)]
+    faulty = run([*planted, *default_guards(Recovery(snapshot_every_n_steps=4))], model=flaky)
+    assert faulty.under(loop).actions == [(2, "retry"), (4, "skip"), (10, "rollback")]
+    assert_same(faulty, run(leave_out=faulty.left_out).under(loop))
+    # The gradient's norm is logged without the scale.
+    first, unscaled = (
+        read_lines(each.root / "metrics.jsonl")[0]
+        for each in (healthy, Run(default_guards(), 1, healthy.accumulate).under(loop))
+    )
+    assert first["grad_norm/total"] == pytest.approx(unscaled["grad_norm/total"], rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    return {loop: exact_recovery(loop, tmp_path_factory.mktemp(loop)) for loop in LOOPS}
+
+
+@every_loop
+def test_all_give_the_same_events_metrics_and_report(loop, faulty):
+    run, other = faulty[loop], faulty["lightning"]
+    assert [[event[key] for key in DIAGNOSIS] for event in run.events] == [
+        [1, "retry", "nonfinite", "forward", "blocks.1", "transient"],
+        [2, "retry", "blowup", "backward", "blocks.0.up.weight", "transient"],
+        [4, "skip", "nonfinite", "data", None, "batch"],
+        [6, "skip", "nonfinite", "backward", "blocks.1.up", "state"],
+        [10, "rollback", "nonfinite", "optimizer", "first.weight", "state"],
+        [13, "rollback", "nonfinite", "optimizer", "blocks.0.up.weight", "state"],
+    ]
+    assert [event.keys() for event in run.events] == [event.keys() for event in other.events]
+    rows, others = (read_lines(each.root / "metrics.jsonl") for each in (run, other))
+    assert [(row["step"], row.keys()) for row in rows] == [(row["step"], row.keys()) for row in others]
+    assert rows[0]["train/loss"] == pytest.approx(others[0]["train/loss"], rel=0.2)
+    assert run.summary == other.summary
+    assert "survived with 2 retries, 2 skips, 2 rollbacks" in write_report(Stored.load(run.root)).read_text()
+
+
+@every_loop
+@pytest.mark.parametrize("replayer", ["lightning", "plain", "transformers"])
+def test_the_bundles_of_any_loop_replay_in_any_other(loop, replayer, faulty):
+    model = LitNet() if replayer == "lightning" else Net()
+    model.run = Run()
+    target = hf_trainer(Run(model=model)) if replayer == "transformers" else model
+    options = (
+        {"loss_fn": lambda batch: model.loss(model(batch["x"]), batch["y"])} if replayer == "plain" else {}
+    )
+    transient, _, batch, _, weight, state = faulty[loop].events
+    assert guardtrain.replay(transient["bundle"], target, **options) is None
+    for recorded in (batch, weight, state):
+        again = guardtrain.replay(recorded["bundle"], target, **options)
+        assert [again[key] for key in DIAGNOSIS[2:]] == [recorded[key] for key in DIAGNOSIS[2:]]
+
+
+def a_nan_that_makes_the_loss_raise(loop, root, rank=None, **settings):
+    def run(name, guards=None, **more):
+        return Run(guards, model=Net("sampled"), root=root / name, **settings, **more).under(loop)
+
+    transient = Fault(target="activation", where="last", step=4, rank=rank)
+    cured = run("cured", [transient, *default_guards()])
+    (event,) = cured.events
+    assert [event[key] for key in ("step", "action", "where", "ranks")] == [4, "retry", "last", [rank or 0]]
+    assert event["exception"].startswith("ValueError: Expected parameter loc")
+    assert_same(cured, run("clean"))
+
+    planted = [
+        Fault(target="batch", step=4, rank=rank),
+        Fault(target="weight", where="last", step=8, rank=rank),
+    ]
+    faulty = run("faulty", [*planted, *default_guards()])
+    assert faulty.actions == [(4, "skip"), (8, "rollback")] and faulty.events[0]["phase"] == "data"
+    assert all(tensor.isfinite().all() for tensor in faulty.state.values())
+
+
+@every_loop
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_nan_that_makes_the_loss_raise(loop, accumulate, tmp_path):
+    a_nan_that_makes_the_loss_raise(loop, tmp_path, accumulate=accumulate)
+
+
+@every_loop
+def test_any_other_exception_reaches_the_user_unchanged(loop):
+    calls, error, model = iter(range(100)), RuntimeError("a bug"), Net()
+
+    def fail_once():
+        if next(calls) == 3:
+            raise error
+
+    model.before_loss = fail_once
+    run = Run(default_guards(), model=model)
+    with pytest.raises(RuntimeError) as raised:
+        run.under(loop)
+    assert raised.value is error and (run.summary["status"], run.summary["events"]) == ("crashed", 0)
+    assert not any(module._forward_hooks for module in run.model.modules())
+
+
+def halts_with_healthy_weights_saved(loop, root, rank=None, **settings):
+    planted = Fault(target="weight", where="last", step=6, lasting=True, rank=rank)
+    guards = default_guards(Recovery(max_rollbacks=1, snapshot_every_n_steps=4))
+    run = Run([planted, *guards], root=root / "halted", **settings).under(loop)
+    assert run.actions == [(6, "rollback"), (7, "halt")] and run.summary["status"] == "halted"
+    assert_same(
+        run,
+        Run(
+            steps=run.halt.event["restored_step"] or 1, leave_out={0}, root=root / "oracle", **settings
+        ).under(loop),
+    )
+    state, path = run.state, run.halt.event["checkpoint"]
+    if loop == "transformers":
+        saved = safetensors.torch.load_file(f"{path}/model.safetensors")
+    elif os.path.isfile(path):
+        saved = torch.load(path)["state_dict" if loop == "lightning" else "model"]
+    else:
+        return  # Lightning's sharded checkpoint, which test_distributed.py resumes from
+    assert saved.keys() == state.keys() and torch.equal(saved["last.weight"], state["last.weight"])
+
+
+@every_loop
+def test_a_halt_saves_healthy_weights(loop, tmp_path):
+    halts_with_healthy_weights_saved(loop, tmp_path)
+
+
+@every_loop
+def test_a_resumed_run_keeps_its_records_and_budgets_and_ends_on_the_same_weights(loop, tmp_path):
+    def run(**settings):
+        planted = [Fault(target="batch", step=step) for step in (2, 7, 9)]
+        return Run([*planted, *default_guards(Recovery(max_skips=2))], **settings).under(loop)
+
+    run(steps=8, save_at=6, root=tmp_path)
+    if loop == "transformers":  # it also saves at its last step
+        os.rename(tmp_path / "checkpoint-8", tmp_path / "unused")
+    resumed = run(resume=True, root=tmp_path)
+    assert resumed.actions == [(2, "skip"), (7, "skip"), (9, "halt")] and resumed.summary["skips"] == 2
+    assert [row["step"] for row in read_lines(tmp_path / "metrics.jsonl")] == list(range(10))
+    assert_same(resumed, run())
+
+
+@every_loop
+def test_a_bad_last_update_is_rolled_back(loop):
+    def spoil(optimizer, *_):
+        if type(optimizer) is torch.optim.AdamW and next(updates) == 5:
+            run.model.last.weight.data[0, 0] = torch.nan
+
+    updates, run = iter(range(100)), Run(default_guards(), steps=6)
+    with register_optimizer_step_post_hook(spoil):
+        run.under(loop)
+    assert run.actions == [(5, "rollback")] and run.state["last.weight"].isfinite().all()
+
+
+def on_two_ranks(loop, parallel, root):
+    os.environ |= {"RANK": str(shards.rank()), "MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+    faulty = exact_recovery(loop, root, rank=1, parallel=parallel, accumulate=2)
+    assert [event["ranks"] for event in faulty.events] == [[1]] * 6
+    a_nan_that_makes_the_loss_raise(loop, root / "raising", rank=1, parallel=parallel)
+    halts_with_healthy_weights_saved(loop, root, rank=1, parallel=parallel)
+
+
+SCENARIOS = {
+    f"{loop}-{parallel}": partial(on_two_ranks, loop, parallel)
+    for loop in LOOPS
+    for parallel in ("ddp", "fsdp")
+    if (loop, parallel) != ("transformers", "fsdp")
+}
+
+
+@pytest.fixture(scope="module")
+def results():
+    return run_on_ranks("tests.loops.test_conformance:SCENARIOS")
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_on_two_ranks(results, name):
+    assert results[name] == "ok", results[name]
