@@ -9,7 +9,6 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import cycle
 from typing import Any
 
@@ -127,7 +126,7 @@ def rollback() -> Iterator[Row]:
         assert engine is not None
         optimizer = engine.state.optimizers[0]
         state = sum(t.nbytes for p, each in optimizer.state.items() for t in (p, *each.values()))
-        spent = seconds(partial(recovery.saved.restore, 6)) + seconds(engine.passes.measure_state)
+        spent = seconds(recovery.saved.taken[6].restore) + seconds(engine.passes.check_new_state)
         yield [f"A rollback, with its check, over one step, {size}", f"{spent / usual:.2f}"]
         yield [
             f"Snapshot memory over weights and optimizer state, {size}",

@@ -6,6 +6,9 @@ from functools import partial
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed as dist
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import guardtrain
@@ -142,7 +145,7 @@ def a_nan_that_makes_the_loss_raise(loop, root, rank=None, **settings):
 
     planted = [
         Fault(target="batch", step=4, rank=rank),
-        Fault(target="weight", where="last", step=8, rank=rank),
+        Fault(target="weight", where="first", step=8, rank=rank),
     ]
     faulty = run("faulty", [*planted, *default_guards()])
     assert faulty.actions == [(4, "skip"), (8, "rollback")] and faulty.events[0]["phase"] == "data"
@@ -172,7 +175,7 @@ def test_any_other_exception_reaches_the_user_unchanged(loop):
 
 
 def halts_with_healthy_weights_saved(loop, root, rank=None, **settings):
-    planted = Fault(target="weight", where="last", step=6, lasting=True, rank=rank)
+    planted = Fault(target="weight", where="first", step=6, lasting=True, rank=rank)
     guards = default_guards(Recovery(max_rollbacks=1, snapshot_every_n_steps=4))
     run = Run([planted, *guards], root=root / "halted", **settings).under(loop)
     assert run.actions == [(6, "rollback"), (7, "halt")] and run.summary["status"] == "halted"
@@ -232,12 +235,56 @@ def on_two_ranks(loop, parallel, root):
     halts_with_healthy_weights_saved(loop, root, rank=1, parallel=parallel)
 
 
+def zero_keeps_its_state_in_another_optimizer(root):
+    def train(name, spoil, left_out=()):
+        model = DistributedDataParallel(Net().eval())
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=3e-3)
+        guards = default_guards(Recovery(snapshot_every_n_steps=4, max_rollbacks=int(name != "halted")))
+        with guardtrain.GuardedLoop(
+            model, optimizer, lambda b: model(b["x"]).square().mean(), root / name, guards=guards
+        ) as loop:
+            for step in range(10):
+                for state in optimizer.optim.state.values() if step in spoil and shards.rank() == 1 else ():
+                    state["exp_avg"].fill_(torch.nan)
+                if loop.forward_backward(Run().batch(step)) and step not in left_out:
+                    optimizer.step()
+        return list(model.parameters())
+
+    assert all(map(torch.equal, train("faulty", spoil=[6]), train("oracle", [], left_out=[4, 5, 6])))
+    with pytest.raises(guardtrain.GuardHalt) as halt:
+        train("halted", spoil=[6])
+    assert len(torch.load(halt.value.event["checkpoint"])["optimizer"]["state"]) == len(
+        list(Net().parameters())
+    )
+
+
+def a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused(root):
+    """Both raise here, so that the test does not wait for a timeout."""
+    model = Net("sampled")
+
+    def loss_fn(batch):
+        loss = model.loss(model(batch["x"]), batch["y"])
+        dist.all_reduce(loss.detach().clone())
+        return loss
+
+    guards = [Fault(target="batch", step=3), *default_guards()]
+    loop = guardtrain.GuardedLoop(model, torch.optim.SGD(model.parameters()), loss_fn, root, guards=guards)
+    with pytest.raises(ValueError, match="Expected parameter loc"), loop:
+        for step in range(5):
+            loop.forward_backward(Run().batch(step))
+
+
 SCENARIOS = {
     f"{loop}-{parallel}": partial(on_two_ranks, loop, parallel)
     for loop in LOOPS
     for parallel in ("ddp", "fsdp")
     if (loop, parallel) != ("transformers", "fsdp")
 }
+for scenario in (
+    zero_keeps_its_state_in_another_optimizer,
+    a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused,
+):
+    SCENARIOS[scenario.__name__] = scenario
 
 
 @pytest.fixture(scope="module")

@@ -58,17 +58,17 @@ class LeavingOut(torch.optim.AdamW):
 
     def __init__(self, model, steps):
         super().__init__(model.parameters(), 3e-3)
-        self.taken, self.left_out, self.buffers = 0, steps, list(model.buffers())
-        self.kept = copy.deepcopy(self.buffers)
+        self.taken, self.left_out, self.buffers = 0, steps, model.buffers
+        self.kept = copy.deepcopy(list(self.buffers()))
 
     def step(self, closure=None):
         loss = closure() if closure else None
         if self.taken in self.left_out:
-            for buffer, kept in zip(self.buffers, self.kept, strict=True):
+            for buffer, kept in zip(self.buffers(), self.kept, strict=True):
                 buffer.copy_(kept)
         else:
             super().step()
-        self.taken, self.kept = self.taken + 1, copy.deepcopy(self.buffers)
+        self.taken, self.kept = self.taken + 1, copy.deepcopy(list(self.buffers()))
         return loss
 
 
@@ -257,7 +257,7 @@ def _fabric(run):
     optimizer = fabric.setup_optimizers(optimizer)
 
     def update():
-        fabric.clip_gradients(model, optimizer, max_norm=1.0) if run.parallel != "fsdp" else None
+        fabric.clip_gradients(model, optimizer, max_norm=1.0)
         optimizer.step()
 
     _by_hand(
@@ -268,7 +268,7 @@ def _fabric(run):
         lambda batch: run.model.loss(model(batch["x"]), batch["y"]),
         fabric.backward,
         update,
-        lambda: fabric.no_backward_sync(model, enabled=run.parallel == "ddp"),
+        lambda: fabric.no_backward_sync(model) if run.parallel == "ddp" else nullcontext(),
         backward=fabric.backward,
     )
 

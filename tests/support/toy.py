@@ -198,4 +198,5 @@ def read_lines(path):
 def assert_same(first, second, but="\0"):
     first, second = first.state, second.state
     assert first.keys() == second.keys()
-    assert [name for name in first if but not in name and not torch.equal(first[name], second[name])] == []
+    differing = [name for name in first if but not in name and not torch.equal(first[name], second[name])]
+    assert not differing, differing

@@ -4,8 +4,8 @@ This is the only file that replays training. `loops/replay.py` loads a bundle an
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from guardtrain.compat import pytorch
 from guardtrain.diagnosis.tracing import Tracer
-from guardtrain.engine.detection import detect
-from guardtrain.engine.findings import Incident
+from guardtrain.engine.detection import detect, first_beyond
+from guardtrain.engine.findings import Finding, Incident
 from guardtrain.engine.loop import Loop, Purpose
 from guardtrain.engine.measurement import Measurement, Meter
 from guardtrain.engine.raising import NEVER_NUMERICAL, StandIn, bad_tensors_in, holds_nan
 from guardtrain.engine.state import TrainingState
-from guardtrain.engine.watcher import Watchers
+from guardtrain.engine.watcher import ValidationBatch, Watchers
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.trees import copy_tensors
 from guardtrain.shield import Shield
@@ -51,21 +51,38 @@ def loss_of(output: Any) -> Tensor | None:
 class Passes:
     """All ranks call its methods together."""
 
-    def __init__(self, loop: Loop, state: TrainingState, watchers: Watchers, shield: Shield) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        state: TrainingState,
+        watchers: Watchers,
+        shield: Shield,
+        recovers: bool,
+        replay: bool,
+    ) -> None:
         self._loop, self._state, self._watchers, self._shield = loop, state, watchers, shield
         self.meter = Meter(state)
-        self.recovers = False
+        self.recovers = recovers
         """Whether a failed step will be acted on. If not, no batch is kept and no exception is caught."""
-        self.can_replay = False
+        self.can_replay = self._replays = replay and loop.coverage.replays
         self.current: list[MicroBatch] = []
         self.last_good: list[MicroBatch] = []
         self._losses: list[Tensor] = []
         self._raised: dict[int, tuple[type, str]] = {}
         self._watching = ExitStack()
-        self.model_changed()
+        self._stand_in = StandIn(state.model, loop.device)
 
-    def model_changed(self) -> None:
-        self._stand_in = StandIn(self._state.model, self._loop.device)
+    def begin_step(self) -> None:
+        self.can_replay = self._replays
+        self._follow_changes()
+
+    def _follow_changes(self) -> None:
+        generation = self._state.generation
+        if self._state.follow_changes():
+            self._stand_in = StandIn(self._state.model, self._loop.device)
+            self._watchers.call("model_changed")
+            for detector in self._watchers.detectors if generation != self._state.generation else ():
+                detector.rewind()
 
     # Training. The adapter calls `begin`, `forward`, `add_loss` and, after the backward pass, `end`.
 
@@ -135,6 +152,8 @@ class Passes:
     def measure(self, losses: Sequence[Tensor] | None = None) -> Measurement:
         """Look at the step that has just run, or at a replay of it that gave `losses`."""
         loop, signals = self._loop, {}
+        if self._state.has_new_optimized_weights():
+            self._follow_changes()
         for _, function in self._watchers.having("signals"):
             signals.update(function(loop.model))
         is_scaled = loop.scaler is not None and loop.gradients_are_scaled
@@ -145,7 +164,21 @@ class Passes:
         return replace(measurement, scaler_overflowed=True) if self._overflowed(measurement) else measurement
 
     def measure_state(self) -> Measurement:
+        self._follow_changes()
         return self.meter.measure(self._loop.step())
+
+    def check_new_state(self) -> Finding | None:
+        """Check state that has just been loaded or put back, and so has no history."""
+        for detector in self._watchers.detectors:
+            detector.rewind()
+        self._state.buffers.save()
+        return detect(self._watchers.detectors, self.measure_state())
+
+    def state_is_healthy(self) -> bool:
+        """NaN counts even in a run that has no detector for it."""
+        measurement = self.measure_state()
+        findings = [detect(self._watchers.detectors, measurement), first_beyond(measurement, math.inf)]
+        return not any(finding and finding.scope == "state" for finding in findings)
 
     def _overflowed(self, measurement: Measurement) -> bool:
         scaler = self._loop.scaler
@@ -217,3 +250,28 @@ class Passes:
             return incident
         passed, _ = self.attempt(self.last_good, "experiment")
         return incident if passed is None else incident.tried("last good batch", passed)
+
+    # Validation
+
+    def validate(
+        self,
+        args: tuple[Any, ...],
+        index: int,
+        dataloader: int,
+        run: Callable[..., tuple[Any, Mapping[str, Any]]],
+    ) -> Any:
+        """Run a validation batch on this rank. `run(*args)` gives its output, and its results by name."""
+        device = self._loop.device
+        recorded = MicroBatch.record(args, device)
+
+        @contextmanager
+        def again() -> Iterator[tuple[Any, Callable[[], Mapping[str, Any]]]]:
+            with rng.forked(device), self._loop.replaying("validation"), torch.no_grad():
+                fresh = recorded.fresh_args()
+                rng.restore(recorded.rng, device)
+                yield fresh[0], lambda: run(*fresh)[1]
+
+        output, results = run(*args)
+        batch = ValidationBatch(index, dataloader, again if self._replays else None)
+        self._watchers.call("after_validation_batch", batch, results)
+        return output

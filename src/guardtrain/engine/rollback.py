@@ -1,11 +1,14 @@
-"""The states that a run can go back to: two snapshots in host memory, or else its last checkpoint."""
+"""Putting state back: undoing a failed step, and going back to a snapshot or else to the last checkpoint."""
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from guardtrain.engine.findings import Outcome
 from guardtrain.engine.loop import Loop
+from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Policy
 from guardtrain.engine.snapshot import Snapshot
 from guardtrain.engine.state import TrainingState
@@ -15,78 +18,139 @@ from guardtrain.numerics import shards
 _SLOTS = 2
 
 
+@dataclass
 class SavedStates:
-    """Holds the copies. The policy knows their steps, and says when one is due and which to go back to."""
+    """What the `Recovery` guard owns. The policy says when a snapshot is due, and which to go back to."""
 
-    def __init__(self, policy: Policy, budget_gb: float | None) -> None:
-        self.policy, self._budget_gb = policy, budget_gb
-        self.spare_bytes = math.inf
-        """A cap on the default budget, from a trainer that knows what the rest of its run will need."""
-        self.release()
+    policy: Policy
+    budget_gb: float | None
+    spare_bytes: float = math.inf
+    """A cap on the default budget, from a trainer that knows what the rest of its run will need."""
+    slots: list[Snapshot] = field(default_factory=list)
+    taken: dict[int, Snapshot] = field(default_factory=dict)
 
-    def attach(self, loop: Loop, state: TrainingState, notice: Callable[[str], None]) -> None:
-        self._run: tuple[Loop, TrainingState, Callable[[str], None]] | None = loop, state, notice
-        self._slots = [Snapshot(state) for _ in range(_SLOTS)]
-        share = min(spare_host_bytes() / 2 / loop.ranks_on_node, self.spare_bytes)
-        self._budget = share if self._budget_gb is None else self._budget_gb * 1e9
 
-    def release(self) -> None:
-        self._run, self._slots, self.policy.snapshots = None, [], []
-        self.taken: dict[int, Snapshot] = {}
+class Rollbacks:
+    """All ranks call its methods together."""
+
+    def __init__(
+        self,
+        saved: SavedStates,
+        loop: Loop,
+        state: TrainingState,
+        passes: Passes,
+        notice: Callable[[str], None],
+    ) -> None:
+        self._saved, self._policy = saved, saved.policy
+        self._loop, self._state, self._passes, self._notice = loop, state, passes, notice
+        saved.slots = [Snapshot(state) for _ in range(_SLOTS)]
+        share = min(spare_host_bytes() / 2 / loop.ranks_on_node, saved.spare_bytes)
+        self._budget = share if saved.budget_gb is None else saved.budget_gb * 1e9
         self._generation: int | None = None
         self._sized_with_state = False
+        self._start_of_step: Snapshot | None = None
+        self._start_is_kept = self._is_repeat = False
 
-    def is_due(self, step: int) -> bool:
-        assert self._run is not None
-        is_outdated = self._generation != self._run[1].generation
-        return bool(self._slots) and (is_outdated or self.policy.snapshot_is_due(step))
+    def release(self) -> None:
+        self._saved.slots, self._saved.taken, self._policy.snapshots, self._start_of_step = [], {}, [], None
+
+    # Snapshots
 
     def keep(self, step: int) -> None:
         """Take a snapshot if one is due. The state must have just measured healthy."""
-        assert self._run is not None
-        state = self._run[1]
-        if self.is_due(step):
+        saved, state = self._saved, self._state
+        if self._is_repeat:
+            return
+        if self._is_due(step):
             if any(map(nn.parameter.is_lazy, state.model.parameters.values())):
                 return
             if self._generation != state.generation:  # the older ones lack a part of today's state
-                self._generation, self.policy.snapshots = state.generation, []
+                self._generation, self._policy.snapshots = state.generation, []
             self._fit_budget()
-            self.policy.trust(step, len(self._slots))
-            self.taken = {
-                s: slot for s, slot in self.taken.items() if s in self.policy.snapshots and s != step
+            self._policy.trust(step, len(saved.slots))
+            saved.taken = {
+                s: slot for s, slot in saved.taken.items() if s in self._policy.snapshots and s != step
             }
-            if self._slots:
-                self.taken[step] = next(slot for slot in self._slots if slot not in self.taken.values())
-                self.taken[step].take()
-        if self._slots and not self._sized_with_state and any(state.optimizer_state()):
+            if saved.slots:
+                saved.taken[step] = next(slot for slot in saved.slots if slot not in saved.taken.values())
+                saved.taken[step].take()
+        if saved.slots and not self._sized_with_state and any(state.optimizer_state()):
             # The optimizer's state exists only after the first update. Claim its memory now, not later.
             self._sized_with_state = True
-            if self._slots[0].bytes_needed() * len(self._slots) <= self._budget:
-                for slot in self._slots:
+            if saved.slots[0].bytes_needed() * len(saved.slots) <= self._budget:
+                for slot in saved.slots:
                     slot.reserve()
 
-    def restore(self, step: int) -> None:
-        assert self._run is not None
-        loop = self._run[0]
-        shards.reshard(loop.model)
-        if step in self.taken:
-            self.taken[step].restore()
-        else:
-            loop.checkpoints.restore_latest()
-
-    def bytes_held(self) -> int:
-        return sum(slot.bytes_held() for slot in self._slots)
+    def _is_due(self, step: int) -> bool:
+        is_outdated = self._generation != self._state.generation
+        return bool(self._saved.slots) and (is_outdated or self._policy.snapshot_is_due(step))
 
     def _fit_budget(self) -> None:
-        assert self._run is not None
-        needed = self._slots[0].bytes_needed()
+        saved = self._saved
+        needed = saved.slots[0].bytes_needed()
         room, needed = min(shards.gather((int(self._budget // max(needed, 1)), needed)))
-        if room >= len(self._slots):
+        if room >= len(saved.slots):
             return
-        self._slots, self.taken, self.policy.snapshots = self._slots[:room], {}, []
-        loop, _, notice = self._run
-        fallback = "will load the last checkpoint instead" if loop.loads_checkpoints else "will become a halt"
-        notice(
+        saved.slots, saved.taken, self._policy.snapshots = saved.slots[:room], {}, []
+        fallback = (
+            "will load the last checkpoint instead" if self._loop.loads_checkpoints else "will become a halt"
+        )
+        self._notice(
             f"A snapshot takes {needed / 1e9:.3g} GB, and {_SLOTS} do not fit in snapshot_budget_gb "
             f"({self._budget / 1e9:.3g}). {'Only one is kept.' if room else f'A rollback {fallback}.'}"
         )
+
+    def go_back(self, step: int, outcome: Outcome) -> Outcome:
+        """Go back to `step`, or further if what comes back does not measure healthy."""
+        while True:
+            if problems := list(filter(None, shards.gather(self._restore(step)))):
+                reason = f"The state before step {step} could not be loaded: {problems[0]}"
+                return replace(outcome, action="halt", restored_step=None, reason=reason)
+            finding = self._passes.check_new_state()
+            if finding is None or finding.scope != "state":
+                return replace(outcome, restored_step=step)
+            self._policy.snapshots = [kept for kept in self._policy.snapshots if kept < step]
+            if not self._policy.snapshots:
+                reason = "The saved state to go back to is damaged too."
+                return replace(outcome, action="halt", restored_step=step, reason=reason)
+            step = self._policy.snapshots[-1]
+
+    def _restore(self, step: int) -> str | None:
+        """Returns what went wrong, as with a checkpoint that is damaged or of another shape."""
+        shards.reshard(self._loop.model)
+        try:
+            if step in self._saved.taken:
+                self._saved.taken[step].restore()
+            else:
+                self._loop.checkpoints.restore_latest()
+        except Exception as error:
+            return repr(error)
+        return None
+
+    # Undoing one step. Its passes have changed only buffers, unless the optimizer moves the weights between two
+    # evaluations, as SAM does. Once an optimizer has been seen to evaluate twice, each step's start is copied.
+
+    def begin_step(self, is_healthy: Callable[[], object]) -> None:
+        self._is_repeat = self._start_is_kept = False
+        if self._start_of_step:
+            self._state.buffers.save()
+            if self._is_due(self._loop.step()) and is_healthy():
+                self.keep(self._loop.step())
+            self._start_of_step.take()
+            self._start_is_kept = True
+
+    def step_repeats(self) -> None:
+        self._is_repeat, self._start_of_step = True, self._start_of_step or Snapshot(self._state)
+
+    def end_step(self) -> None:
+        self._is_repeat = False
+
+    def can_undo(self, step: int) -> bool:
+        return not self._is_repeat or self._start_is_kept or step in self._policy.snapshots
+
+    def undo(self, step: int) -> None:
+        self._state.buffers.restore()
+        start = self._start_of_step if self._start_is_kept else self._saved.taken.get(step)
+        if self._is_repeat and start:
+            shards.reshard(self._loop.model)
+            start.restore()

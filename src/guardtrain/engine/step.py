@@ -9,30 +9,25 @@ An adapter in `loops` calls, for each step: `begin_step`, then `passes` around e
 then the optimizer if the result is `ok` or else `leave_out`, and last `end_step`.
 """
 
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import torch
 
 from guardtrain.engine.bundles import write_bundle
-from guardtrain.engine.detection import detect, first_beyond, locate
+from guardtrain.engine.detection import detect, locate
 from guardtrain.engine.events import build_event
 from guardtrain.engine.findings import Finding, Incident, Outcome, StepResult
 from guardtrain.engine.halt import Halt
 from guardtrain.engine.loop import Loop
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.passes import MicroBatch, Passes
+from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Decision, Trouble
 from guardtrain.engine.recorder import Recorder
-from guardtrain.engine.rollback import SavedStates
-from guardtrain.engine.snapshot import Snapshot
+from guardtrain.engine.rollback import Rollbacks, SavedStates
 from guardtrain.engine.state import TrainingState
-from guardtrain.engine.watcher import Context, ValidationBatch, Watcher, Watchers
-from guardtrain.numerics import rng, shards
+from guardtrain.engine.watcher import Context, Watcher, Watchers
+from guardtrain.numerics import shards
 from guardtrain.records.event import Event
 
 
@@ -47,32 +42,26 @@ class Engine:
         saved: SavedStates | None,
         replay: bool,
     ) -> None:
-        """Without `saved`, findings are only logged."""
+        """Without `saved`, or in a loop where the guards cannot act, findings are only logged."""
+        saved = saved if loop.coverage.acts else None
         self.loop, self.recorder = loop, recorder
         self.state = TrainingState(loop)
         self.watchers = Watchers(watchers, recorder.shield)
-        self.passes = Passes(loop, self.state, self.watchers, recorder.shield)
-        self._saved = saved if loop.coverage.acts else None
-        self._replays = replay and loop.coverage.replays
-        self.passes.recovers, self.passes.can_replay = self._saved is not None, self._replays
-        self.halt = Halt(recorder, loop.checkpoints, self._state_is_healthy)
+        self.passes = Passes(loop, self.state, self.watchers, recorder.shield, saved is not None, replay)
+        self.halt = Halt(recorder, loop.checkpoints, self.passes.state_is_healthy)
+        self._policy = saved.policy if saved else None
+        self._rollbacks = Rollbacks(saved, loop, self.state, self.passes, recorder.notice) if saved else None
         self.step = loop.step()
         """The step that began last. State that is found bad between two steps is its doing."""
         self.last_failed_step: int | None = None
         self._is_judged = self._is_void = self._was_failing = False
-        self._is_repeat = False
-        """Whether the optimizer is evaluating this step a second time, perhaps at other weights, as SAM does."""
-        self._start_of_step: Snapshot | None = None
-        self._start_is_kept = False
 
     def judge(self) -> StepResult:
-        """Decide whether the gradients that are now in place may be applied."""
+        """Say whether the gradients that are now in place may be applied, and deal with the step if not."""
         self.passes.end()
         self._is_judged = True
         if self._is_void:
             return self._finish_void_step()
-        if self.state.has_new_optimized_weights():
-            self._follow_changes()
 
         measurement = self.passes.measure()
         finding = detect(self.watchers.detectors, measurement)
@@ -86,15 +75,15 @@ class Engine:
 
         if incident.cured:
             return self._let_through(incident.cured, event)
-        if outcome.action == "log" and self._saved:
+        if outcome.action == "log" and self._policy:
             return self._let_through(self._adopt_new_level(measurement), event)
         self.passes.current, self._was_failing = [], True
-        is_ok = outcome.action == "log" and not self.halt.is_asked
-        return StepResult(is_ok, measurement.loss, measurement.grad_norm, event.record())
+        is_only_watched = outcome.action == "log" and not self.halt.is_asked
+        return StepResult(is_only_watched, measurement.loss, measurement.grad_norm, event.record())
 
     def investigate(self, finding: Finding, measurement: Measurement) -> Incident:
         """Name the tensor, read the hooks, retry, and if that does not cure it, run the experiments."""
-        passes, policy = self.passes, self._saved and self._saved.policy
+        passes, policy = self.passes, self._policy
         exception = next(filter(None, shards.gather(passes.exception)), None)
         incident = Incident(
             self.step, locate(finding, measurement, passes.meter), measurement, exception=exception
@@ -115,17 +104,14 @@ class Engine:
         return incident
 
     def _decide(self, incident: Incident) -> Decision:
-        if self._saved is None:
+        policy, rollbacks, finding = self._policy, self._rollbacks, incident.finding
+        if not policy or not rollbacks:
             return Decision("log")
-        policy, finding = self._saved.policy, incident.finding
         if incident.cured:
             policy.retried(incident.step)
             return Decision("retry")
-        cannot_be_skipped = self._is_repeat and not self._start_is_kept and finding.scope == "pass"
-        if cannot_be_skipped and policy.snapshots[-1:] != [incident.step]:
-            finding = replace(finding, scope="state")  # only a rollback undoes what the optimizer has moved
         trouble = Trouble(
-            finding.scope,
+            finding.scope if rollbacks.can_undo(incident.step) else "state",
             incident.where,
             finding.may_be_new_normal,
             weights_are_suspect=incident.experiments.get("last good batch") is False,
@@ -135,7 +121,7 @@ class Engine:
 
     def _act(self, incident: Incident, decision: Decision) -> Outcome:
         outcome = Outcome(decision.action, decision.restore, decision.reason)
-        if self._saved is None:
+        if not self._rollbacks:
             return outcome
         bundle = partial(
             write_bundle, incident, outcome, self.loop, self.state, self.passes, self.watchers, self.recorder
@@ -143,11 +129,9 @@ class Engine:
         for details in self.watchers.call("conclude", incident, decision.action == "halt", bundle):
             outcome = replace(outcome, details={**outcome.details, **(details or {})})
         if decision.restore is not None:
-            return self._roll_back(self._saved, outcome, decision.restore)
+            return self._rollbacks.go_back(decision.restore, outcome)
         if decision.action in ("skip", "halt") and self.passes.current:
-            self.state.buffers.restore()
-            if self._is_repeat and (start := self._kept_start(self._saved)):
-                start.restore()
+            self._rollbacks.undo(incident.step)
         return outcome
 
     def _record(self, incident: Incident, outcome: Outcome) -> Event:
@@ -155,30 +139,27 @@ class Engine:
         if outcome.action == "halt":
             # State that a detector has just found bad is not saved, unless it has been put back.
             self.halt.ask(event, save=incident.finding.scope != "state" or outcome.restored_step is not None)
-        elif self._saved or not self._was_failing:  # with nothing to cure it, every later step fails too
+        elif self._policy or not self._was_failing:  # with nothing to cure it, every later step fails too
             self.recorder.event(event)
         return event
 
     # The ends of a step
 
     def _let_through(self, measurement: Measurement, event: Event | None = None) -> StepResult:
-        passes, self._was_failing = self.passes, False
-        if not self.halt.is_asked and not measurement.scaler_overflowed:
+        passes, ok, self._was_failing = self.passes, not self.halt.is_asked, False
+        if ok and not measurement.scaler_overflowed:
             self._accept(measurement)
             passes.last_good = passes.current
         passes.current = []
-        return StepResult(
-            not self.halt.is_asked, measurement.loss, measurement.grad_norm, event.record() if event else None
-        )
+        return StepResult(ok, measurement.loss, measurement.grad_norm, event.record() if event else None)
 
     def _accept(self, measurement: Measurement) -> None:
         for detector in self.watchers.detectors:
             if detector.checks_state or measurement.loss is not None:
                 detector.accept(measurement)
-        if self._saved:
-            self._saved.policy.passed()
-            if not self._is_repeat:
-                self._saved.keep(measurement.step)
+        if self._policy and self._rollbacks:
+            self._policy.passed()
+            self._rollbacks.keep(measurement.step)
 
     def _adopt_new_level(self, measurement: Measurement) -> Measurement:
         for detector in self.watchers.detectors:
@@ -191,26 +172,6 @@ class Engine:
         self.state.buffers.restore()
         self.passes.current, self._is_void = [], False
         return StepResult(ok=False)
-
-    def _roll_back(self, saved: SavedStates, outcome: Outcome, step: int) -> Outcome:
-        """Go back to `step`, or further if what comes back does not measure healthy."""
-        while True:
-            try:
-                saved.restore(step)
-            except Exception as error:  # a checkpoint may be damaged, or of another shape
-                reason = f"The state before step {step} could not be loaded: {error}"
-                return replace(outcome, action="halt", restored_step=None, reason=reason)
-            finding = self._check_new_state()
-            if finding is None or finding.scope != "state":
-                return replace(outcome, restored_step=step)
-            saved.policy.snapshots = [kept for kept in saved.policy.snapshots if kept < step]
-            if not saved.policy.snapshots:
-                reason = "The saved state to go back to is damaged too."
-                return replace(outcome, action="halt", restored_step=step, reason=reason)
-            step = saved.policy.snapshots[-1]
-
-    def _kept_start(self, saved: SavedStates) -> Snapshot | None:
-        return self._start_of_step if self._start_is_kept else saved.taken.get(self.step)
 
     # What the adapter calls around `judge`
 
@@ -233,18 +194,18 @@ class Engine:
             shield=recorder.shield,
         )
         with ExitStack() as stack:
+            if self._rollbacks:
+                stack.callback(self._rollbacks.release)
             for watcher in self.watchers.all:
                 stack.enter_context(watcher.joined(context))
-            if self._saved and trains:
-                stack.callback(self._saved.release)
-                self._saved.attach(loop, self.state, recorder.notice)
+            if self._rollbacks and trains:
                 self._refuse_bad_start()
-                self._saved.keep(self.step)
+                self._rollbacks.keep(self.step)
             stack.callback(self.passes.end)
             yield
 
     def _refuse_bad_start(self) -> None:
-        if finding := self._check_new_state():
+        if finding := self.passes.check_new_state():
             measurement = self.passes.measure_state()
             finding = replace(locate(finding, measurement, self.passes.meter), phase="init")
             advice = (
@@ -258,22 +219,18 @@ class Engine:
 
     def begin_step(self) -> None:
         """Call before a step's first micro-batch, while the optimizer has not touched the weights."""
-        self._follow_changes()
-        self._is_judged = self._is_repeat = self._start_is_kept = False
-        self.passes.can_replay = self._replays
-        if self._saved and self._start_of_step:
-            self.state.buffers.save()
-            if self._saved.is_due(self.loop.step()) and self.secure_state():
-                self._saved.keep(self.loop.step())
-            self._start_of_step.take()
-            self._start_is_kept = True
+        self._is_judged = False
+        self.passes.begin_step()
+        if self._rollbacks:
+            self._rollbacks.begin_step(self.secure_state)
         self.step = self.loop.step()
 
     def repeat_step(self, can_replay: bool) -> None:
-        """The optimizer evaluates the step again. From now on the start of each step is kept, for a skip."""
-        self.passes.current, self._is_judged, self._is_repeat = [], False, True
+        """The optimizer evaluates the step a second time, perhaps at other weights, as SAM does."""
+        self.passes.current, self._is_judged = [], False
         self.passes.can_replay &= can_replay
-        self._start_of_step = self._start_of_step or Snapshot(self.state)
+        if self._rollbacks:
+            self._rollbacks.step_repeats()
 
     def leave_out(self) -> None:
         """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""
@@ -289,8 +246,10 @@ class Engine:
     def end_step(self) -> bool:
         """Call after the update. Returns whether the loop had given `judge` a chance to see the step."""
         self.passes.end()
+        if self._rollbacks:
+            self._rollbacks.end_step()
         if not self._is_judged:  # so look at what the update left
-            self.passes.current, self._is_repeat = [], False
+            self.passes.current = []
             if measurement := self.secure_state():
                 self.state.buffers.save()
                 self._accept(measurement)
@@ -300,9 +259,8 @@ class Engine:
 
     def secure_state(self) -> Measurement | None:
         """Look at the state outside a step, and roll back if it is bad. Returns the look if it was not."""
-        if self._saved is None or self.halt.is_asked:
+        if not self._policy or self.halt.is_asked:
             return None
-        self._follow_changes()
         measurement = self.passes.measure_state()
         finding = detect(self.watchers.detectors, measurement)
         if finding is None or finding.scope != "state":
@@ -312,47 +270,3 @@ class Engine:
         self._is_void = bool(self.passes.current)
         self.halt.carry_out()
         return None
-
-    def validate(
-        self,
-        args: tuple[Any, ...],
-        index: int,
-        dataloader: int,
-        run: Callable[..., tuple[Any, Mapping[str, Any]]],
-    ) -> Any:
-        """Run a validation batch. `run(*args)` gives its output, and its results by name."""
-        device = self.loop.device
-        recorded = MicroBatch.record(args, device)
-
-        @contextmanager
-        def again() -> Iterator[tuple[Any, Callable[[], Mapping[str, Any]]]]:
-            with rng.forked(device), self.loop.replaying("validation"), torch.no_grad():
-                fresh = recorded.fresh_args()
-                rng.restore(recorded.rng, device)
-                yield fresh[0], lambda: run(*fresh)[1]
-
-        output, results = run(*args)
-        batch = ValidationBatch(index, dataloader, again if self._replays else None)
-        self.watchers.call("after_validation_batch", batch, results)
-        return output
-
-    def _follow_changes(self) -> None:
-        generation = self.state.generation
-        if self.state.follow_changes():
-            self.passes.model_changed()
-            self.watchers.call("model_changed")
-            for detector in self.watchers.detectors if generation != self.state.generation else ():
-                detector.rewind()
-
-    def _check_new_state(self) -> Finding | None:
-        """Check state that has just been loaded or put back, and so has no history."""
-        for detector in self.watchers.detectors:
-            detector.rewind()
-        self.state.buffers.save()
-        return detect(self.watchers.detectors, self.passes.measure_state())
-
-    def _state_is_healthy(self) -> bool:
-        self._follow_changes()
-        measurement = self.passes.measure_state()
-        findings = [detect(self.watchers.detectors, measurement), first_beyond(measurement, math.inf)]
-        return not any(finding and finding.scope == "state" for finding in findings)

@@ -53,7 +53,8 @@ class Guard(Watcher, Callback):
         """Drop whatever `state_dict` would save."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._of_one_run}
+        left_out = {*self._of_one_run, "log", "log_dict"}  # Lightning binds these two to its module
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
 
 class Detector(Guard, Detecting):

@@ -117,7 +117,7 @@ class Diagnosis(Guard):
         model = self.run.model()
         tracer = Tracer(model.module, self.run.shield)
         if (passes := experiments.same_batch_passes(tracer)) is None:
-            return incident
+            return _born_at(incident, tracer.origin)  # it may have been found before the replay broke
         if model.is_compiled() or (passes and any(shards.gather(has_compiled()))):
             incident = incident.tried("uncompiled", passes)
         return incident if passes else _born_at(incident, tracer.origin)

@@ -37,7 +37,7 @@ class Recovery(Guard):
         self.saved = SavedStates(self.policy, self.snapshot_budget_gb)
 
     def bytes_held(self) -> int:
-        return self.saved.bytes_held()
+        return sum(slot.bytes_held() for slot in self.saved.slots)
 
     def state_dict(self) -> dict[str, Any]:
         return self.policy.state_dict()

@@ -196,7 +196,7 @@ class HuggingFaceLoop(Loop):
             return output, {"the loss": output[0], "the predictions": output[1]}
 
         self._validation_batches += 1
-        return self.engine.validate((inputs,), self._validation_batches - 1, 0, run)
+        return self.engine.passes.validate((inputs,), self._validation_batches - 1, 0, run)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **_: Any) -> None:
         self._validation_batches = 0

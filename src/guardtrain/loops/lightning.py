@@ -262,7 +262,7 @@ class LightningLoop(Loop):
             results, self._logged = self._logged | {"the output": output}, {}
             return output, results
 
-        return self.engine.validate(args, *self.validation_position, run)
+        return self.engine.passes.validate(args, *self.validation_position, run)
 
     def _note_logged(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self._logged[name] = lightning.value_for_batch(value)

@@ -55,6 +55,12 @@ class _Fields(NamedTuple):
             elif not isinstance(value, _Length):
                 setattr(self.owner, name, value.clone() if isinstance(value, Tensor) else value)
 
+    def is_unchanged(self, before: _Values) -> bool:
+        """True of a list that is filled outside `training_step`, for which a retry has nothing better."""
+        return all(
+            isinstance(old, _Length) and len(getattr(self.owner, name)) == old for name, old in before.items()
+        )
+
     def is_spoiled_since(self, before: _Values) -> bool:
         live = ((getattr(self.owner, name, None), old) for name, old in before.items())
         return not _is_sound(
@@ -112,7 +118,9 @@ class LoggedValues:
                 yield
             finally:
                 if purpose == "retry":
-                    self._retried = {each.key: each.read() for each, _ in self._before}
+                    self._retried = {
+                        each.key: each.read() for each, old in self._before if not each.is_unchanged(old)
+                    }
                     self._sums_retried = dict(scratch)
                 for each, values in present:
                     each.write(values)
@@ -120,9 +128,11 @@ class LoggedValues:
     def mend(self, is_cured: bool, has_raised: bool) -> None:
         """A pass that raised did not get to log everything, so then all of a good retry's values are taken."""
         takes_all = is_cured and has_raised
+        # The lists of one owner go together, since predictions and labels must stay of one length.
+        spoiled = {id(each.owner) for each, before in self._before if each.is_spoiled_since(before)}
         for each, before in self._before:
-            if takes_all or each.is_spoiled_since(before):
-                each.write(self._retried[each.key] if is_cured else before)
+            if takes_all or id(each.owner) in spoiled:
+                each.write(self._retried.get(each.key, {}) if is_cured else before)
         sums = lightning.accumulators(self._trainer)
         for key, each in list(sums.items()):
             if not _is_sound(lightning.accumulated(each)):

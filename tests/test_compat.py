@@ -1,0 +1,123 @@
+"""Private names of other libraries stay in `compat`, and each of them is still where we expect it."""
+
+import ast
+import pkgutil
+import re
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torchmetrics
+from torch import nn
+
+import guardtrain
+
+SOURCE = Path(guardtrain.__file__).parent
+PUBLIC_IN_PYTHON = {"_fields", "_getframe", "_exit"}
+
+
+def private_names(path, in_strings=False):
+    """Those that a file imports or reads as attributes, and with `in_strings` also those that it has in strings."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and not (
+            isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+        ):
+            names.add(node.attr)
+        elif isinstance(node, ast.ImportFrom | ast.Import):
+            names.update(
+                ".".join([getattr(node, "module", ""), *(alias.name for alias in node.names)]).split(".")
+            )
+        elif in_strings and isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
+    return {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)} - PUBLIC_IN_PYTHON
+
+
+def test_no_private_name_is_used_outside_compat():
+    files = [path for path in SOURCE.rglob("*.py") if not {"compat", "te_reference"} & set(path.parts)]
+    assert {str(path): names for path in files if (names := private_names(path))} == {}
+
+
+def accumulator():
+    from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
+
+    results = _ResultCollection(training=True)
+    results.log("training_step", "loss", torch.ones(()), batch_size=1)
+    return results["training_step.loss"]
+
+
+def accelerated_optimizer():
+    import accelerate
+
+    return accelerate.Accelerator(cpu=True).prepare(torch.optim.SGD(nn.Linear(1, 1).parameters()))
+
+
+def trainer():
+    return L.Trainer(accelerator="cpu", logger=False)
+
+
+def fabric_parts():
+    model = nn.Linear(1, 1)
+    return L.Fabric(accelerator="cpu").setup(model, torch.optim.SGD(model.parameters()))
+
+
+# What has the names, as an import path or a function that makes one, and the names.
+HOMES = {
+    "torch": "_C _dynamo _inductor _foreach_norm",
+    "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
+    "_len_torch_dispatch_stack",
+    "torch:Tensor": "_is_zerotensor",
+    "torch:ops.aten": "_to_copy",
+    "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
+    "torch.autograd": "_get_sequence_nr",
+    "torch.cpu": "_is_avx512_bf16_supported",
+    "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
+    "torch.distributed.distributed_c10d": "_world",
+    "torch.distributed.tensor": "_utils",
+    "torch.distributed.tensor:DTensor": "_local_tensor",
+    "torch.nn.modules.conv": "_ConvNd",
+    "torch.nn.modules.loss": "_Loss",
+    "torch.nn.parallel:DistributedDataParallel": "_post_forward",
+    "torch.utils": "_pytree _python_dispatch",
+    "torch.utils._python_dispatch": "_disable_current_modes",
+    "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
+    "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
+    "transformers:Trainer": "_save_checkpoint _load_from_checkpoint",
+    "wandb_workspaces.workspaces:Workspace": "_to_model",
+    nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
+    "_compiled_call_impl",
+    lambda: torch.compile(nn.Identity()): "_orig_mod",
+    lambda: torch.compile(lambda: None): "_torchdynamo_orig_callable",
+    lambda: torch.compiler.disable(lambda: None): "_torchdynamo_disable",
+    lambda: pkgutil.resolve_name(
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper"
+    )(nn.Identity()): "_checkpoint_wrapped_module",
+    lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr",
+    lambda: torch.amp.GradScaler("cpu"): "_scale",
+    lambda: torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True): "_step_supports_amp_scaling",
+    trainer: "_results _loggers _logger_connector _accelerator_connector",
+    lambda: trainer()._logger_connector: "_current_fx _callback_metrics _progress_bar_metrics",
+    lambda: trainer().fit_loop.epoch_loop: "_results _batches_that_stepped",
+    L.LightningModule: "_current_fx_name",
+    L.pytorch.loggers.WandbLogger: "_wandb_init",
+    accumulator: "_defaults _forward_cache",
+    torchmetrics.SumMetric: "_defaults _update_count _computed _forward_cache",
+    lambda: fabric_parts()[0]: "_forward_module _strategy",
+    lambda: fabric_parts()[1]: "_strategy",
+    accelerated_optimizer: "_is_overflow",
+}
+
+
+@pytest.mark.parametrize(("home", "names"), HOMES.items(), ids=[names.split()[0] for names in HOMES.values()])
+def test_each_private_name_is_still_there(home, names):
+    owner = pkgutil.resolve_name(home) if isinstance(home, str) else home()
+    missing = [name for name in names.split() if not hasattr(owner, name)]
+    assert not missing, (
+        f"{owner!r:.80} no longer has {missing}. Mend the function in guardtrain/compat that uses it."
+    )
+
+
+def test_the_table_has_every_private_name_in_compat():
+    used = set().union(*(private_names(path, in_strings=True) for path in SOURCE.glob("compat/*.py")))
+    assert used == set(" ".join(HOMES.values()).split())
