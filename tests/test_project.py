@@ -51,6 +51,10 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
     data = batches(30)
     data[25][0][0, 0] = float("nan")
     names = {"model": Toy(), "loader": Batches(data), "MyTrustedBlock": Block, "MyModule": Toy}
+    if page.name == "loops.md":
+        from tests.support.loops import Run, hf_trainer
+
+        names["trainer"] = hf_trainer(Run(steps=2))
     for block in blocks(page, "python"):
         exec(block, names)
     assert list(tmp_path.rglob("events.jsonl"))

@@ -1,4 +1,4 @@
-"""Starts a job's workers, watches them, and shows how it ended. This process never imports torch."""
+"""Starts a job's workers, watches them, and shows how it ended. It needs no torch, so it starts fast."""
 
 import contextlib
 import os
