@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many subprocesses would compile the source
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 os.environ.setdefault(
     "GUARDTRAIN_CACHE", os.path.join(tempfile.gettempdir(), f"guardtrain-tests-{os.getuid()}")

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from guardtrain.cli import exits
+from guardtrain.cli.startup import load_training_libraries
 from guardtrain.errors import InputError
 
 Parser = argparse.ArgumentParser
@@ -69,6 +70,7 @@ def replay(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--trust", action="store_true", help="run code that the bundle names")
     parser.add_argument("--json", action="store_true", help="print the new diagnosis as JSON")
     options = parser.parse_intermixed_args(arguments)
+    load_training_libraries()
     from guardtrain.records.console import say
     from guardtrain.records.journal import encode
     from guardtrain.training.replay import replay_bundle
@@ -108,6 +110,7 @@ def doctor(parser: Parser, arguments: list[str]) -> int:
     """print versions, and check a device's arithmetic against float64"""
     parser.add_argument("--device", help="cpu, cuda, cuda:1 or mps; by default the GPU if there is one")
     options = parser.parse_args(arguments)
+    load_training_libraries()
     from guardtrain.cli.doctor import examine
 
     return examine(options.device)
@@ -118,6 +121,7 @@ def export(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
     parser.add_argument("destination", type=Path, nargs="?", help="by default RUN/export")
     options = parser.parse_args(arguments)
+    load_training_libraries()
     from guardtrain.records.console import say
     from guardtrain.training.export import export as write
     from guardtrain.training.run import quieten

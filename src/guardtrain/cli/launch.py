@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from guardtrain.cli import exits, slurm
+from guardtrain.cli.startup import load_training_libraries
 from guardtrain.cli.views import show_outcome
 from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder, tally
@@ -61,6 +62,7 @@ def _requeue(folder: RunFolder) -> None:
 
 
 def _run_as_rank(job: Job, folder: RunFolder) -> int:
+    load_training_libraries()
     from guardtrain.numerics import shards
     from guardtrain.training.run import quieten, train
 
@@ -112,8 +114,8 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
             worker.communicate()
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    if code == exits.BAD_INPUT:
-        return code, (scratch / f"error-{rank}").read_text(encoding="utf-8")
+    if code in (exits.BAD_INPUT, exits.CRASHED) and (told := scratch / f"error-{rank}").exists():
+        return code, told.read_text(encoding="utf-8")
     if _is_orderly(code):
         if REQUEUE in received and code < 128:  # too late for this job, so the next of a sweep gets it
             hold_requeue()

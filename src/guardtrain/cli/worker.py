@@ -8,6 +8,7 @@ import traceback
 from pathlib import Path
 
 from guardtrain.cli import exits
+from guardtrain.cli.startup import load_training_libraries
 from guardtrain.errors import InputError
 
 
@@ -18,6 +19,7 @@ def _exit_with_launcher() -> None:
 
 
 def work(scratch: Path) -> int:
+    load_training_libraries()
     from guardtrain.training.job import Job
     from guardtrain.training.rendezvous import local_group
     from guardtrain.training.run import quieten, train
@@ -26,10 +28,13 @@ def work(scratch: Path) -> int:
     rank, job = int(os.environ["RANK"]), Job.model_validate_json((scratch / "job.json").read_bytes())
     try:
         with local_group(scratch, rank, job.config.trainer.devices, job.config.trainer) as environment:
-            return exits.for_summary(train(job, environment))
+            summary = train(job, environment)
+        code, problem = exits.for_summary(summary), summary.get("error")
     except InputError as error:
-        (scratch / f"error-{rank}").write_text(str(error), encoding="utf-8")
-        return exits.BAD_INPUT
+        code, problem = exits.BAD_INPUT, str(error)
+    if problem:
+        (scratch / f"error-{rank}").write_text(problem, encoding="utf-8")
+    return code
 
 
 if __name__ == "__main__":
