@@ -140,6 +140,24 @@ class Lookahead(torch.optim.Optimizer):
         return loss
 
 
+class Buffered(torch.optim.Optimizer):
+    """It updates through views of a scratch buffer, and keeps a running sum and the user's gain in its group."""
+
+    def __init__(self, weights):
+        buffer = torch.full((1 + sum(weight.numel() for weight in weights),), math.nan)
+        views = list(buffer[1:].split([weight.numel() for weight in weights]))
+        super().__init__([{"params": weights, "buffer": buffer, "views": views}], {"total": 0.0, "gain": 1})
+
+    @torch.no_grad()
+    def step(self, closure):
+        loss, (group,) = closure(), self.param_groups
+        group["total"] += 0.5
+        group["buffer"][1:] = torch.cat([weight.grad.flatten() for weight in group["params"]])
+        for weight, view in zip(group["params"], group["views"], strict=True):
+            weight -= 0.01 * group["gain"] / group["total"] * view.view_as(weight)
+        return loss
+
+
 class Sam(torch.optim.SGD):
     def step(self, closure):
         loss, weights = closure(), self.param_groups[0]["params"]
@@ -198,6 +216,18 @@ def test_a_wrapper_is_measured_and_restored_whole(victim, every):
     outcome = fit(WithOptimizer(make), [Before(6, spoil(victim)), *guards])
     assert outcome.actions == [(6, "rollback")]
     assert_same(outcome, fit(WithOptimizer(make, outcome.left_out)))
+
+
+def test_scratch_memory_is_no_fault_and_counters_go_back_while_the_users_settings_stay():
+    def run(*callbacks, left_out=()):
+        change = Before(5, lambda trainer, _: trainer.optimizers[0].param_groups[0].update(gain=2))
+        return fit(WithOptimizer(Buffered, left_out), [change, *callbacks])
+
+    outcome = run(
+        Fault(target="weight", where="last", step=6), *default_guards(Recovery(snapshot_every_n_steps=4))
+    )
+    assert outcome.actions == [(6, "rollback")]
+    assert_same(outcome, run(left_out={4, 5, 6}))
 
 
 @pytest.mark.parametrize(
@@ -270,14 +300,19 @@ def test_a_loss_that_raises_on_nan(score):
 
 
 @pytest.mark.parametrize("error", [ValueError("a bug"), KeyError("y"), torch.OutOfMemoryError("no room")])
-def test_masks_and_missing_labels_excuse_no_exception(error):
+@pytest.mark.parametrize("step", [0, 3])
+def test_masks_and_missing_labels_excuse_no_exception(error, step):
     def score(module, x, y):
         y[0] = math.nan
         output, known = module(x), ~y.isnan()
-        masked = output.masked_fill(~known, -math.inf)
-        if module.global_step == 3:
+        low, high, miss = (
+            output.masked_fill(~known, -math.inf),
+            output.masked_fill(~known, math.inf),
+            output - y,
+        )
+        if module.global_step == step:
             raise error
-        return F.mse_loss(masked[known], y[known])
+        return miss[known].square().mean() + low.max() - high.min()
 
     data = batches()
     for batch in data:
@@ -337,6 +372,26 @@ def test_a_step_that_was_left_out_leaves_no_nan_in_them(target, step):
     )
 
 
+def test_a_validation_metric_with_a_value_for_each_class_is_passed_over(tmp_path):
+    class PerClass(Toy):
+        def __init__(self):
+            super().__init__()
+            self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=2, average=None)
+
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            self.accuracy((self(batch[0]) > 0).long(), (batch[1] > 0).long())
+            self.log("accuracy", self.accuracy, logger=False)
+
+    fit(PerClass(), default_guards(), val=batches(1), val_check_interval=12, root=tmp_path)
+    assert read_lines(tmp_path / "metrics.jsonl")[-1].keys() == {
+        "format_version",
+        "step",
+        "phase",
+        "val_loss",
+    }
+
+
 # Records
 
 
@@ -353,6 +408,16 @@ def test_a_remote_folder_gets_records_bundles_and_the_last_checkpoint(tmp_path, 
     assert [row["step"] for row in read_lines(Path("copy/metrics.jsonl"))] == list(range(12))
     assert [event["action"] for event in read_lines(Path("copy/events.jsonl"))] == ["skip", "halt"]
     assert summary(Path("copy"))["status"] == "finished"
+
+
+def test_remote_records_that_cannot_be_read_are_not_written_over(tmp_path, monkeypatch):
+    files, root = fsspec.filesystem("memory"), f"memory://bucket/{tmp_path.name}"
+    fit(Toy(), default_guards(), root=root)
+    before = files.cat(f"{root}/metrics.jsonl")
+    monkeypatch.setattr(type(files), "get_file", fail)
+    with pytest.warns(UserWarning, match="could not be read.*so records go to"):
+        fit(Toy(), default_guards(), root=root, max_steps=2)
+    assert files.cat(f"{root}/metrics.jsonl") == before and len(files.glob(f"{root}/*/metrics.jsonl")) == 1
 
 
 def test_what_a_full_disk_refuses_is_written_once_there_is_room(tmp_path):

@@ -219,7 +219,25 @@ def one_rank_out_of_memory_in_an_experiment(kind, root):
     assert "fp32" not in outcome.events[0]["experiments"]
 
 
-SCENARIOS = {"replicas_that_drift": replicas_that_drift}
+def a_frozen_model_on_one_rank_and_a_new_block_on_all(root):
+    class Grow(L.Callback):
+        def on_train_batch_start(self, trainer, module, *_):
+            if trainer.global_step == 2 and trainer.is_global_zero:
+                module.for_samples = torch.nn.Linear(2, 2).requires_grad_(False)
+            if trainer.global_step == 4:
+                module.extra = torch.nn.Parameter(torch.ones(3))
+                trainer.optimizers[0].add_param_group({"params": [module.extra]})
+            if trainer.global_step == 6 and not trainer.is_global_zero:
+                module.extra.data[0] = torch.nan
+
+    (event,) = train("ddp", root, [Grow(), *default_guards()], Toy()).events
+    assert [event[key] for key in ("step", "where", "ranks", "restored_step")] == [6, "extra", [1], 4]
+
+
+SCENARIOS = {
+    scenario.__name__: scenario
+    for scenario in (replicas_that_drift, a_frozen_model_on_one_rank_and_a_new_block_on_all)
+}
 for kind in ("ddp", "fsdp"):
     SCENARIOS |= {f"exact_recovery-{kind}-{n}": partial(exact_recovery, kind, n) for n in (1, 2)}
     for scenario in (

@@ -4,6 +4,7 @@ import math
 
 import lightning as L
 import pytest
+import safetensors.torch
 import torch
 import transformers
 import wandb
@@ -103,6 +104,17 @@ def test_several_optimizers_and_one_that_takes_over_are_all_guarded(parts, tmp_p
     assert found == [(3, "last.bias", 0), (8, "first.bias", 6)]
 
 
+def test_the_gradients_of_an_optimizer_that_was_not_given_are_left_to_the_user(parts):
+    model, sums = parts["model"], []
+    given, other = (torch.optim.SGD(part.parameters(), 0.0) for part in (model.blocks.eval(), model.last))
+    with GuardedLoop(**parts | {"optimizer": given}) as loop:
+        for _ in range(3):
+            loop.forward_backward(batch(0))
+            other.step()
+            sums.append(model.last.bias.grad.item())
+    assert sums[2] == pytest.approx(3 * sums[0])
+
+
 def test_a_step_can_be_taken_again_after_an_exception_and_the_block_entered_again(parts, tmp_path):
     loop = GuardedLoop(**parts, guards=[Fault(target="gradient", where="last", step=1), *default_guards()])
     with loop:
@@ -165,6 +177,23 @@ def test_the_trainer_saves_and_evaluates_only_checked_weights_and_a_nan_in_evalu
     assert found == [(3, "rollback", "optimizer", "last.weight"), (8, "log", "validation", "blocks.1.up")]
     assert math.isfinite(trainer.state.log_history[0]["eval_loss"])
     assert "training_step" not in vars(trainer)
+
+
+def test_a_halt_leaves_the_trainers_checkpoint_of_that_step_as_it_is():
+    planted = Fault(target="weight", where="last", step=4)
+    halt = Run([planted, *default_guards(Recovery(max_rollbacks=0))], save_at=4).under("transformers").halt
+    saved = safetensors.torch.load_file(f"{halt.event['checkpoint']}/model.safetensors")
+    assert torch.equal(saved["last.weight"], Run(steps=4).under("transformers").state["last.weight"])
+
+
+def test_a_callback_may_evaluate_before_the_first_step():
+    class Baseline(transformers.TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            trainer.evaluate()
+
+    trainer = hf_trainer(Run(default_guards(), steps=2))
+    trainer.add_callback(Baseline)
+    assert trainer.train().global_step == 2
 
 
 def test_an_optimizer_that_updates_during_backward_is_only_watched():

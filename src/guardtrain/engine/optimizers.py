@@ -11,11 +11,14 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from guardtrain.compat.pytorch import tree_leaves
+from guardtrain.numerics.blocks import Hook
 
 HYPERPARAMETERS = {"lr", "betas", "eps", "weight_decay", "momentum"}
 _NOT_EXTRAS = {*HYPERPARAMETERS, "initial_lr", "params", "state", "param_groups", "defaults"}
+_PLAIN = Tensor | int | float | str | None
 
 Place = tuple[int | None, str]
 """The index of a parameter group, or None for the optimizer's attributes, and a key in it."""
@@ -50,32 +53,56 @@ def own_states(optimizers: Sequence[Optimizer]) -> dict[Optimizer, dict[Any, Any
     return dict(states.values())
 
 
-def extras(optimizer: Optimizer, weights: Container[int], or_empty: bool = False) -> dict[Place, Any]:
-    """The counters and tensors outside `state`. `weights` holds the ids of the tensors that are trained.
-
-    Floats and flags are taken for hyperparameters, which belong to the user's schedule and never go back.
-    `or_empty` adds the places that are empty now, where the first update may put state.
-    """
+def extras(optimizer: Optimizer) -> dict[Place, Any]:
+    """The numbers, tensors and empty places outside `state`, but for the well-known hyperparameters."""
     if type(optimizer).__module__.startswith("torch."):
         return {}
-
-    def is_state(value: Any) -> bool:
-        leaves = tree_leaves(value)
-        return (
-            type(value) is int
-            or (or_empty and all(leaf is None for leaf in leaves))
-            or (
-                any(isinstance(leaf, Tensor) and id(leaf) not in weights for leaf in leaves)
-                and all(leaf is None or isinstance(leaf, Tensor | int | float | str) for leaf in leaves)
-            )
-        )
-
     return {
         (index, key): value
         for index, holder in [(None, vars(optimizer)), *enumerate(optimizer.param_groups)]
         for key, value in holder.items()
-        if key not in _NOT_EXTRAS and is_state(value)
+        if key not in _NOT_EXTRAS and all(isinstance(leaf, _PLAIN) for leaf in tree_leaves(value))
     }
+
+
+def own_tensors(value: Any, weights: Container[int]) -> list[Tensor]:
+    """Those in an extra that are not among the ids in `weights`."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor) and id(leaf) not in weights]
+
+
+class MovingNumbers:
+    """Tells a counter from a hyperparameter: the first changes inside `optimizer.step`, and goes back in a rollback.
+
+    The second belongs to the user's schedule, which only goes forward.
+    """
+
+    def __init__(self) -> None:
+        self._before: dict[int, dict[Place, Any]] = {}
+        self._moving: dict[int, set[Place]] = {}
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        with (
+            register_optimizer_step_pre_hook(Hook(self._note_before)),
+            register_optimizer_step_post_hook(Hook(self._note_after)),
+        ):
+            yield
+
+    def is_state(self, optimizer: Optimizer, place: Place, value: Any) -> bool:
+        """A wrapper that calls no hooks is never seen to step. Its integers are taken for counters."""
+        moving = self._moving.get(id(optimizer))
+        return type(value) is int if moving is None else place in moving
+
+    def _note_before(self, optimizer: Optimizer, *_: Any) -> None:
+        self._before[id(optimizer)] = _numbers(optimizer)
+
+    def _note_after(self, optimizer: Optimizer, *_: Any) -> None:
+        before, moving = self._before.get(id(optimizer), {}), self._moving.setdefault(id(optimizer), set())
+        moving.update(place for place, value in _numbers(optimizer).items() if before.get(place) != value)
+
+
+def _numbers(optimizer: Optimizer) -> dict[Place, Any]:
+    return {place: value for place, value in extras(optimizer).items() if isinstance(value, int | float)}
 
 
 def holder_of(optimizer: Optimizer, place: Place) -> dict[str, Any]:
@@ -98,5 +125,8 @@ def loading_state_only(
     ]
     try:
         yield
+        for (index, key), value in extras(optimizer).items():
+            if index is not None:
+                live[index][key] = value
     finally:
         optimizer.param_groups = live

@@ -105,6 +105,10 @@ class Passes:
     def end(self) -> None:
         self._watching.close()
 
+    def release(self) -> None:
+        self.end()
+        self.current, self.last_good = [], []
+
     @property
     def exception(self) -> str | None:
         """What this rank's forward pass raised in this step."""
@@ -121,7 +125,7 @@ class Passes:
             except Exception as error:
                 output, bad = None, []
                 with self._shield("Looking into an exception"), pytorch.without_dispatch_modes():
-                    bad = bad_tensors_in(error)
+                    bad = bad_tensors_in(error, scalars_only=self._may_hold_nan_by_design(index))
                     is_known = purpose != "training" and any(
                         type(error) is k for k, _ in self._raised.values()
                     )
@@ -138,12 +142,15 @@ class Passes:
             tracer.end(loss_of(output))
         return output
 
+    def _may_hold_nan_by_design(self, index: int) -> bool:
+        """Missing labels are often NaN. Before the first good step, we cannot tell those from damage."""
+        return holds_nan([each.args for each in self.last_good or self.current[index : index + 1]])
+
     def _has_other_signs_of_nan(self, index: int) -> bool:
         batch = [micro_batch.args for micro_batch in self.current[index : index + 1]]
-        usual = [micro_batch.args for micro_batch in self.last_good]
         return (
             any(self._watchers.call("saw_bad_values"))
-            or (bool(usual) and holds_nan(batch) and not holds_nan(usual))
+            or (holds_nan(batch) and not self._may_hold_nan_by_design(index))
             or holds_nan(list(self._state.model.parameters.values()))
         )
 

@@ -33,16 +33,16 @@ NEVER_NUMERICAL = (
 )
 
 
-def bad_tensors_in(error: Exception) -> list[Tensor]:
-    """What the model had computed, in the frames that raised, and is NaN or infinite.
+def bad_tensors_in(error: Exception, scalars_only: bool) -> list[Tensor]:
+    """What the model had computed, in the frames that raised, and is NaN or an infinite scalar.
 
-    Only tensors of the autograd graph count: labels may be NaN by design. Masks hold minus infinity.
+    Only tensors of the autograd graph count, and infinities in larger ones do not, because masks hold them.
     """
     values = [
         value for frame, _ in traceback.walk_tb(error.__traceback__) for value in frame.f_locals.values()
     ]
     computed = [t for t in floats([v for v in values if isinstance(v, Tensor)]) if t.grad_fn is not None]
-    return [t for t in computed if _is_bad(shards.local(t))]
+    return [t for t in computed if (t.numel() == 1 or not scalars_only) and _is_bad(shards.local(t))]
 
 
 def holds_nan(tree: Any) -> bool:
@@ -53,7 +53,7 @@ def _is_bad(tensor: Tensor) -> bool:
     if not is_readable(tensor):
         return False
     value = peak(tensor)
-    return math.isnan(value) or (math.isinf(value) and (value > 0 or tensor.numel() == 1))
+    return math.isnan(value) or (math.isinf(value) and tensor.numel() == 1)
 
 
 class StandIn:

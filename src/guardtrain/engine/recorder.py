@@ -1,5 +1,6 @@
 """Writes events and metrics to the run folder, and hands them on to the console and the other views."""
 
+import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,20 +32,25 @@ class Recorder:
         self._views = views if self._writes else ()
         self._row: dict[str, float] = {}
         self._row_is_rare = False
-        self.destination, is_taken = Destination(address), False
-        self._writing = f"Writing to {address}"
+        self.destination, self._writing = Destination(address), f"Writing to {address}"
+        if elsewhere := shards.gather(self._reason_to_go_elsewhere() if self._writes else None)[0]:
+            self.destination = Destination(self.destination.address_of(elsewhere[0]))
+            self.notice(f"{elsewhere[1]}, so records go to {self.destination.address_of()}.")
         if self._writes:
             with self.shield(self._writing):
-                is_taken = self.destination.fetch_records().holds_foreign_files()
-        if shards.gather(is_taken)[0]:
-            self.destination = Destination(self.destination.address_of("guardtrain"))
-            self.notice(
-                f"The log directory has other files with our names, so records go to {self.destination.address_of()}."
-            )
-        if self._writes:
-            with self.shield(self._writing):
-                self.destination.fetch_records().continue_from(step)
+                folder = self.destination.fetch_records() if elsewhere else self.destination.folder
+                folder.continue_from(step)
                 self._write_summary("running", step)
+
+    def _reason_to_go_elsewhere(self) -> tuple[str, str] | None:
+        """The name of a subfolder and why it is needed, if writing here could destroy something."""
+        try:
+            is_taken = self.destination.fetch_records().holds_foreign_files()
+        except Exception as error:  # each of fsspec's back ends has errors of its own
+            return time.strftime(
+                "guardtrain-%Y%m%d-%H%M%S"
+            ), f"The earlier records could not be read ({error!r})"
+        return ("guardtrain", "The log directory has other files with our names") if is_taken else None
 
     def notice(self, message: str) -> None:
         if message not in self._said and self._writes:

@@ -82,12 +82,14 @@ class Snapshot:
         for optimizer, (state, others) in self._layouts.items():
             if state is not None:
                 self._fill(state, optimizer.state)
-            for place in optimizers.extras(optimizer, self._state.names):
-                holder = optimizers.holder_of(optimizer, place)
-                if place in others:
-                    holder[place[1]] = self._fill(others[place], holder[place[1]])
-                elif place[0] is not None:
-                    del holder[place[1]]  # it came with a later update
+            for place, value in optimizers.extras(optimizer).items():
+                is_state = self._state.moving_numbers.is_state(optimizer, place, value)
+                if is_state or optimizers.own_tensors(value, self._state.names):
+                    holder = optimizers.holder_of(optimizer, place)
+                    if place in others:
+                        holder[place[1]] = self._fill(others[place], value)
+                    elif place[0] is not None:
+                        del holder[place[1]]  # it came with a later update
         self._state.buffers.restore(self._saved_buffers)
 
     def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
@@ -113,7 +115,7 @@ class Snapshot:
         layouts = {
             optimizer: (
                 layout(states.get(optimizer)),
-                layout(optimizers.extras(optimizer, state.names, True)),
+                layout(optimizers.extras(optimizer)),
             )
             for optimizer in state.all_optimizers
         }
@@ -135,7 +137,9 @@ class Snapshot:
             live.update(filled)
             return live
         if type(layout) in (list, tuple):
-            return type(layout)(self._fill(item, None) for item in layout)
+            # Its tensors may be views of another, and must stay so.
+            items = live if type(live) is type(layout) and len(live) == len(layout) else [None] * len(layout)
+            return type(layout)(map(self._fill, layout, items))
         if not isinstance(layout, _Stored):
             return layout if isinstance(layout, nn.Parameter) else copy.deepcopy(layout)
         host = self._host[layout.index]

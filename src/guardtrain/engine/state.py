@@ -4,7 +4,7 @@ Runs grow new layers, unfreeze old ones and replace their optimizer. So the list
 objects at every step, and made again when they differ.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
 from guardtrain.engine.loop import Loop
-from guardtrain.engine.optimizers import extras, own_states, with_inner
+from guardtrain.engine.optimizers import MovingNumbers, Place, extras, own_states, own_tensors, with_inner
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, plain_name
 from guardtrain.numerics.buffers import Buffers
+from guardtrain.numerics.norms import all_sound, floats
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,10 @@ class TrainingState:
         self.buffers = Buffers(loop.model)
         self.generation = 0
         """Rises when a weight or an optimizer is added, replaced or resized, which older snapshots lack."""
+        self.moving_numbers = MovingNumbers()
+        self._scratch: dict[tuple[int, Place], bool] = {}
         self._identity: object = None
+        self._trained: Container[int] = ()
         shards.reshard(loop.model)
         self._make_list()
 
@@ -69,9 +73,17 @@ class TrainingState:
         for state in own_states(self.all_optimizers).values():
             yield from state.items()
         for optimizer in self.all_optimizers:
-            for (_, key), value in extras(optimizer, self.names).items():
+            for place, value in extras(optimizer).items():
                 # A lone scalar may be infinite by design, as the best loss so far is.
-                yield key, [leaf for leaf in pytorch.tree_leaves(value) if getattr(leaf, "ndim", 0)]
+                tensors = [tensor for tensor in floats(own_tensors(value, self.names)) if tensor.ndim]
+                if tensors and not self._is_scratch(optimizer, place, tensors):
+                    yield place[1], tensors
+
+    def _is_scratch(self, optimizer: Optimizer, place: Place, tensors: list[Tensor]) -> bool:
+        """Memory that held garbage when it was first seen is written before it is read, so any value may be in it."""
+        if (id(optimizer), place) not in self._scratch:
+            self._scratch[id(optimizer), place] = not all_sound(list(map(shards.local, tensors)))
+        return self._scratch[id(optimizer), place]
 
     def _fingerprint(self) -> tuple[list[int], list[Any]]:
         """Ids cannot be reused meanwhile, because the list holds on to the old objects."""
@@ -86,24 +98,37 @@ class TrainingState:
         return list(map(id, members)), [weight.size() for weight in self.model.parameters.values()]
 
     def _make_list(self) -> None:
+        self.model: Model
         module, self.optimizers = self._loop.model, list(self._loop.optimizers())
         self.all_optimizers: list[Optimizer] = with_inner(self.optimizers)
         self._modules = list(module.modules())
         parameters: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
+        trained = {id(p): p for o in self.all_optimizers for group in o.param_groups for p in group["params"]}
+        if self._identity and shards.world_size() > 1:
+            parameters = self._common_to_all_ranks(parameters, trained)
         self.names = {id(parameter): name for name, parameter in parameters.items()}
-        optimized = [p for o in self.all_optimizers for group in o.param_groups for p in group["params"]]
-        self.optimized = {id(parameter) for parameter in optimized}
+        self.optimized = set(trained)
         """The ids of the weights whose gradients count. Nothing clears the others', and they change nothing."""
         if self.optimized.isdisjoint(self.names):  # it trains master copies, from the model's gradients
             self.optimized |= self.names.keys()
-        for parameter in optimized:
-            if id(parameter) not in self.names:
-                name = self.names[id(parameter)] = f"optimizer.params.{len(self.names)}"
-                parameters[name] = parameter
+        for parameter in [p for key, p in trained.items() if key not in self.names]:
+            name = self.names[id(parameter)] = f"optimizer.params.{len(parameters)}"
+            parameters[name] = parameter
         self._optimized_count = sum(len(group["params"]) for group in self.groups())
         self.model = Model(module, self._loop.outermost, parameters, find_blocks(module))
         self.buffers.find_in(module)
         self._seen = self._fingerprint()
-        identity = list(self.names), self._seen[1], list(map(id, self.all_optimizers))
+        counted = parameters.values() if shards.world_size() == 1 else trained.values()
+        identity = [(id(p), p.size()) for p in counted], list(map(id, self.all_optimizers))
         self.generation += identity != self._identity
         self._identity = identity
+        self._trained = trained
+
+    def _common_to_all_ranks(self, live: dict[str, Tensor], trained: Container[int]) -> dict[str, Tensor]:
+        """The ranks must measure one list, and one of them alone may gain or lose a frozen model, as for samples."""
+        kept = {
+            name: live.get(name, old)
+            for name, old in self.model.parameters.items()
+            if name in live or id(old) not in self._trained
+        }
+        return kept | {name: weight for name, weight in live.items() if id(weight) in trained}

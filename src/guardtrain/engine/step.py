@@ -199,9 +199,10 @@ class Engine:
             for watcher in self.watchers.all:
                 stack.enter_context(watcher.joined(context))
             if self._rollbacks and trains:
+                stack.enter_context(self.state.moving_numbers.learning())
                 self._refuse_bad_start()
                 self._rollbacks.keep(self.step)
-            stack.callback(self.passes.end)
+            stack.callback(self.passes.release)
             yield
 
     def _refuse_bad_start(self) -> None:

@@ -199,6 +199,8 @@ class HuggingFaceLoop(Loop):
         return self.engine.passes.validate((inputs,), self._validation_batches - 1, 0, run)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **_: Any) -> None:
+        if self.session.engine is None:  # another callback evaluates in its `on_train_begin`
+            return
         self._validation_batches = 0
         numbers = {
             name: value
@@ -260,9 +262,12 @@ class HuggingFaceLoop(Loop):
             optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
 
     def save_now(self) -> Path:
-        huggingface.save_checkpoint(self._trainer)
-        self.on_save()
-        return self._checkpoint_folder()
+        """One that the Trainer has saved at this step was checked too, and may be newer than the state now."""
+        if self._latest is None or self._latest[0] != self.step():
+            huggingface.save_checkpoint(self._trainer)
+            self.on_save()
+        assert self._latest is not None
+        return self._latest[1]
 
 
 def _coverage(trainer: Any) -> Coverage:

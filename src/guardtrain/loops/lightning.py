@@ -104,7 +104,9 @@ class Supervisor(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            metrics = {} if trainer.sanity_checking else validation_metrics(trainer)
+            metrics = {}
+            with self.recorder.shield("Reading the validation metrics"):
+                metrics = {} if trainer.sanity_checking else validation_metrics(trainer)
             self._fit.engine.watchers.call("after_validation", metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

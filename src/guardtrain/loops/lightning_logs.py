@@ -155,4 +155,8 @@ def validation_metrics(trainer: Trainer) -> dict[str, float]:
     """What the round of validation that is ending has logged."""
     logged = lightning.logged_names(trainer) - {"step"}
     values = trainer.callback_metrics.items()
-    return {name: float(value) for name, value in values if logged & {name, _SUFFIXES.sub("", name)}}
+    return {
+        name: float(value)
+        for name, value in values
+        if value.numel() == 1 and logged & {name, _SUFFIXES.sub("", name)}
+    }

@@ -117,7 +117,7 @@ class GuardedLoop:
         loop.note_autocast()
         self._is_running_step = True
         try:
-            loop.clear_gradients()
+            loop.clear_for_new_step()
             for index, batch in enumerate(micro_batches):
                 for fault in self._list.faults:
                     fault.before_pass(batch)
@@ -226,7 +226,7 @@ class PlainLoop(Loop):
         self.steps, self._loss_fn, self._faults = 0, loss_fn, faults
         self.outermost = without_fabric(model)
         self.model = unwrapped(self.outermost)
-        self._optimizers = list(map(optimizer_without_fabric, optimizers))
+        self._optimizers = self._cleared = list(map(optimizer_without_fabric, optimizers))
         if not any(self._trains_model(each) or len(with_inner([each])) > 1 for each in self._optimizers):
             raise InputError(
                 "The optimizer holds none of this model's weights. Make it from model.parameters(), "
@@ -262,7 +262,7 @@ class PlainLoop(Loop):
             )
 
     def note_update(self, optimizer: Optimizer, *_: Any) -> None:
-        """An optimizer that we were not given may have taken over. It replaces those whose weights it shares."""
+        """Guard an optimizer that we were not given. It takes the place of those whose weights it has taken."""
         if (
             optimizer in self._optimizers
             or optimizer in with_inner(self._optimizers)
@@ -270,7 +270,14 @@ class PlainLoop(Loop):
         ):
             return
         taken = _weights_of(optimizer)
+        if not taken.isdisjoint(set().union(*map(_weights_of, self._cleared))):
+            self._cleared = [*(old for old in self._cleared if not _weights_of(old) <= taken), optimizer]
         self._optimizers = [*(old for old in self._optimizers if not _weights_of(old) <= taken), optimizer]
+
+    def clear_for_new_step(self) -> None:
+        """The gradients of an optimizer that trains other weights are the user's, who may be accumulating them."""
+        for optimizer in self._cleared:
+            optimizer.zero_grad()
 
     def _trains_model(self, optimizer: Optimizer) -> bool:
         return not _weights_of(optimizer).isdisjoint(map(id, self.model.parameters()))
