@@ -83,7 +83,7 @@ HOMES = {
     "torch.utils._python_dispatch": "_disable_current_modes",
     "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
     "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
-    "transformers:Trainer": "_save_checkpoint _load_from_checkpoint",
+    "transformers:Trainer": "_inner_training_loop _save_checkpoint _load_from_checkpoint",
     "wandb_workspaces.workspaces:Workspace": "_to_model",
     nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
     "_compiled_call_impl",

@@ -5,6 +5,7 @@ import math
 import pickle
 import resource
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import lightning as L
@@ -118,6 +119,31 @@ def test_a_checkpoint_that_cannot_be_loaded_is_a_halt_that_says_so(tmp_path):
     callbacks = [saver, damage, Fault(target="weight", where="last", step=6), Recovery(snapshot_budget_gb=0)]
     halt = fit(Toy(), callbacks, enable_checkpointing=True).halt
     assert "could not be loaded" in str(halt) and "checkpoint" not in halt.event
+
+
+def test_a_new_head_is_a_new_level_and_no_spike():
+    def new_head(trainer, module):
+        replace_head(trainer, module)
+        module.last.bias.data += 5
+
+    assert fit(Toy(), [Before(25, new_head), *default_guards()], max_steps=30).events == []
+
+
+@pytest.mark.parametrize("kind", [SimpleNamespace, type("Batch", (), {})], ids=["in place", "by assignment"])
+def test_a_retry_gets_the_batch_as_it_was_even_if_it_is_an_object(kind):
+    class OnObjects(Toy):
+        def on_after_batch_transfer(self, batch, index):
+            made = kind()
+            made.x, made.y = batch
+            return made
+
+        def training_step(self, batch, batch_idx):
+            batch.x = batch.x.mul_(0.5) if kind is SimpleNamespace else batch.x * 0.5
+            return F.mse_loss(self(batch.x), batch.y)
+
+    outcome = fit(OnObjects(), [Fault(target="activation", where="last", step=3), *default_guards()])
+    assert outcome.actions == [(3, "retry")]
+    assert_same(outcome, fit(OnObjects()))
 
 
 # Optimizers
@@ -341,6 +367,8 @@ class Logging(Toy):
 
     def on_train_batch_end(self, outputs, *_):
         self.means.append(outputs["output"].mean().item())
+        if self.trainer.accumulate_grad_batches == 1:
+            self.log("late", outputs["loss"], on_step=False, on_epoch=True, batch_size=1)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -363,7 +391,9 @@ def test_after_a_retry_the_logged_values_are_the_clean_runs(step, accumulate):
 @pytest.mark.parametrize("target", ["batch", "weight"])
 @pytest.mark.parametrize("step", [0, 3])
 def test_a_step_that_was_left_out_leaves_no_nan_in_them(target, step):
-    stoppers = [EarlyStopping(name, patience=9) for name in ("loss_epoch", "error_epoch", "loss_step")]
+    stoppers = [
+        EarlyStopping(name, patience=9) for name in ("loss_epoch", "error_epoch", "loss_step", "late")
+    ]
     planted = Fault(target=target, where="last" if target == "weight" else None, step=step)
     outcome = fit(Logging(), [planted, *stoppers, *default_guards()], batches(4), max_steps=8)
     assert outcome.trainer.global_step == 8 and len(outcome.events) == 1

@@ -14,7 +14,7 @@ import guardtrain
 from guardtrain import Fault, GuardedLoop, Recovery, default_guards, guard_hf_trainer
 from guardtrain.errors import InputError
 from tests.support.cli import events, summary
-from tests.support.loops import Net, Run, hf_trainer
+from tests.support.loops import Net, OwnTrainer, Run, hf_trainer
 from tests.support.toy import Toy, assert_same, fit
 from tests.support.wandb_file import WandbFile
 
@@ -184,6 +184,28 @@ def test_a_halt_leaves_the_trainers_checkpoint_of_that_step_as_it_is():
     halt = Run([planted, *default_guards(Recovery(max_rollbacks=0))], save_at=4).under("transformers").halt
     saved = safetensors.torch.load_file(f"{halt.event['checkpoint']}/model.safetensors")
     assert torch.equal(saved["last.weight"], Run(steps=4).under("transformers").state["last.weight"])
+
+
+def test_a_subclass_with_its_own_step_and_its_own_way_to_start_is_guarded_and_replayed(tmp_path):
+    class Direct(OwnTrainer):
+        def fit(self):
+            return super().train()
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            # The root of a negative label is NaN, which only this method computes.
+            output = model(inputs["x"]) * (inputs["y"] * (inputs["y"].abs() > 1e3) + 1).sqrt()
+            loss = torch.nn.functional.binary_cross_entropy(output.sigmoid(), torch.ones_like(output))
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+    planted = [Fault(target="activation", where="last", step=1)]
+    run = Run([*planted, *default_guards()], steps=4, root=tmp_path)
+    run.batch = lambda index: batch(index) | ({"y": torch.full((16,), -1e4)} if index == 3 else {})
+    trainer = hf_trainer(run)
+    trainer.__class__ = Direct
+    trainer.fit()
+    assert [(event["step"], event["action"]) for event in events(tmp_path)] == [(1, "retry"), (3, "skip")]
+    assert "between 0 and 1" in guardtrain.replay(tmp_path / "incidents/3", trainer)["exception"]
 
 
 def test_a_callback_may_evaluate_before_the_first_step():

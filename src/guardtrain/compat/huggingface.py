@@ -2,6 +2,9 @@
 
 from typing import Any
 
+TRAINING_LOOP = "_inner_training_loop"
+"""What `Trainer.train` calls however it was itself called, with the path of any checkpoint to resume from."""
+
 
 def save_checkpoint(trainer: Any) -> None:
     """Write `checkpoint-N`, as the Trainer does at its own intervals."""

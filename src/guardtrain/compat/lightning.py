@@ -59,6 +59,11 @@ def accumulators(trainer: Trainer) -> dict[str, Any]:
     return {} if results is None else results
 
 
+def value_reader(trainer: Trainer) -> Any:
+    """The object whose `on_batch_end` hands a batch's values on, after every hook that can log one."""
+    return trainer._logger_connector
+
+
 def logged_names(trainer: Trainer) -> set[str]:
     return {accumulator.meta.name for accumulator in accumulators(trainer).values()}
 

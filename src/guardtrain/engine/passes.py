@@ -83,6 +83,7 @@ class Passes:
             self._watchers.call("model_changed")
             for detector in self._watchers.detectors if generation != self._state.generation else ():
                 detector.rewind()
+                detector.adapt()  # a new head brings a new level of loss
 
     # Training. The adapter calls `begin`, `forward`, `add_loss` and, after the backward pass, `end`.
 

@@ -9,6 +9,7 @@ from guardtrain.numerics import shards
 from guardtrain.records.console import print_event
 from guardtrain.records.destination import Destination
 from guardtrain.records.event import COUNTERS, Event
+from guardtrain.records.folder import RunFolder
 from guardtrain.records.views import View
 from guardtrain.shield import Shield
 
@@ -38,7 +39,7 @@ class Recorder:
             self.notice(f"{elsewhere[1]}, so records go to {self.destination.address_of()}.")
         if self._writes:
             with self.shield(self._writing):
-                folder = self.destination.fetch_records() if elsewhere else self.destination.folder
+                folder = self.destination.fetch_records() if elsewhere else self.folder
                 folder.continue_from(step)
                 self._write_summary("running", step)
 
@@ -51,6 +52,10 @@ class Recorder:
                 "guardtrain-%Y%m%d-%H%M%S"
             ), f"The earlier records could not be read ({error!r})"
         return ("guardtrain", "The log directory has other files with our names") if is_taken else None
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.destination.folder
 
     def notice(self, message: str) -> None:
         if message not in self._said and self._writes:
@@ -74,8 +79,8 @@ class Recorder:
             return
         record = event.record()
         with self.shield(self._writing):
-            self.destination.folder.events.append(record)
-            self.destination.publish(self.destination.folder.events.path)
+            self.folder.events.append(record)
+            self.destination.publish(self.folder.events.path)
         with self.shield("Printing an event"):
             print_event(record)
         for view in self._views:
@@ -93,7 +98,7 @@ class Recorder:
     def write_row(self, step: int, row: Mapping[str, Any]) -> None:
         if row and self._writes:
             with self.shield(self._writing):
-                self.destination.folder.metrics.append({"step": step, **row})
+                self.folder.metrics.append({"step": step, **row})
                 self.destination.publish_records_when_due()
 
     def _show(self, row: dict[str, float], step: int) -> None:
@@ -106,7 +111,7 @@ class Recorder:
         views, self._views = self._views, ()
         if not self._writes:
             return
-        for journal in (self.destination.folder.events, self.destination.folder.metrics):
+        for journal in (self.folder.events, self.folder.metrics):
             with self.shield(self._writing):
                 journal.flush()
         with self.shield(self._writing):
@@ -120,7 +125,7 @@ class Recorder:
         self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
         if self.shield.failures:
             self.outcome["watch_failures"] = [f"{what}: {why}" for what, why in self.shield.failures.items()]
-        self.destination.folder.write_summary(self.outcome)
+        self.folder.write_summary(self.outcome)
         self.destination.publish_records()
 
     def state_dict(self) -> dict[str, Any]:

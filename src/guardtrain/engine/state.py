@@ -95,7 +95,9 @@ class TrainingState:
             members.append(optimizer)
             for group in optimizer.param_groups:
                 members += group["params"]
-        return list(map(id, members)), [weight.size() for weight in self.model.parameters.values()]
+        return list(map(id, members)), [
+            (weight.size(), weight.dtype) for weight in self.model.parameters.values()
+        ]
 
     def _make_list(self) -> None:
         self.model: Model
@@ -119,7 +121,7 @@ class TrainingState:
         self.buffers.find_in(module)
         self._seen = self._fingerprint()
         counted = parameters.values() if shards.world_size() == 1 else trained.values()
-        identity = [(id(p), p.size()) for p in counted], list(map(id, self.all_optimizers))
+        identity = [(id(p), p.size(), p.dtype) for p in counted], list(map(id, self.all_optimizers))
         self.generation += identity != self._identity
         self._identity = identity
         self._trained = trained

@@ -141,7 +141,7 @@ class Detecting(Watcher):
         """The weights have been replaced, as by those of a snapshot or a checkpoint."""
 
     def adapt(self) -> None:
-        """Forget the old level: a finding with `may_be_new_normal` has turned out to be just that."""
+        """Forget the old level: a finding with `may_be_new_normal` was just that, or the model has new weights."""
 
 
 class Watchers:

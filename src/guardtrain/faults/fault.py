@@ -84,7 +84,8 @@ class Fault(Callback):
         ]
         if not found:
             raise InputError(
-                f"A fault's where={self.where!r} matches nothing. {choices(self.where, list(filter(None, names))[:60])}"
+                f"A fault's where={self.where!r} matches nothing, and `*` stops at a dot. "
+                f"{choices(self.where, list(filter(None, names))[:60])}"
             )
         self._victim = names[found[0]]
         if self.target in _ON_MODULES:

@@ -50,20 +50,25 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
             "Under Lightning, pass callbacks=default_guards(). In a loop of your own, use GuardedLoop."
         )
     own: Any = trainer
-    if getattr(own.train, "func", None) is _train:
+    original = getattr(own, huggingface.TRAINING_LOOP)
+    if getattr(original, "func", None) is _train:
         raise InputError(
             "This trainer is guarded already. Call guard_hf_trainer once, with all of your guards."
         )
     if own.is_in_train:
         raise InputError("This trainer is training already. Call guard_hf_trainer before trainer.train().")
-    own.train = update_wrapper(partial(_train, own, own.train, GuardList(guards)), own.train)
+    setattr(
+        own,
+        huggingface.TRAINING_LOOP,
+        update_wrapper(partial(_train, own, original, GuardList(guards)), original),
+    )
     return trainer
 
 
 def _train(trainer: Any, original: Callable[..., Any], guards: GuardList, *args: Any, **kwargs: Any) -> Any:
     from transformers import TrainerCallback
 
-    loop = HuggingFaceLoop(trainer, guards, args[0] if args else kwargs.get("resume_from_checkpoint"))
+    loop = HuggingFaceLoop(trainer, guards, kwargs.get("resume_from_checkpoint"))
     callback = TrainerCallback()
     for hook in ("on_train_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save"):
         setattr(callback, hook, getattr(loop, hook))
@@ -85,7 +90,7 @@ class HuggingFaceLoop(Loop):
     name, replay_arguments = "transformers", "trainer"
     engine: Engine
 
-    def __init__(self, trainer: Any, guards: GuardList, resumed_from: object) -> None:
+    def __init__(self, trainer: Any, guards: GuardList, resumed_from: str | None) -> None:
         self._trainer, self._list, self._resumed_from = trainer, guards, resumed_from
         self.session = guards.new_session(trainer.model)
         self._skipping = ExitStack()
@@ -94,7 +99,6 @@ class HuggingFaceLoop(Loop):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, session = self._trainer, self.session
-        session.stop(KeyboardInterrupt())  # `auto_find_batch_size` begins again
         self.outermost = trainer.model_wrapped
         self.model, self.device, self.checkpoints = unwrapped(self.outermost), args.device, self
         self.ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", shards.world_size()))
@@ -104,9 +108,8 @@ class HuggingFaceLoop(Loop):
         self.coverage = _coverage(trainer)
         self.loads_checkpoints = not (args.save_only_model or trainer.is_fsdp_enabled)
         self._latest: tuple[int, Path] | None = None
-        if state.global_step:
-            is_named = isinstance(self._resumed_from, str | os.PathLike)
-            self._resume(Path(self._resumed_from) if is_named else self._checkpoint_folder())  # type: ignore[arg-type]
+        if self._resumed_from:
+            self._resume(Path(self._resumed_from))
         self._forward: Forward | None = None
         self._returned: list[Tensor] = []
         """The losses that the Trainer has been given for this step's micro-batches."""
@@ -158,9 +161,15 @@ class HuggingFaceLoop(Loop):
         return torch.full_like(loss, self._usual_loss) - sum(earlier)
 
     def _run(self, forward: Forward, model: Any, *args: Any) -> Tensor:
-        self._forward = forward
+        self._forward, self._computed_loss = forward, False
         try:
-            loss = self._plain_training_step(model, *args)
+            try:
+                loss = self._plain_training_step(model, *args)
+            except Exception as error:
+                # A subclass has called the model without `compute_loss`. Its collectives were not counted.
+                if self._computed_loss or shards.world_size() > 1:
+                    raise
+                loss = forward(partial(_raise, error)).detach()
             for fault in self._list.faults:
                 fault.after_backward()
         finally:
@@ -170,6 +179,7 @@ class HuggingFaceLoop(Loop):
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._forward is None or kwargs.get("return_outputs"):
             return original(*args, **kwargs)
+        self._computed_loss = True
         return self._forward(lambda: original(*args, **kwargs))
 
     def _skip_update(self, closure: object = None) -> None:
@@ -268,6 +278,25 @@ class HuggingFaceLoop(Loop):
             self.on_save()
         assert self._latest is not None
         return self._latest[1]
+
+
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def loss_function(trainer: Any) -> Callable[[Any], Tensor]:
+    """From a batch to the loss that the trainer's own `training_step` would run backward on."""
+
+    def loss_of(batch: Any) -> Any:
+        losses: list[Tensor] = []
+        with (
+            replaced(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)),
+            replaced(trainer, "current_gradient_accumulation_steps", 1),
+        ):
+            trainer.training_step(trainer.model, batch, None)
+        return sum(losses) if losses else None
+
+    return loss_of
 
 
 def _coverage(trainer: Any) -> Coverage:

@@ -156,7 +156,7 @@ class LightningLoop(Loop):
         self._logs = LoggedValues(trainer)
         self._has_weight_average = any(re.search("EMA|Averag", type(c).__name__) for c in self._callbacks)
         self._requeues = DeferredRequeue.where_needed(trainer) if self.coverage.judges_steps else []
-        self._is_between_steps, self._batch_has_run = True, False
+        self._is_between_steps, self._batch_has_run, self._is_left_out = True, False, False
         self._replayed_output: Any = None
         self._cured_outputs: dict[str, Any] | None = None
         self.validation_position = (0, 0)
@@ -181,6 +181,9 @@ class LightningLoop(Loop):
         self._log = torch.compiler.disable(self._note_logged)
         session.until_the_end(wrapped(lightning.batch_runner(trainer), "run", self._run_batch))
         session.until_the_end(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
+        session.until_the_end(
+            wrapped(lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks)
+        )
         if self.coverage.judges_steps:
             session.until_the_end(wrapped(self._strategy, "training_step", self._training_step))
             session.until_the_end(wrapped(self._strategy, "optimizer_step", self._optimizer_step))
@@ -217,6 +220,7 @@ class LightningLoop(Loop):
             return
         has_raised, result = self.engine.passes.exception is not None, self.engine.judge()
         is_cured = bool(result.event and result.event["action"] == "retry")
+        self._is_left_out = not result.ok
         if is_cured or not result.ok:
             with self.engine.recorder.shield("Mending the logged values"):
                 self._logs.mend(is_cured, has_raised)
@@ -244,9 +248,7 @@ class LightningLoop(Loop):
             return  # it is accumulating
         self._is_between_steps = True
         if not engine.end_step():
-            if engine.last_failed_step == engine.step:
-                with engine.recorder.shield("Mending the logged values"):
-                    self._logs.mend(is_cured=False, has_raised=False)
+            self._is_left_out = engine.last_failed_step == engine.step
             if self.coverage.judges_steps:
                 engine.recorder.notice(
                     "A step ended without a call of optimizer.step(closure) on the optimizer that Lightning "
@@ -254,6 +256,14 @@ class LightningLoop(Loop):
                 )
         for requeue in self._requeues:
             requeue.carry_out()
+
+    def _after_batch_hooks(self, original: Callable[[], None]) -> None:
+        """Once more, because `on_train_batch_end` may have logged the outputs of the failed pass."""
+        if self._is_left_out:
+            self._is_left_out = False
+            with self.engine.recorder.shield("Mending the logged values"):
+                self._logs.mend(is_cured=False, has_raised=False)
+        original()
 
     def _validation_step(self, original: Callable[..., Any], *args: Any) -> Any:
         def run(*args: Any) -> tuple[Any, Mapping[str, Any]]:

@@ -239,7 +239,7 @@ class PlainLoop(Loop):
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._scales_loss = self.scaler is not None and scaler is not own_scaler
         self.precision = self._own_precision = strategy.precision.precision if strategy else "32-true"
-        self.coverage = _coverage(self.outermost, strategy)
+        self.coverage = _coverage(self.outermost, self._optimizers, strategy)
 
     def look_at_model(self) -> None:
         self.device = next(self.model.parameters(), self._optimizers[0].param_groups[0]["params"][0]).device
@@ -319,7 +319,7 @@ def _weights_of(optimizer: Optimizer) -> set[int]:
     return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
-def _coverage(model: nn.Module, strategy: object) -> Coverage:
+def _coverage(model: nn.Module, optimizers: Sequence[Optimizer], strategy: object) -> Coverage:
     kinds = lightning.fabric.strategies
     if isinstance(
         strategy,
@@ -328,4 +328,9 @@ def _coverage(model: nn.Module, strategy: object) -> Coverage:
         return Coverage.watch_only(type(strategy).__name__)
     if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
         return Coverage.watch_only("FSDP1")
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
+        return Coverage(
+            notice="With LBFGS, each call of forward_backward counts as a step, and one that fails inside the closure "
+            "cannot undo the moves that the optimizer has already made."
+        )
     return Coverage.watch_only("DeepSpeed") if type(model).__module__.startswith("deepspeed") else Coverage()

@@ -23,6 +23,7 @@ from guardtrain.errors import InputError
 from guardtrain.guards.blowup import BlowupGuard
 from guardtrain.guards.diagnosis import Diagnosis
 from guardtrain.guards.spike import SpikeGuard
+from guardtrain.loops.huggingface import loss_function
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.loops.plain import PlainLoop
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
@@ -177,7 +178,7 @@ def _model_and_loss(
     if isinstance(module, nn.Module) and loss_fn is not None:
         return module, loss_fn
     if hasattr(module, "compute_loss") and isinstance(getattr(module, "model", None), nn.Module):
-        return module.model.train(), loss_fn or (lambda batch: module.compute_loss(module.model, batch))
+        return module.model, loss_fn or loss_function(module)
     raise InputError(
         f"replay got a {type(module).__name__}, and cannot tell how to compute its loss. "
         "Pass a model with loss_fn=, a LightningModule or a transformers.Trainer."

@@ -3,24 +3,49 @@
 import copy
 from collections import UserDict
 from contextlib import suppress
+from dataclasses import is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
 
+class _Matches(type):
+    def __instancecheck__(cls, value: Any) -> bool:
+        if (
+            not hasattr(value, "__dict__")
+            or callable(value)
+            or is_dataclass(value)
+            or isinstance(value, dict | list | tuple)
+        ):
+            return False
+        return _is_data(value) or any(isinstance(each, Tensor) for each in vars(value).values())
+
+
+class _Holder(metaclass=_Matches):
+    """Stands for any other object with tensors in its attributes."""
+
+
+def _is_data(value: Any) -> bool:
+    return isinstance(value, UserDict | SimpleNamespace) or hasattr(type(value), "to")
+
+
 def copy_tensors(tree: Any) -> Any:
     """A copy with tensors of its own. Unlike a deep copy, it does not copy the dataset behind a slice."""
-    if isinstance(tree, UserDict):  # such as a tokenizer's output, which has attributes beside its items
-        copied = copy.copy(tree)
-        copied.data = copy_tensors(tree.data)
-        return copied
     with suppress(Exception):  # a container with a constructor of its own cannot be rebuilt
-        return apply_to_collection(tree, Tensor, _clone, allow_frozen=True)
+        return apply_to_collection(tree, (Tensor, _Holder), _copy, allow_frozen=True)
     with suppress(Exception):
         return copy.deepcopy(tree)
     return tree
 
 
-def _clone(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    copied = copy.copy(value)
+    if _is_data(value):  # any other object may be a whole dataset, so its tensors stay shared
+        vars(copied).update(
+            {n: copy_tensors(v) for n, v in vars(value).items() if type(v) in (Tensor, dict, list, tuple)}
+        )
+    return copied
