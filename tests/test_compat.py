@@ -66,7 +66,7 @@ def fabric_parts():
 HOMES = {
     "torch": "_C _dynamo _inductor _foreach_norm",
     "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
-    "_len_torch_dispatch_stack",
+    "_len_torch_dispatch_stack _group_tensors_by_device_and_dtype",
     "torch:Tensor": "_is_zerotensor",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
@@ -83,7 +83,8 @@ HOMES = {
     "torch.utils._python_dispatch": "_disable_current_modes",
     "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
     "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
-    "transformers:Trainer": "_inner_training_loop _save_checkpoint _load_from_checkpoint",
+    "transformers:Trainer": "_inner_training_loop _defer_fsdp_gradient_reduction "
+    "_save_checkpoint _load_from_checkpoint",
     "wandb_workspaces.workspaces:Workspace": "_to_model",
     nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
     "_compiled_call_impl",

@@ -1,8 +1,7 @@
 """Keeps the promise that watching never ends a run."""
 
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 log = logging.getLogger("guardtrain")
@@ -18,12 +17,8 @@ class Shield:
         self.failures: dict[str, str] = {}
         """The first error of each kind of work. The summary lists them, so none reads as a pass."""
 
-    @contextmanager
-    def __call__(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.report(what, error)
+    def __call__(self, what: str) -> "_Behind":
+        return _Behind(self, what)
 
     def wrap(self, what: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """A version of `function` that returns None if it fails."""
@@ -40,3 +35,18 @@ class Shield:
         if what not in self.failures:
             self.failures[what] = repr(error)
             log.warning("guardtrain: %s failed, and training goes on: %r", what, error)
+
+
+class _Behind:
+    """A class and not a generator, because every step enters several."""
+
+    def __init__(self, shield: Shield, what: str) -> None:
+        self._shield, self._what = shield, what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self._shield.report(self._what, error)
+        return isinstance(error, Exception)

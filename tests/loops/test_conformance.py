@@ -7,6 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
+import transformers.distributed
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -16,7 +17,7 @@ from guardtrain import Diagnosis, DivergenceProbe, Fault, Recovery, default_guar
 from guardtrain.numerics import shards
 from guardtrain.reports.pages import write_report
 from guardtrain.reports.run import Run as Stored
-from tests.support.loops import LOOPS, LitNet, Net, Run, hf_trainer
+from tests.support.loops import LOOPS, LeavingOut, LitNet, Net, Run, hf_trainer
 from tests.support.ranks import run_on_ranks
 from tests.support.toy import assert_same, read_lines
 
@@ -235,6 +236,56 @@ def on_two_ranks(loop, parallel, root):
     halts_with_healthy_weights_saved(loop, root, rank=1, parallel=parallel)
 
 
+def transformers_with_fsdp(root):
+    """transformers shards only its own models, and accelerate shards only on GPUs."""
+    os.environ |= {"RANK": str(shards.rank()), "MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(root / "model")
+    dist.barrier()
+    samples = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (200, 8))]
+
+    def train(name, guards=None, left_out=()):
+        sharding = transformers.distributed.DistributedConfig(fsdp_size=2)
+        model = transformers.AutoModelForCausalLM.from_pretrained(root / "model", distributed_config=sharding)
+        settings = {
+            "max_steps": 10,
+            "gradient_accumulation_steps": 2,
+            "save_strategy": "no",
+            "disable_tqdm": True,
+        }
+        trainer = transformers.Trainer(
+            model,
+            transformers.TrainingArguments(
+                str(root / name), use_cpu=True, per_device_train_batch_size=2, **settings
+            ),
+            train_dataset=samples,
+            optimizers=(LeavingOut(model, left_out), None)
+            if left_out
+            else (torch.optim.AdamW(model.parameters(), 3e-3), None),
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        (guardtrain.guard_hf_trainer(trainer, guards) if guards else trainer).train()
+        assert all(shards.shard_count(weight) == 2 for weight in model.parameters())
+        return torch.cat([shards.full(weight).flatten() for weight in model.parameters()])
+
+    assert torch.equal(train("healthy", default_guards()), train("clean"))
+    planted = [
+        Fault(target="activation", where="model.layers.1", step=1, rank=1),
+        Fault(
+            target="activation_gradient", where="model.layers.0.mlp", step=2, until=2, lasting=True, rank=1
+        ),
+        Fault(target="weight", where="model.layers.0", step=6, rank=1),
+    ]
+    faulty = train("faulty", [*planted, *default_guards(Recovery(snapshot_every_n_steps=4))])
+    found = [
+        (event["step"], event["action"], event["ranks"]) for event in read_lines(root / "faulty/events.jsonl")
+    ]
+    assert found == [(1, "retry", [1]), (2, "skip", [1]), (6, "rollback", [1])]
+    assert torch.equal(faulty, train("oracle", left_out={2, 4, 5, 6}))
+
+
 def zero_keeps_its_state_in_another_optimizer(root):
     def train(name, spoil, left_out=()):
         model = DistributedDataParallel(Net().eval())
@@ -281,6 +332,7 @@ SCENARIOS = {
     if (loop, parallel) != ("transformers", "fsdp")
 }
 for scenario in (
+    transformers_with_fsdp,
     zero_keeps_its_state_in_another_optimizer,
     a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused,
 ):

@@ -1,6 +1,9 @@
 """Private names of Hugging Face's Trainer and of accelerate."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from torch.distributed.fsdp import FSDPModule
 
 TRAINING_LOOP = "_inner_training_loop"
 """What `Trainer.train` calls however it was itself called, with the path of any checkpoint to resume from."""
@@ -13,6 +16,17 @@ def save_checkpoint(trainer: Any) -> None:
 
 def load_weights(trainer: Any, folder: str) -> None:
     trainer._load_from_checkpoint(folder)
+
+
+def accumulating(trainer: Any) -> AbstractContextManager[None]:
+    """What the Trainer puts around each micro-batch but the last."""
+    if trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
+        return nullcontext()
+    if getattr(trainer, "is_distributed_loading_by_transformers", False) and isinstance(
+        trainer.model, FSDPModule
+    ):
+        return trainer._defer_fsdp_gradient_reduction()
+    return trainer.accelerator.no_sync(trainer.model_wrapped)
 
 
 def clear_overflow(optimizer: Any) -> None:

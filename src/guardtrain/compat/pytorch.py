@@ -32,6 +32,12 @@ def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) ->
     return torch._foreach_norm(list(tensors), 2, dtype)
 
 
+def indices_by_kind(tensors: Sequence[Tensor]) -> list[list[int]]:
+    """Grouped by device and dtype. In Python, asking each tensor for those takes as long as a small one's norm."""
+    groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True)
+    return [indices for _, indices in groups.values()]
+
+
 def is_wrapped_by_vmap(tensor: Tensor) -> bool:
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 

@@ -132,9 +132,10 @@ class ActivationHooks:
         self._record("weight", name, weight.grad)
 
     def _record(self, side: str, name: str, tensor: Tensor | None) -> None:
-        if self._micro_batch is None or tensor is None or not is_dense(tensor):
+        if self._micro_batch is None or tensor is None or (side != "output" and not is_dense(tensor)):
             return
-        tensor = local(tensor).detach()
+        tensor = local(tensor)
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         # One norm for each token of [sample, position, width], or else for each sample.
         dims = (
             None

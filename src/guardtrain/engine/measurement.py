@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from guardtrain.compat import pytorch
 from guardtrain.engine.optimizers import HYPERPARAMETERS
 from guardtrain.engine.state import TrainingState
 from guardtrain.numerics import shards
@@ -163,22 +164,30 @@ class Meter:
         return torch.full((), value, device=self.device)  # unlike torch.tensor, this does not wait for a GPU
 
     def _weights(self) -> list[Tensor]:
-        return [self._empty if nn.parameter.is_lazy(p) else local(p) for p in self.parameters.values()]
+        return [
+            p if type(p) is nn.Parameter else self._empty if nn.parameter.is_lazy(p) else local(p)
+            for p in self.parameters.values()
+        ]
 
     def _gradients(self) -> list[Tensor]:
         optimized = self._state.optimized if self._has_passes else ()
         grads = (p.grad if id(p) in optimized else None for p in self.parameters.values())
-        return [self._empty if grad is None else local(grad) for grad in grads]
+        return [
+            grad if type(grad) is Tensor else self._empty if grad is None else local(grad) for grad in grads
+        ]
 
     def _optimizer_state(self) -> list[Tensor]:
         """With scalars, such as step counts, stacked: they would double the number of calls."""
         tensors: list[Tensor] = []
-        scalars: dict[torch.device, list[Tensor]] = {}
+        scalars: list[Tensor] = []
         for _, state in self._state.optimizer_state():
             for value in state.values() if isinstance(state, dict) else [state]:
-                for tensor in [value] if isinstance(value, Tensor) else floats(value):
-                    (tensors if tensor.ndim else scalars.setdefault(tensor.device, [])).append(local(tensor))
-        return tensors + [torch.stack(group) for group in scalars.values()]
+                if type(value) is Tensor:  # nearly all are
+                    (tensors if value.ndim else scalars).append(value)
+                else:
+                    tensors += map(local, [value] if isinstance(value, Tensor) else floats(value))
+        kinds = pytorch.indices_by_kind(scalars) if scalars else []
+        return tensors + [torch.stack([scalars[index] for index in kind]) for kind in kinds]
 
     def _buffers(self, category: str) -> dict[str, Tensor]:
         """`buffers` are those that the step began with, `touched buffers` what its passes made of them."""

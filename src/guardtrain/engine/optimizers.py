@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from guardtrain.compat.pytorch import tree_leaves
 from guardtrain.numerics.blocks import Hook
@@ -53,9 +54,13 @@ def own_states(optimizers: Sequence[Optimizer]) -> dict[Optimizer, dict[Any, Any
     return dict(states.values())
 
 
+def _is_foreign(optimizer: Optimizer) -> bool:
+    return not type(optimizer).__module__.startswith("torch.")
+
+
 def extras(optimizer: Optimizer) -> dict[Place, Any]:
     """The numbers, tensors and empty places outside `state`, but for the well-known hyperparameters."""
-    if type(optimizer).__module__.startswith("torch."):
+    if not _is_foreign(optimizer):
         return {}
     return {
         (index, key): value
@@ -77,16 +82,21 @@ class MovingNumbers:
     """
 
     def __init__(self) -> None:
+        self._hooks: list[RemovableHandle] = []
         self._before: dict[int, dict[Place, Any]] = {}
         self._moving: dict[int, set[Place]] = {}
 
-    @contextmanager
-    def learning(self) -> Iterator[None]:
-        with (
-            register_optimizer_step_pre_hook(Hook(self._note_before)),
-            register_optimizer_step_post_hook(Hook(self._note_after)),
-        ):
-            yield
+    def follow(self, optimizers: Sequence[Optimizer]) -> None:
+        """torch's own optimizers have no such numbers, so a run with only those gets no hooks."""
+        if not self._hooks and any(map(_is_foreign, optimizers)):
+            self._hooks = [
+                register_optimizer_step_pre_hook(Hook(self._note_before)),
+                register_optimizer_step_post_hook(Hook(self._note_after)),
+            ]
+
+    def release(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def is_state(self, optimizer: Optimizer, place: Place, value: Any) -> bool:
         """A wrapper that calls no hooks is never seen to step. Its integers are taken for counters."""

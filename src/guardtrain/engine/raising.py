@@ -9,8 +9,7 @@ import math
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -69,26 +68,29 @@ class StandIn:
         self._hooks = {unit: Hook(self._keep_output) for unit in model.hookable() & {*self._units}}
         self._outputs: dict[nn.Module, list[Tensor]] = {}
         self._usual: dict[int, set[int]] = defaultdict(set)
-        self._collectives = partial(int, 0) if shards.world_size() == 1 else pytorch.collectives_so_far
+        self._is_alone = shards.world_size() == 1
+
+    def during_forward(self, micro_batch: int) -> AbstractContextManager[None]:
+        return nullcontext() if self._is_alone and not self._units else self._counting(micro_batch)
 
     @contextmanager
-    def during_forward(self, micro_batch: int) -> Iterator[None]:
-        self._micro_batch, self._start, self._was_used = micro_batch, self._collectives(), False
+    def _counting(self, micro_batch: int) -> Iterator[None]:
+        self._micro_batch, self._start, self._was_used = micro_batch, pytorch.collectives_so_far(), False
         with ExitStack() as stack:
             stack.callback(self._outputs.clear)
             for unit, hook in self._hooks.items():
                 stack.enter_context(unit.register_forward_hook(hook))
             yield
         if not self._was_used:
-            self._usual[micro_batch].add(self._collectives() - self._start)
+            self._usual[micro_batch].add(pytorch.collectives_so_far() - self._start)
 
     def _keep_output(self, unit: nn.Module, args: Any, output: Any) -> None:
         self._outputs.setdefault(unit, []).extend([t for t in floats(output) if t.requires_grad][:1])
 
     def loss(self) -> Tensor | None:
         """None if the ranks could not stay in step."""
-        model, is_alone = self._model, shards.world_size() == 1
-        is_in_step = is_alone or self._collectives() - self._start in self._usual[self._micro_batch]
+        model, is_alone = self._model, self._is_alone
+        is_in_step = is_alone or pytorch.collectives_so_far() - self._start in self._usual[self._micro_batch]
         if self._units:  # FSDP gathers and reduces as backward passes through each unit
             anchors = [tensor for outputs in self._outputs.values() for tensor in outputs]
             is_in_step &= len(self._outputs) == len(self._units)

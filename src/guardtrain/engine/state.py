@@ -6,6 +6,7 @@ objects at every step, and made again when they differ.
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -87,23 +88,21 @@ class TrainingState:
 
     def _fingerprint(self) -> tuple[list[int], list[Any]]:
         """Ids cannot be reused meanwhile, because the list holds on to the old objects."""
-        members: list[Any] = []
-        for module in self._modules:
-            members += pytorch.own_children(module).values()
-            members += pytorch.own_parameters(module).values()
-        for optimizer in self._loop.optimizers():
-            members.append(optimizer)
-            for group in optimizer.param_groups:
-                members += group["params"]
-        return list(map(id, members)), [
-            (weight.size(), weight.dtype) for weight in self.model.parameters.values()
-        ]
+        optimizers = self._loop.optimizers()
+        trained = (group["params"] for optimizer in optimizers for group in optimizer.param_groups)
+        members = chain(*self._members, optimizers, *trained)
+        weights = self.model.parameters.values()
+        return list(map(id, members)), [(weight.size(), weight.dtype) for weight in weights]
 
     def _make_list(self) -> None:
         self.model: Model
         module, self.optimizers = self._loop.model, list(self._loop.optimizers())
         self.all_optimizers: list[Optimizer] = with_inner(self.optimizers)
+        self.moving_numbers.follow(self.all_optimizers)
         self._modules = list(module.modules())
+        self._members = [
+            own(m).values() for m in self._modules for own in (pytorch.own_children, pytorch.own_parameters)
+        ]
         parameters: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
         trained = {id(p): p for o in self.all_optimizers for group in o.param_groups for p in group["params"]}
         if self._identity and shards.world_size() > 1:

@@ -194,12 +194,12 @@ class Engine:
             shield=recorder.shield,
         )
         with ExitStack() as stack:
+            stack.callback(self.state.moving_numbers.release)
             if self._rollbacks:
                 stack.callback(self._rollbacks.release)
             for watcher in self.watchers.all:
                 stack.enter_context(watcher.joined(context))
             if self._rollbacks and trains:
-                stack.enter_context(self.state.moving_numbers.learning())
                 self._refuse_bad_start()
                 self._rollbacks.keep(self.step)
             stack.callback(self.passes.release)

@@ -1,7 +1,7 @@
 """What a guard is to the engine: a set of hooks, and a narrow context through which it reaches the run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -180,12 +180,11 @@ class Watchers:
         entered = []
         for name, function in self.having("watching"):
             with self._shield(name):
-                stack = ExitStack()
-                stack.enter_context(function(micro_batch, purpose))
-                entered.append((name, stack))
+                (context := function(micro_batch, purpose)).__enter__()
+                entered.append((name, context))
         try:
             yield
         finally:
-            for name, stack in reversed(entered):
+            for name, context in reversed(entered):
                 with self._shield(name):
-                    stack.close()
+                    context.__exit__(None, None, None)

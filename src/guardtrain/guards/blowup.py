@@ -32,7 +32,7 @@ class BlowupGuard(Detector):
         limits = {
             n: self.growth * max(old, 1.0)
             for n, old in self._last.items()
-            if weights.get(n, 0) > self.growth * max(old, 1.0)
+            if (norm := weights.get(n, 0)) > self.growth and norm > self.growth * old
         }
         if limits and all(map(math.isfinite, weights.values())):
             name = next(iter(limits))

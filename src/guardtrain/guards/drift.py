@@ -1,7 +1,7 @@
 """Warns of slow trouble before it breaks a run. It looks at one step in `every_n_steps`."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -58,11 +58,12 @@ class DriftGuard(Guard):
         self._block: str | None = None
         yield
 
+    def watching(self, micro_batch: int, purpose: Purpose) -> AbstractContextManager[None]:
+        is_due = purpose == "training" and micro_batch == 0 and self.run.step() % self.every_n_steps == 0
+        return self._sampling() if is_due else nullcontext()
+
     @contextmanager
-    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        if purpose != "training" or micro_batch or self.run.step() % self.every_n_steps:
-            yield
-            return
+    def _sampling(self) -> Iterator[None]:
         self._is_sampling = True
         watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
         model, shielded = self.run.model(), partial(self.run.shield.wrap, "A hook that samples drift")

@@ -36,7 +36,7 @@ class GradNormMonitor(Guard):
         row["train/step_seconds"] = self._clock - before
         row["grad_norm/total"] = measurement.grad_norm
         for key, names in self._members.items():
-            row[key] = math.hypot(*(norms[name] for name in names))
+            row[key] = math.hypot(*map(norms.__getitem__, names))
         self.run.log(row)
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from guardtrain.compat import huggingface, pytorch
@@ -106,7 +107,9 @@ class HuggingFaceLoop(Loop):
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self.coverage = _coverage(trainer)
-        self.loads_checkpoints = not (args.save_only_model or trainer.is_fsdp_enabled)
+        self.loads_checkpoints = not args.save_only_model and not any(
+            isinstance(p, DTensor) for p in self.model.parameters()
+        )
         self._latest: tuple[int, Path] | None = None
         if self._resumed_from:
             self._resume(Path(self._resumed_from))
@@ -250,10 +253,9 @@ class HuggingFaceLoop(Loop):
 
     def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
         trainer = self._trainer
-        syncs = index == count - 1 or trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         # The last step of an epoch may have fewer micro-batches than the last good one.
         with (
-            nullcontext() if syncs else trainer.accelerator.no_sync(self.outermost),
+            huggingface.accumulating(trainer) if index < count - 1 else nullcontext(),
             replaced(trainer, "current_gradient_accumulation_steps", count),
         ):
             return self._run(forward, self.outermost, *args) * count

@@ -42,6 +42,7 @@ class Buffers:
         self._modules = [
             (f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()
         ]
+        self._registries = [(prefix, pytorch.own_buffers(module)) for prefix, module in self._modules]
         self._fp8_modules = [
             (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
         ]
@@ -49,8 +50,8 @@ class Buffers:
     def live(self) -> dict[str, Tensor]:
         tensors = {
             prefix + name: buffer
-            for prefix, module in self._modules
-            if (own := pytorch.own_buffers(module))
+            for prefix, own in self._registries
+            if own
             for name, buffer in own.items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and is_dense(buffer)
         }

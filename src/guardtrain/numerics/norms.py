@@ -31,15 +31,15 @@ def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     if not tensors:
         return torch.zeros(0, device=device)
     dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-    for index, tensor in enumerate(dense):
-        groups.setdefault((tensor.device, tensor.dtype), []).append(index)
+    groups = pytorch.indices_by_kind(dense)
     with torch.no_grad():
-        parts = [_norms_of_one_kind([dense[i] for i in indices]) for indices in groups.values()]
+        parts = [
+            _norms_of_one_kind(dense if len(groups) == 1 else [dense[i] for i in each]) for each in groups
+        ]
     parts = [part.to(device, torch.float32, non_blocking=is_asynchronous(device)) for part in parts]
     if len(parts) == 1:
         return parts[0]
-    found = dict(zip((i for indices in groups.values() for i in indices), torch.cat(parts), strict=True))
+    found = dict(zip((i for indices in groups for i in indices), torch.cat(parts), strict=True))
     return torch.stack([found[i] for i in range(len(dense))])
 
 

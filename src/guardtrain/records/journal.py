@@ -27,8 +27,11 @@ def strict(value: Any) -> Any:
 
 
 def encode(record: Record, indent: int | None = None) -> str:
-    versioned = {"format_version": FORMAT_VERSION, **strict(record)}
-    return json.dumps(versioned, allow_nan=False, indent=indent, default=str) + "\n"
+    versioned = {"format_version": FORMAT_VERSION, **record}
+    try:
+        return json.dumps(versioned, allow_nan=False, indent=indent, default=str) + "\n"
+    except ValueError:  # rarely, so a healthy step's row is not walked twice
+        return json.dumps(strict(versioned), allow_nan=False, indent=indent, default=str) + "\n"
 
 
 def check_version(record: Any, source: object) -> Record:
