@@ -11,7 +11,13 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
 
 import guardtrain
 
@@ -37,7 +43,12 @@ def make_trainer(name: str, text: str, steps: int, output_dir: Path) -> Trainer:
     )
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return Trainer(
-        model, arguments, train_dataset=samples[4:], eval_dataset=samples[:4], processing_class=tokenizer
+        model,
+        arguments,
+        data_collator=default_data_collator,
+        train_dataset=samples[4:],
+        eval_dataset=samples[:4],
+        processing_class=tokenizer,
     )
 
 

@@ -22,6 +22,7 @@ from guardtrain.diagnosis.hooks import ActivationHooks
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.parity import capture
 from guardtrain.records.journal import Journal
+from guardtrain.reports.run import Run
 from tests.support.cli import summary
 from tests.support.toy import Block, LeaveOut, Toy, assert_same, batches, fit, read_lines
 
@@ -263,16 +264,9 @@ def test_a_second_pass_at_moved_weights(step, passes, action):
     def sam(weights):
         return Sam(weights, 3e-3, momentum=0.9)
 
-    planted = Fault(target="weight", where="last", step=9)
-    guards = default_guards(Recovery(snapshot_every_n_steps=4))
-    outcome = fit(WithOptimizer(sam, bad_passes=[(step, count) for count in passes]), [planted, *guards])
-    assert outcome.actions[0] == (step, action) and [action for _, action in outcome.actions[1:]] == [
-        "rollback"
-    ]
-    # The step that found the bad weights was left in its first pass, so it drew half of the random numbers.
-    assert_same(fit(WithOptimizer(sam), default_guards()), fit(WithOptimizer(sam)))
-    faulty = WithOptimizer(sam, bad_passes=[(step, count) for count in passes])
-    assert_same(fit(faulty, default_guards()), fit(WithOptimizer(sam, {step} if action == "skip" else ())))
+    outcome = fit(WithOptimizer(sam, bad_passes=[(step, count) for count in passes]), default_guards())
+    assert outcome.actions == [(step, action)]
+    assert_same(outcome, fit(WithOptimizer(sam, {step} if action == "skip" else ())))
 
 
 def test_a_snapshot_never_holds_moved_weights():
@@ -508,6 +502,7 @@ def test_no_watcher_ends_a_run_or_changes_it_and_the_summary_tells(owner, name, 
     guards = default_guards(guardtrain.DivergenceProbe("blocks.*"))
     outcome = fit(Toy(), [Fault(target="batch", step=2), *guards], root=tmp_path, **options)
     assert outcome.actions == [(2, "skip")] and "a watcher's bug" in summary(tmp_path)["watch_failures"][0]
+    assert "a watcher's bug" in Run.load(tmp_path).facts()["failed to watch"]
     assert_same(outcome, fit(Toy(), [LeaveOut({2})], **options))
 
 

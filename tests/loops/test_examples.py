@@ -86,8 +86,8 @@ def pretrained(folder):
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
     pairs = tokenizers.ByteLevelBPETokenizer()
-    pairs.train_from_iterator([TEXT], vocab_size=300, special_tokens=["<pad>"], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pairs._tokenizer, pad_token="<pad>")
+    pairs.train_from_iterator([TEXT], vocab_size=300, show_progress=False)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=pairs._tokenizer)
     tokenizer.save_pretrained(folder / "model")
     return folder / "model"
 

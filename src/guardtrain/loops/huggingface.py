@@ -41,7 +41,7 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
     as before. A halt saves a checkpoint of the last healthy state and raises `GuardHalt` from `train`.
     `guards` is `default_guards()` unless you give a list.
     """
-    # A program that has such a trainer has imported the library, which is optional.
+    # By name, because transformers is optional, and may be missing when the argument is something else.
     if not any(
         kind.__name__ == "Trainer" and kind.__module__.startswith("transformers.")
         for kind in type(trainer).__mro__
@@ -198,7 +198,7 @@ class HuggingFaceLoop(Loop):
             self.engine.secure_state()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        """A save or an evaluation may follow, and after the last step of all this is the last hook but one."""
+        """A save or an evaluation may follow, or the end of training."""
         self.engine.secure_state()
 
     def _prediction_step(

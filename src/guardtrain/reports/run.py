@@ -157,4 +157,6 @@ class Run:
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"
+        if failures := summary.get("watch_failures"):
+            facts["failed to watch"] = "; ".join(failures)
         return facts
