@@ -15,7 +15,7 @@ from guardtrain import Fault, GuardedLoop, Recovery, default_guards, guard_hf_tr
 from guardtrain.errors import InputError
 from tests.support.cli import events, summary
 from tests.support.loops import Net, OwnTrainer, Run, hf_trainer
-from tests.support.toy import Toy, assert_same, fit
+from tests.support.toy import Toy, assert_same, fit, read_lines
 from tests.support.wandb_file import WandbFile
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
@@ -96,12 +96,14 @@ def test_several_optimizers_and_one_that_takes_over_are_all_guarded(parts, tmp_p
         train(loop, optimizers, 3)
         optimizers[1].state[model.last.bias]["exp_avg"].fill_(math.nan)
         train(loop, optimizers, 2)
-        successor = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
+        model.last = torch.nn.Linear(16, 1)
+        successor = torch.optim.SGD(model.parameters(), 2e-3, momentum=0.9)
         train(loop, [successor], 3)
         successor.state[model.first.bias]["momentum_buffer"].fill_(math.nan)
         train(loop, [successor], 2)
     found = [(event["step"], event["where"], event["restored_step"]) for event in events(tmp_path)]
     assert found == [(3, "last.bias", 0), (8, "first.bias", 6)]
+    assert read_lines(tmp_path / "metrics.jsonl")[-1]["train/lr"] == successor.param_groups[0]["lr"]
 
 
 def test_the_gradients_of_an_optimizer_that_was_not_given_are_left_to_the_user(parts):

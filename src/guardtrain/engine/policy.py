@@ -1,4 +1,4 @@
-"""The ladder, as a state machine that knows nothing of tensors: retry, skip, roll back, halt."""
+"""Chooses among retry, skip, rollback and halt, and keeps their budgets. It is a state machine with no tensors."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

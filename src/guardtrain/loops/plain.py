@@ -269,10 +269,14 @@ class PlainLoop(Loop):
             or not self._trains_model(optimizer)
         ):
             return
-        taken = _weights_of(optimizer)
+        taken, live = _weights_of(optimizer), set(map(id, self.model.parameters()))
+
+        def joining(others: list[Optimizer]) -> list[Optimizer]:
+            return [*(old for old in others if (_weights_of(old) & live) - taken), optimizer]
+
         if not taken.isdisjoint(set().union(*map(_weights_of, self._cleared))):
-            self._cleared = [*(old for old in self._cleared if not _weights_of(old) <= taken), optimizer]
-        self._optimizers = [*(old for old in self._optimizers if not _weights_of(old) <= taken), optimizer]
+            self._cleared = joining(self._cleared)
+        self._optimizers = joining(self._optimizers)
 
     def clear_for_new_step(self) -> None:
         """The gradients of an optimizer that trains other weights are the user's, who may be accumulating them."""
