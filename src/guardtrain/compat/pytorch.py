@@ -180,9 +180,12 @@ def forget_step(scaler: torch.amp.GradScaler) -> None:
 # Several ranks
 
 
-def collectives_so_far() -> int:
-    """How many collectives this rank has begun, in all process groups."""
-    return sum(group._get_sequence_number_for_group() for group in _world.pg_map)  # type: ignore[attr-defined]
+def collectives_so_far() -> int | None:
+    """How many collectives this rank has begun, in all process groups. Not every back end counts them."""
+    try:
+        return sum(group._get_sequence_number_for_group() for group in _world.pg_map)  # type: ignore[attr-defined]
+    except RuntimeError:
+        return None
 
 
 def expect_backward(model: DistributedDataParallel, loss: Tensor) -> Tensor:

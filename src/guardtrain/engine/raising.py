@@ -81,8 +81,12 @@ class StandIn:
             for unit, hook in self._hooks.items():
                 stack.enter_context(unit.register_forward_hook(hook))
             yield
-        if not self._was_used:
-            self._usual[micro_batch].add(pytorch.collectives_so_far() - self._start)
+        if not self._was_used and (count := self._collectives_of_pass()) is not None:
+            self._usual[micro_batch].add(count)
+
+    def _collectives_of_pass(self) -> int | None:
+        now = pytorch.collectives_so_far()
+        return None if now is None or self._start is None else now - self._start
 
     def _keep_output(self, unit: nn.Module, args: Any, output: Any) -> None:
         self._outputs.setdefault(unit, []).extend([t for t in floats(output) if t.requires_grad][:1])
@@ -90,7 +94,7 @@ class StandIn:
     def loss(self) -> Tensor | None:
         """None if the ranks could not stay in step."""
         model, is_alone = self._model, self._is_alone
-        is_in_step = is_alone or pytorch.collectives_so_far() - self._start in self._usual[self._micro_batch]
+        is_in_step = is_alone or self._collectives_of_pass() in self._usual[self._micro_batch]
         if self._units:  # FSDP gathers and reduces as backward passes through each unit
             anchors = [tensor for outputs in self._outputs.values() for tensor in outputs]
             is_in_step &= len(self._outputs) == len(self._units)
