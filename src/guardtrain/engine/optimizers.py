@@ -35,13 +35,9 @@ def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
 
 def _inner(optimizer: Optimizer) -> Iterator[Optimizer]:
     for value in vars(optimizer).values():
-        members = (
-            value.values()
-            if isinstance(value, dict)
-            else value
-            if isinstance(value, list | tuple)
-            else [value]
-        )
+        if isinstance(value, dict):
+            value = list(value.values())
+        members = value if isinstance(value, list | tuple) else [value]
         yield from (m for m in members if hasattr(m, "param_groups") and hasattr(m, "step"))
 
 

@@ -5,7 +5,6 @@ adapter also stands in front of three methods of this one trainer: `training_ste
 where a step is judged, `compute_loss` and `prediction_step`. Whatever a subclass does in them is replayed too.
 """
 
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial, update_wrapper
@@ -24,7 +23,7 @@ from guardtrain.engine.optimizers import loading_state_only
 from guardtrain.engine.step import Engine
 from guardtrain.errors import InputError
 from guardtrain.files import atomic
-from guardtrain.loops.session import GuardList
+from guardtrain.loops.session import GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.numerics.norms import ABSURD
@@ -102,10 +101,9 @@ class HuggingFaceLoop(Loop):
         trainer, session = self._trainer, self.session
         self.outermost = trainer.model_wrapped
         self.model, self.device, self.checkpoints = unwrapped(self.outermost), args.device, self
-        self.ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", shards.world_size()))
+        self.ranks_on_node = shards.ranks_on_node()
         self.precision = "16-mixed" if args.fp16 else "bf16-mixed" if args.bf16 else "32-true"
-        scaler = trainer.accelerator.scaler
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.scaler = if_enabled(trainer.accelerator.scaler)
         self.coverage = _coverage(trainer)
         self.loads_checkpoints = not args.save_only_model and not any(
             isinstance(p, DTensor) for p in self.model.parameters()

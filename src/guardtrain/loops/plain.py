@@ -9,7 +9,6 @@ from typing import Any, Self
 import lightning.fabric
 import torch
 import torch.distributed as dist
-from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
@@ -25,7 +24,7 @@ from guardtrain.engine.step import Engine
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
-from guardtrain.loops.session import GuardList
+from guardtrain.loops.session import GuardList, if_enabled, views_of
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, unwrapped
 from guardtrain.records.views import SharedWandbView, View, WandbView
@@ -190,7 +189,7 @@ class GuardedLoop:
 
     def _views(self) -> list[View]:
         loggers = self._loggers if self._loggers is not None else self._loop.fabric_loggers()
-        views = [(WandbView if isinstance(logger, WandbLogger) else View)(logger) for logger in loggers]
+        views = views_of(loggers)
         is_default = self._loggers is None and not any(isinstance(view, WandbView) for view in views)
         return views + (SharedWandbView.of_active_run() if is_default else [])
 
@@ -236,7 +235,7 @@ class PlainLoop(Loop):
         self._framework = getattr(backward, "__self__", None)
         own_scaler = getattr(strategy.precision if strategy else self._framework, "scaler", None)
         scaler = scaler or own_scaler
-        self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        self.scaler = if_enabled(scaler)
         self._scales_loss = self.scaler is not None and scaler is not own_scaler
         self.precision = self._own_precision = strategy.precision.precision if strategy else "32-true"
         self.coverage = _coverage(self.outermost, self._optimizers, strategy)
@@ -245,7 +244,7 @@ class PlainLoop(Loop):
         self.device = next(self.model.parameters(), self._optimizers[0].param_groups[0]["params"][0]).device
         if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
-        self.ranks_on_node = int(os.environ.get("LOCAL_WORLD_SIZE", shards.world_size()))
+        self.ranks_on_node = shards.ranks_on_node()
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
         )

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from lightning.pytorch.loggers import WandbLogger
 from torch import nn
+from torch.amp import GradScaler
 
 from guardtrain.engine.halt import GuardHalt
 from guardtrain.engine.loop import Loop
@@ -20,7 +22,7 @@ from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.records.journal import FORMAT_VERSION, check_version
-from guardtrain.records.views import View
+from guardtrain.records.views import View, WandbView
 
 
 class Session:
@@ -90,13 +92,17 @@ class Session:
 def _status(error: BaseException | None) -> str:
     if error is None:
         return "finished"
-    return (
-        "halted"
-        if isinstance(error, GuardHalt)
-        else "crashed"
-        if isinstance(error, Exception)
-        else "interrupted"
-    )
+    if isinstance(error, GuardHalt):
+        return "halted"
+    return "crashed" if isinstance(error, Exception) else "interrupted"
+
+
+def if_enabled(scaler: GradScaler | None) -> GradScaler | None:
+    return scaler if scaler is not None and scaler.is_enabled() else None
+
+
+def views_of(loggers: Iterable[Any]) -> list[View]:
+    return [(WandbView if isinstance(logger, WandbLogger) else View)(logger) for logger in loggers]
 
 
 class GuardList:

@@ -1,6 +1,7 @@
 """Tensors that may be sharded over ranks, and talking to the other ranks."""
 
 import math
+import os
 from typing import Any, TypeVar
 
 import torch
@@ -66,6 +67,11 @@ def rank() -> int:
 
 def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def ranks_on_node() -> int:
+    """As torchrun tells it. Without that, all ranks are taken to share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
 def gather(value: T) -> list[T]:
