@@ -1,0 +1,36 @@
+"""The first promise: the guards leave a healthy run alone, and say little about it."""
+
+import pytest
+
+import guardtrain
+from tests.healthy import RUNS
+
+
+@pytest.mark.parametrize("run", RUNS.values(), ids=lambda run: f"{run.family}-{run.name}")
+def test_a_healthy_run_is_untouched(run, tmp_path):
+    twin = run.train()
+    assert twin.learned, f"the run is not healthy: its error is {twin.error:.3g}, and its goal {run.goal}"
+    assert run.untrained_error() > run.goal, "the goal is met without training"
+
+    guarded = run.train(guardtrain.default_guards(), tmp_path)
+    story = "\n".join(
+        [
+            f"{run.why} Its error is {twin.error:.3g} without guards, and {guarded.error:.3g} with.",
+            *(f"step {event['step']}: {event['action']}: {event['message']}" for event in guarded.events[:8]),
+        ]
+    )
+    assert guarded.halt is None, story
+    assert {event["action"] for event in guarded.events} <= {"log"}, story
+    assert not guarded.differences(twin), story
+    assert len(guarded.events) <= 5, story
+    assert "setup" not in {event["kind"] for event in guarded.events}, story
+    assert guarded.summary["status"] == "finished", story
+    assert guarded.summary.get("health") != "degraded", story
+
+
+def test_twins_are_equal_and_other_seeds_are_not():
+    run = RUNS["batch_norm_on_raw_features"]
+    first = run.train()
+    assert {name.partition("/")[0] for name in first.state} == {"weights", "buffers", "optimizer"}
+    assert not first.differences(run.train())
+    assert first.differences(run.train(seed=1))
