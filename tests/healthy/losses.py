@@ -61,7 +61,7 @@ def summed_over_varying_batches():
 
 @run(steps=400, goal=0.02)
 def gaussian_likelihood():
-    """The loss crosses zero and lingers near it, and gradients grow as the predicted variance shrinks."""
+    """The loss falls through zero, and gradients grow as the predicted variance shrinks."""
     model, task = mlp(8, 32, 2, activation=nn.Tanh), Curve(noise=0.02)
 
     def loss(batch):
@@ -82,12 +82,12 @@ def hinge_reaches_zero():
     return classification(model, Blobs(noise=0.4), loss=lambda b: F.multi_margin_loss(model(b[0]), b[1]))
 
 
-@run(steps=500, goal=1e-3)
-def converged_to_rounding():
-    """Full-batch Adam reaches the floor of fp32, and then leaves it in bursts as its second moment decays."""
+@run(steps=500, goal=0.01)
+def bursts_after_convergence():
+    """Full-batch Adam gets the loss to nearly nothing, and loses that in bursts as its moments decay."""
     model, x = nn.Linear(8, 1), torch.randn(64, 8)
     data = x, x @ torch.randn(8, 1)
-    return regression(model, lambda size=None: data, optimizer=adam(model, 0.03, betas=(0.9, 0.95)))
+    return regression(model, lambda size=None: data, optimizer=adam(model, 0.1, betas=(0.8, 0.96)))
 
 
 @run(steps=300, goal=0.05)
@@ -127,7 +127,7 @@ def lazy_regularisation():
 
 @run(steps=300, goal=0.1)
 def poisson_counts():
-    """Without its constant the likelihood is negative, and a rare large count moves it by hundreds."""
+    """Without its constant the likelihood is negative, and a rare large count moves it far down."""
     model, slope = nn.Linear(4, 1), torch.tensor([[1.0], [-0.8], [0.6], [0.3]])
 
     def task(size=16):

@@ -14,15 +14,15 @@ def at(steps, change):
     return lambda step: torch.no_grad()(change)() if step in steps else None
 
 
-@run(steps=300, goal=0.2)
+@run(steps=300, goal=0.1)
 def magnitude_pruning():
-    """At step 130, 80% of the first layer is set to zero and then held there."""
-    model = mlp(8, 64, 1)
+    """At step 130, 85% of the first layer is set to zero and then held there."""
+    model = mlp(8, 24, 1, activation=nn.Tanh)
     weight, optimizer = model[0].weight, adam(model)
     mask = torch.ones_like(weight)
 
     def prune():
-        weight.mul_(mask.copy_(weight.abs() > weight.abs().quantile(0.8)))
+        weight.mul_(mask.copy_(weight.abs() > weight.abs().quantile(0.85)))
 
     @torch.no_grad()
     def update(step):
@@ -61,8 +61,8 @@ def shrink_and_perturb():
 @run(steps=300, goal=0.03)
 def cosine_warm_restarts():
     """The learning rate leaps from nothing to its peak, so the update itself throws the loss up."""
-    model, task = mlp(8, 32, 1), Curve(noise=0.01)
-    optimizer = adam(model, 0.08, betas=(0.9, 0.95))
+    model, task = mlp(8, 32, 1, activation=nn.Tanh), Curve(noise=0.01)
+    optimizer = adam(model, 0.1, betas=(0.9, 0.95))
     scheduler = lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 100)
     return regression(model, task, batch=lambda step: task(128), optimizer=optimizer, scheduler=scheduler)
 
@@ -78,7 +78,7 @@ def long_warm_up():
 
 @run(steps=240, goal=0.1)
 def gradual_unfreezing():
-    """Layers join the optimizer one by one, and each raises the gradient norm and jolts the loss."""
+    """Layers that have never had a gradient join the optimizer one by one, each with fresh state."""
     model = mlp(8, 32, 32, 1)
     model[:-1].requires_grad_(False)
     optimizer, frozen = adam(model[-1], 0.02), [model[0], model[2]]
@@ -102,7 +102,7 @@ def growing_depth():
     return classification(model, Blobs(), optimizer=optimizer, before_step=at({110}, grow))
 
 
-@run(steps=300, goal=0.25)
+@run(steps=300, goal=0.15)
 def quantisation_switched_on():
     """From step 120 the forward pass rounds the weights, so old batches get worse with no weight changed."""
 
@@ -116,8 +116,12 @@ def quantisation_switched_on():
                 weight = weight + ((weight / unit).round().clamp(-1, 1) * unit - weight).detach()
             return nn.functional.linear(x, weight, self.bias)
 
-    model = nn.Sequential(Ternary(8, 64), nn.ReLU(), nn.Linear(64, 1))
-    return regression(model, Curve(), before_step=at({120}, lambda: setattr(model[0], "rounding", True)))
+    model = nn.Sequential(Ternary(8, 32), nn.Tanh(), Ternary(32, 1))
+
+    def switch():
+        model[0].rounding = model[2].rounding = True
+
+    return regression(model, Curve(), before_step=at({120}, switch))
 
 
 @run(steps=180, goal=0.05)
