@@ -1,0 +1,20 @@
+"""Made-up loss curves, and the files that hold them."""
+
+import csv
+import math
+import random
+
+
+def healthy(rows=400, noise=0.02, seed=0):
+    chance = random.Random(seed)
+    return [2.5 + 4 * math.exp(-row / 40) + chance.gauss(0, noise) for row in range(rows)]
+
+
+def climbing(values, start, rows, by=5.0):
+    return [value + by * min(max((row - start) / rows, 0), 1) for row, value in enumerate(values)]
+
+
+def write_csv(path, header, rows, **style):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **style).writerows([header, *rows])
+    return path
