@@ -1,0 +1,232 @@
+"""Reading logs as the tools in the field write them."""
+
+import gzip
+import json
+import math
+
+import pytest
+
+from guardtrain.errors import InputError
+from guardtrain.records.folder import RunFolder
+from guardtrain.reports.log import read_log
+from guardtrain.reports.log_columns import Picks
+
+HF_ROWS = [
+    {"epoch": 0.5, "grad_norm": 0.7, "learning_rate": 1e-3, "loss": 3.0, "step": 5},
+    {"epoch": 1.0, "grad_norm": 0.6, "learning_rate": 1e-3, "loss": 2.0, "step": 10},
+    {"epoch": 1.0, "eval_loss": 2.2, "eval_runtime": 1.0, "step": 10},
+    {"epoch": 1.0, "step": 10, "train_loss": 2.5, "train_runtime": 9.0},
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_text(text, name="log", **picks):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_log(tmp_path / name, Picks(**picks))
+
+    return read_text
+
+
+def points(log):
+    return {
+        curve.name: {
+            step: value if math.isfinite(value) else str(value)
+            for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True)
+        }
+        for curve in log.curves
+    }
+
+
+def lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def test_what_lightnings_csv_logger_writes(tmp_path):
+    from lightning.pytorch.loggers import CSVLogger
+
+    logger = CSVLogger(tmp_path)
+    logger.log_metrics({"epoch": 0, "train_loss_step": 3.0, "grad_2.0_norm_total": 0.5}, 49)
+    logger.log_metrics({"epoch": 0, "train_loss_step": math.nan, "grad_2.0_norm/0.weight": 0.1}, 99)
+    logger.log_metrics({"val_loss_step": 7.0}, 0)
+    logger.log_metrics({"epoch": 0, "val_loss_epoch": 2.2}, 99)
+    logger.log_metrics({"epoch": 0, "train_loss_epoch": 2.5}, 99)
+    logger.save()
+    assert points(read_log(tmp_path)) == {
+        "train_loss_step": {49: 3.0, 99: "nan"},
+        "grad_2.0_norm_total": {49: 0.5},
+        "val_loss_epoch": {99: 2.2},
+    }
+
+
+def test_a_chart_from_wandb_with_one_run_and_with_two(read):
+    def chart(*runs):
+        ends = ("", "__MIN", "__MAX")
+        names = [f"{run} - {key}{end}" for run in runs for key in ("_step", "train/loss") for end in ends]
+        rows = [["trainer/global_step", *names], [50] + [1, 1, 1, 3.0, 2.9, 3.1] * len(runs)]
+        rows.append([100, 2, 2, 2, 2.0, 1.9, 2.1] + [""] * 6 * (len(runs) - 1))
+        return "\n".join(",".join(f'"{cell}"' for cell in row) for row in rows)
+
+    assert points(read(chart("eval-fix - 2"))) == {"eval-fix - 2 - train/loss": {50: 3.0, 100: 2.0}}
+    with pytest.raises(InputError, match=r'loss: "a - train/loss", "b - train/loss"\. Pick one with --loss'):
+        read(chart("a", "b"))
+    assert points(read(chart("a", "b"), loss="b - train/loss")) == {"b - train/loss": {50: 3.0}}
+
+
+def test_the_history_from_wandb_is_read_at_the_trainers_step(read):
+    header = ",_step,trainer/global_step,train/loss,train/aux_loss,loss_scale,train/grad_norm,note\n"
+    log = read(header + '0,0,49,3,9,8,0.5,"a,\nb"\n1,1,49,,,,,\n2,2,99,2,9,8,0.4,' + "x" * 200_000)
+    assert points(log) == {"train/loss": {49: 3.0, 99: 2.0}, "train/grad_norm": {49: 0.5, 99: 0.4}}
+    assert log.notes == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        json.dumps({"global_step": 10, "log_history": HF_ROWS}, indent=2),
+        json.dumps({"global_step": 10, "log_history": HF_ROWS}),
+        json.dumps(HF_ROWS),
+        lines(*HF_ROWS),
+    ],
+    ids=["state", "on one line", "list", "lines"],
+)
+def test_the_history_of_hugging_faces_trainer_without_its_closing_mean(read, text):
+    expected = {"loss": {5: 3.0, 10: 2.0}, "grad_norm": {5: 0.7, 10: 0.6}, "eval_loss": {10: 2.2}}
+    assert points(read(text)) == expected
+
+
+def test_null_is_nan_in_our_run_folder_and_empty_elsewhere(read, tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.metrics.append({"step": 0, "train/loss": 3.0, "grad_norm/total": 1.0, "grad_norm/0": 0.5})
+    folder.metrics.append({"step": 1, "train/loss": math.nan, "grad_norm/total": 2.0, "grad_norm/0": 0.5})
+    for step in (1, 2):
+        folder.metrics.append({"step": step, "phase": "validation", "loss": 2.2})
+    assert points(read_log(tmp_path)) == {
+        "train/loss": {0: 3.0, 1: "nan"},
+        "grad_norm/total": {0: 1.0, 1: 2.0},
+        "loss": {1: 2.2, 2: 2.2},
+    }
+    log = read(lines(*({"step": step, "loss": 3.0 if step < 2 else None} for step in range(9))))
+    assert points(log) == {"loss": {0: 3.0, 1: 3.0}}
+    assert "empty after step 1, though the log goes on to step 8" in log.notes[0]
+
+
+def test_nested_keys_and_numbers_in_strings(read):
+    cells = [3, "2.5", "NaN", math.inf, "-Infinity", ""]
+    log = read(lines(*({"iter": i, "metrics": {"train": {"loss": cell}}} for i, cell in enumerate(cells))))
+    assert points(log) == {"metrics.train.loss": {0: 3.0, 1: 2.5, 2: "nan", 3: "inf", 4: "-inf"}}
+
+
+def test_rows_that_say_that_they_are_validation_do_not_replace_training_rows(read):
+    log = read("step,split,loss\n1,train,3\n2,train,2\n2,val,9\n")
+    assert points(log) == {"loss": {1: 3.0, 2: 2.0}, "loss (validation)": {2: 9.0}}
+
+
+def test_nan_in_every_gap_is_not_taken_for_a_failure(read):
+    log = read("step,loss,val_loss\n1,3,NaN\n1,NaN,4\n2,NaN,NaN\n3,2,NaN\n3,NaN,3\n")
+    assert points(log) == {"loss": {1: 3.0, 2: "nan", 3: 2.0}, "val_loss": {1: 4.0, 3: 3.0}}
+    log = read("step,loss,val_loss\n1,3,4\n2,2,NaN\n3,2,3\n")
+    assert points(log)["val_loss"] == {1: 4.0, 2: "nan", 3: 3.0}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeffstep,loss\r\n5,3\r\n10,2\r\n",
+        "\n\nStep; Loss\n5.0; 3\n\n;\n1e1; 2",
+        "loss\tstep\n2\t10\nN/A\t7\n3\t5\n",
+        "step,loss\n5,3\nstep,loss\n10,2,\n",
+        gzip.compress(b"step,loss\n5,3\n10,2\n"),
+        '\ufeff{"step": 5, "loss": 3}\r\n\r\n{"step": 10, "loss": 2}',
+    ],
+)
+def test_the_way_a_file_was_saved_does_not_matter(read, text):
+    log = read(text)
+    assert list(points(log).values()) == [{5: 3.0, 10: 2.0}] and log.notes == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step,loss,lr\n5,3,1\n10,2",
+        "step,loss\n5,3\n10,2.5e-",
+        '"step","loss"\n"5","3"\n"10","2',
+        '{"step": 5, "loss": 3}\n{"step": 10, "lo',
+    ],
+)
+def test_a_cut_last_line_is_left_out_with_a_note(read, text):
+    log = read(text)
+    assert points(log) == {"loss": {5: 3.0}} and "incomplete" in log.notes[0]
+
+
+def test_after_a_restart_the_later_row_wins_and_the_user_hears_of_it(read):
+    text = "epoch,step,loss\n0,1,5\n0,2,4\n1,3,nan\n0,2,4.5\n1,3,3\n1,3,\n"
+    log = read(text)
+    assert points(log) == {"loss": {1: 5.0, 2: 4.5, 3: 3.0}}
+    assert "2 values whose step comes again in a later row (1 not finite)" in log.notes[0]
+    assert points(read(text, step="none")) == {"loss": {0: 5.0, 1: 4.0, 2: "nan", 3: 4.5, 4: 3.0}}
+
+
+def test_without_a_step_it_counts_epochs_or_else_rows(read):
+    assert points(read("epoch,loss\n1,3\n2,2\n")) == {"loss": {1: 3.0, 2: 2.0}}
+    log = read("epoch,loss\n1,3\n1,2\n")
+    assert points(log) == {"loss": {0: 3.0, 1: 2.0}} and "row numbers" in log.notes[0]
+
+
+def test_flags_pick_columns_and_equal_columns_are_no_ambiguity(read):
+    log = read("t,y,g,v,loss\n7,1,2,3,4\n", loss="y", step="t", grad_norm="g", val_loss="v")
+    assert points(log) == {"y": {7: 1.0}, "g": {7: 2.0}, "v": {7: 3.0}}
+    log = read("step,loss,train_loss,grad_norm,val_loss\n7,1,1,x,x\n", grad_norm="none", val_loss="none")
+    assert points(log) == {"loss": {7: 1.0}}
+
+
+@pytest.mark.parametrize(
+    ("text", "picks", "says"),
+    [
+        ("Wall time,Step,Value\n1,2,3\n", {}, '--loss NAME. Columns: "Wall time", "Step", "Value"'),
+        ("step,loss,val_loss\n1,,2\n", {}, "no column of numbers that is named like a training loss"),
+        ("step,g_loss,d_loss\n1,2,3\n", {}, 'may be the training loss: "g_loss", "d_loss"'),
+        ("iter,it,loss\n1,2,3\n", {}, '"iter", "it". Pick one with --step'),
+        ("loss,gnorm,grad_norm\n1,2,3\n", {}, '"gnorm", "grad_norm". Pick one with --grad-norm'),
+        ("step,loss\n1,2\n", {"loss": "los"}, 'no column "los". Pick one with --loss NAME. Columns: "step"'),
+        ("step,loss,x\n1,2,\n", {"step": "x"}, 'no numbers in "x"'),
+        ("step,loss\n1,\n,2\n", {}, 'no row with both "loss" and "step"'),
+        ("step;loss\n1;2,5\n", {}, 'line 2, has "2,5" in "loss"'),
+        ("step,loss\n0.5,2\n", {}, '0.5 in "step", which is not a count of steps'),
+        ("epoch,step,loss\n0,0,3\n0,1,3\n1,0,2\n", {}, "starts again with each epoch"),
+        ("step,loss,loss\n1,2,3\n", {}, 'several columns named "loss"'),
+        ("step,loss\n1,2,3,4\n5,6\n", {}, "line 2, has more cells"),
+        ('step,loss\n1,"2\n3,4\n5,6', {}, "is not CSV"),
+        ('{"loss": 1}\n{"lo\n{"loss": 1}\n', {}, "line 2, is not JSON"),
+        ('{\n"log_history": [{"loss": 1}', {}, "is not JSON"),
+        ("[3.0, 2.0]", {}, "entry 1, is not an object"),
+        (lines(HF_ROWS[-1]), {}, "only the whole run's mean"),
+        (lines({"format_version": 99, "step": 0, "loss": 1}), {}, "Upgrade guardtrain"),
+        ("step,loss\n", {}, "no rows"),
+        ("\n", {}, "is empty"),
+        (b"\x80\x02weights\0", {}, "not UTF-8"),
+    ],
+)
+def test_what_cannot_be_understood_is_refused_with_the_cause(read, text, picks, says):
+    with pytest.raises(InputError) as refusal:
+        read(text, **picks)
+    assert says in str(refusal.value)
+
+
+def test_a_folder_gives_its_latest_checkpoint_or_its_only_log(tmp_path):
+    def put(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    with pytest.raises(InputError, match="holds no log"):
+        read_log(tmp_path)
+    put("hf/checkpoint-900/trainer_state.json", json.dumps({"log_history": HF_ROWS[:1]}))
+    latest = put("hf/checkpoint-1000/trainer_state.json", json.dumps({"log_history": HF_ROWS}))
+    assert read_log(tmp_path / "hf").path == latest
+    export = put("downloads/export.csv", "loss\n1\n")
+    assert read_log(export.parent).path == export
+    for version in (0, 1):
+        put(f"lightning_logs/version_{version}/metrics.csv", "loss\n1\n")
+    with pytest.raises(InputError, match=r"several logs.*version_0.*version_1"):
+        read_log(tmp_path / "lightning_logs")
