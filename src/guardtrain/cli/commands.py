@@ -44,6 +44,29 @@ def compare(parser: Parser, arguments: list[str]) -> int:
     return exits.FINISHED
 
 
+def scan(parser: Parser, arguments: list[str]) -> int:
+    """find the spikes, regressions and NaNs in any run's log"""
+    parser.add_argument(
+        "log",
+        type=Path,
+        help="CSV, JSON Lines, trainer_state.json, or a folder that holds one, such as a run's",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the list of events")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write the report")
+    columns = parser.add_argument_group("columns", "Each is found by its name, unless you pick it.")
+    columns.add_argument("--loss", metavar="NAME", help="the training loss")
+    columns.add_argument("--step", metavar="NAME", help="the step, or none to count rows")
+    columns.add_argument("--grad-norm", metavar="NAME", help="the gradient norm, or none")
+    columns.add_argument("--val-loss", metavar="NAME", help="the validation loss, or none")
+    options = parser.parse_args(arguments)
+    from guardtrain.cli.scan import scan_log
+    from guardtrain.reports.log_columns import Picks
+
+    picks = Picks(options.loss, options.step, options.grad_norm, options.val_loss)
+    scan_log(options.log, picks, options.json, options.html)
+    return exits.FINISHED
+
+
 def dashboard(parser: Parser, arguments: list[str]) -> int:
     """create a saved W&B workspace for guard events"""
     parser.add_argument("--entity", help="your W&B user or team")
@@ -133,7 +156,8 @@ def export(parser: Parser, arguments: list[str]) -> int:
 
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
-    command.__name__: command for command in (report, compare, dashboard, replay, bisect, doctor, export)
+    command.__name__: command
+    for command in (report, compare, scan, dashboard, replay, bisect, doctor, export)
 }
 
 

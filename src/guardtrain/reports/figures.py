@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from guardtrain.records.event import label
+from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.log import Curve
 from guardtrain.reports.run import Run, Series
+from guardtrain.reports.scan import Scan
 
 Figure = dict[str, Any]
 
@@ -20,13 +23,16 @@ ACTION_COLOURS = {
     "halt": "#dc2626",
     "log": "#475569",
 }
-_SYMBOLS = {"divergence": "diamond", "drift": "circle-open"}
+KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a"}
+"""For a scan, whose events are all only logged."""
+_SYMBOLS = {"divergence": "diamond", "drift": "circle-open", "regression": "square"}
 """These share the colour of everything that is only logged."""
 _POINTS = 120_000
 """For all the lines of one figure together."""
 _MAX_BUCKETS = 4000
 _HEAT_COLUMNS = 800
 _MAX_MARKS = 3000
+_MAX_SHADES = 200
 
 
 def thin(series: Series, buckets: int) -> Series:
@@ -79,42 +85,44 @@ def _figure(traces: list[Figure], y_axis: Figure, height: int = 270, **layout: A
     }
 
 
-def _with_events(run: Run, figure: Figure) -> Figure:
+def _mark(figure: Figure, name: str, events: list[Record], colour: str) -> None:
     """Marks along the top, since the value at an event is often not finite."""
+
+    def hover(event: Record) -> str:
+        where = event["where"] or event.get("column")
+        return _text(f"step {event['step']}: {event['kind']}" + (f" in {where}" if where else ""))
+
+    figure["data"].append(
+        {
+            "name": _text(name),
+            "x": [event["step"] for event in events],
+            "y": [0.96] * len(events),
+            "yaxis": "y2",
+            "mode": "markers",
+            "marker": {"symbol": _SYMBOLS.get(name, "triangle-down"), "size": 10, "color": colour},
+            "hovertext": [hover(event) for event in events],
+            "hoverinfo": "text",
+        }
+    )
+    figure["layout"]["yaxis2"] = {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True}
+
+
+def _shade(first: int, last: int, colour: str) -> Figure:
+    box = {"type": "rect", "yref": "paper", "x0": first, "x1": last, "y0": 0, "y1": 1}
+    return box | {"fillcolor": colour, "opacity": 0.1, "line": {"width": 0}}
+
+
+def _with_events(run: Run, figure: Figure) -> Figure:
     kinds = defaultdict(list)
     for event in run.events[-_MAX_MARKS:]:
         kinds[label(event), event["action"]].append(event)
     for (name, action), events in kinds.items():
-        figure["data"].append(
-            {
-                "name": _text(name),
-                "x": [event["step"] for event in events],
-                "y": [0.96] * len(events),
-                "yaxis": "y2",
-                "mode": "markers",
-                "marker": {
-                    "symbol": _SYMBOLS.get(name, "triangle-down"),
-                    "size": 10,
-                    "color": ACTION_COLOURS[action],
-                },
-                "hovertext": [_text(f"step {e['step']}: {e['kind']} in {e['where']}") for e in events],
-                "hoverinfo": "text",
-            }
-        )
-    shade = {
-        "type": "rect",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "fillcolor": "#9333ea",
-        "opacity": 0.1,
-        "line": {"width": 0},
-    }
-    undone = [event for event in run.events[-_MAX_MARKS:] if event["restored_step"] is not None]
-    figure["layout"] |= {
-        "yaxis2": {"overlaying": "y", "range": [0, 1], "visible": False, "fixedrange": True},
-        "shapes": [shade | {"x0": event["restored_step"], "x1": event["step"]} for event in undone],
-    }
+        _mark(figure, name, events, ACTION_COLOURS[action])
+    figure["layout"]["shapes"] = [
+        _shade(event["restored_step"], event["step"], ACTION_COLOURS["rollback"])
+        for event in run.events[-_MAX_MARKS:]
+        if event["restored_step"] is not None
+    ]
     return figure
 
 
@@ -179,6 +187,42 @@ def _heat_map(blocks: dict[str, Series]) -> Figure:
         min(90 + 18 * len(blocks), 700),
         showlegend=False,
     )
+
+
+def scan_figures(scan: Scan) -> dict[str, Figure]:
+    log, marked = scan.log, scan.gravest(_MAX_MARKS)
+    groups = {"Loss": [log.loss, *log.val_losses], "Gradient norm": [log.grad_norm] if log.grad_norm else []}
+    steps = np.concatenate([curve.steps for curve in log.curves])
+    margin = max(0.01 * float(np.ptp(steps)), 0.5)
+    figures = {}
+    for title, curves in groups.items():
+        if not curves:
+            continue
+        lines = [
+            _line(curve.name, _series(curve), PALETTE[i % len(PALETTE)], len(curves))
+            for i, curve in enumerate(curves)
+        ]
+        figure = figures[title] = _figure(lines, {"type": "log"} if _needs_log_axis(curves) else {})
+        for kind, colour in KIND_COLOURS.items():
+            if events := [event for event in marked if event["kind"] == kind]:
+                _mark(figure, kind, events, colour)
+        figure["layout"]["xaxis"]["range"] = [float(steps.min()) - margin, float(steps.max()) + margin]
+        figure["layout"]["shapes"] = [
+            _shade(e["since" if "since" in e else "step"], e["last_step"], KIND_COLOURS[e["kind"]])
+            for e in marked
+            if e["kind"] != "spike"
+        ][:_MAX_SHADES]
+    return figures
+
+
+def _series(curve: Curve) -> Series:
+    return Series(curve.steps, np.where(np.isfinite(curve.values), curve.values, np.nan))
+
+
+def _needs_log_axis(curves: list[Curve]) -> bool:
+    """Whether a peak would flatten the rest, and a log axis would hide no value."""
+    values = np.concatenate([curve.values[np.isfinite(curve.values)] for curve in curves])
+    return bool(len(values) and values.min() > 0 and values.max() / 20 > np.median(values))
 
 
 def comparison_figures(comparison: Comparison) -> dict[str, Figure]:

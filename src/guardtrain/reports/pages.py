@@ -10,8 +10,15 @@ import jinja2
 from guardtrain.files import write_text
 from guardtrain.records.event import label
 from guardtrain.reports.comparison import Comparison
-from guardtrain.reports.figures import ACTION_COLOURS, comparison_figures, run_figures
+from guardtrain.reports.figures import (
+    ACTION_COLOURS,
+    KIND_COLOURS,
+    comparison_figures,
+    run_figures,
+    scan_figures,
+)
 from guardtrain.reports.run import Run, shown
+from guardtrain.reports.scan import Scan
 
 _MAX_CARDS = 200
 
@@ -35,6 +42,13 @@ def write_report(run: Run) -> Path:
         cards=cards,
         colours=ACTION_COLOURS,
         figures=run_figures(run),
+    )
+
+
+def write_scan(scan: Scan, path: Path) -> Path:
+    cards = scan.gravest(_MAX_CARDS)
+    return _render(
+        "scan.html", path, scan=scan, cards=cards, colours=KIND_COLOURS, figures=scan_figures(scan)
     )
 
 
