@@ -13,16 +13,22 @@ recovery:
 
 blowup:
   enabled: true
-  limit: 1.0e+12
-  growth: 100.0
+  limit: null
+  growth: null
 
 spike:
   enabled: true
-  loss_rise: 0.5
+  loss_rise: 0.08
   grad_norm_rise: 24.0
-  spreads: 6.0
-  window: 100
+  spreads: 12.0
+  window: 50
   warmup: 20
+  skip: false
+
+regression:
+  rise: 0.15
+  window: 20
+  roll_back: true
 
 diagnosis:
   enabled: true
@@ -38,8 +44,13 @@ drift:
   every_n_steps: 50
   attention_logit: 100.0
   lost_updates: 0.5
+  update_growth: 10.0
   range_share: 0.25
   max_elements: 2147483648
+
+setup:
+  enabled: true
+  ignore: []
 
 probe:
   enabled: true

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from guardtrain.guards.monitor import GradNormMonitor as GradNormMonitor
     from guardtrain.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
     from guardtrain.guards.recovery import Recovery as Recovery
+    from guardtrain.guards.regression import RegressionGuard as RegressionGuard
+    from guardtrain.guards.setup.guard import SetupGuard as SetupGuard
     from guardtrain.guards.spike import SpikeGuard as SpikeGuard
     from guardtrain.guards.validation import ValidationGuard as ValidationGuard
     from guardtrain.loops.huggingface import guard_hf_trainer as guard_hf_trainer
@@ -39,6 +41,8 @@ _HOMES = {
     "GuardedLoop": "loops.plain",
     "NonFiniteGuard": "guards.nonfinite",
     "Recovery": "guards.recovery",
+    "RegressionGuard": "guards.regression",
+    "SetupGuard": "guards.setup.guard",
     "SpikeGuard": "guards.spike",
     "ValidationGuard": "guards.validation",
     "default_guards": "guards.defaults",

@@ -12,8 +12,8 @@ from tests.healthy.registry import Training, run
 
 @run(steps=200, goal=0.05)
 def causal_lm():
-    """Tied embeddings start at a huge loss, and a rare batch of random tokens is far above the rest."""
-    model = Transformer(16, causal=True, std=1.0)
+    """The loss falls to zero, as it would with a leak, and a rare batch of random tokens is far above it."""
+    model = Transformer(16, causal=True, std=0.3)
 
     def batch(step):
         return torch.randint(16, (16, 8)) if chance(0.03) else counting()

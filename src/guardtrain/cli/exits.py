@@ -9,6 +9,8 @@ FINISHED, CRASHED, BAD_INPUT, HALTED = 0, 1, 2, 3
 def for_summary(summary: dict[str, Any]) -> int:
     if summary["status"] == "interrupted":
         return 128 + summary["signal"]
+    if summary["status"] == "finished" and summary.get("health") == "degraded":
+        return HALTED  # a script must not take its weights for good ones
     return {"halted": HALTED, "crashed": CRASHED}.get(summary["status"], FINISHED)
 
 

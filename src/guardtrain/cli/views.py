@@ -23,7 +23,7 @@ def show_outcome(folder: RunFolder) -> None:
         rows["report"] = str(write_report(run))
     except OSError as error:
         rows["report"] = f"not written ({error.strerror})"
-    say("\n" + run.verdict(), _STYLES.get(run.status, "yellow"))
+    say("\n" + run.verdict(), "bold red" if run.failure() else _STYLES.get(run.status, "yellow"))
     for name, value in (rows | {"run folder": str(folder.path)}).items():
         say(f"  {name:<17}{value}")
 

@@ -177,6 +177,12 @@ def forget_step(scaler: torch.amp.GradScaler) -> None:
         scaler.update(scaler.get_scale())
 
 
+def remember_step(scaler: torch.amp.GradScaler) -> Callable[[], None]:
+    """Returns a function that undoes `forget_step`: the scaler again knows which gradients it has unscaled."""
+    seen = scaler._per_optimizer_states
+    return lambda: setattr(scaler, "_per_optimizer_states", seen)
+
+
 # Several ranks
 
 

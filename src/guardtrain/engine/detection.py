@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from guardtrain.engine.events import listed
-from guardtrain.engine.findings import Finding
+from guardtrain.engine.findings import BadValue, Finding, Surprise
 from guardtrain.engine.measurement import CATEGORIES, Measurement, Meter
 from guardtrain.engine.policy import Scope
 from guardtrain.engine.watcher import Detecting
@@ -29,7 +29,7 @@ _MEANING: dict[str, tuple[Scope, Phase | None, str]] = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class OutOfRange(Finding):
+class OutOfRange(BadValue):
     """Some tensor of `category` has a norm of `limit` or more, which may be given for each name."""
 
     category: str
@@ -46,22 +46,28 @@ def detect(detectors: Iterable[Detecting], measurement: Measurement) -> Finding 
     )
 
 
-def _gravity(finding: Finding) -> tuple[int, int, str]:
+def _gravity(finding: Finding) -> tuple[bool, int, int, str]:
     kind = _KINDS.index(finding.kind) if finding.kind in _KINDS else len(_KINDS)
-    return _SCOPES.index(finding.scope), kind, finding.message
+    return isinstance(finding, Surprise), _SCOPES.index(finding.scope), kind, finding.message
 
 
-def first_beyond(measurement: Measurement, limit: float) -> Finding | None:
-    """The earliest link in the chain from state to gradients whose norm reaches `limit`."""
+def first_beyond(measurement: Measurement, limit: float, **own: float) -> Finding | None:
+    """The earliest link in the chain from state to gradients whose norm reaches `limit`.
+
+    `loss`, `gradients` and `buffers` may have limits of their `own`.
+    """
     kind = _kind(limit)
     for category in CATEGORIES:
         # Optimizers keep squares of gradients.
-        bound = limit**2 if category == "optimizer" else limit
+        bound = own.get(
+            {"optimizer": "gradients", "touched buffers": "buffers"}.get(category, category), limit
+        )
+        bound = bound * bound if category == "optimizer" else bound
         if not (ranks := measurement.ranks_beyond(category, bound)):
             continue
         if category == "loss":
             value = measurement.by_rank["loss"][ranks[0]]
-            return Finding(f"{spell(value)} in the loss", kind, phase="forward", ranks=ranks)
+            return BadValue(f"{spell(value)} in the loss", kind, phase="forward", ranks=ranks)
         message = f"The norm of the {category} is out of range"
         return OutOfRange(message, kind, *_MEANING[category][:2], ranks=ranks, category=category, limit=bound)
     return None
@@ -89,7 +95,7 @@ def locate(finding: Finding, measurement: Measurement, meter: Meter) -> Finding:
     if parts:
         message += f", {'and in its' if category == 'weights' else 'in'} {' and '.join(map(str, parts))}"
     details = {"rows": chosen.rows, "optimizer_states": parts, "tensors": len({s.name for s in suspects})}
-    return Finding(
+    return BadValue(
         message,
         _kind(chosen.value),  # a norm is also infinite when the values are only huge
         scope,

@@ -17,6 +17,10 @@ _EXPERIMENTS = {
     "fp32": ("passes in fp32", "fails in fp32"),
     "reference": ("passes on the reference", "fails on the reference"),
     "last good batch": ("passes on the last good batch", "fails on the last good batch too"),
+    "canary": (
+        "the model is as good as before on an earlier batch",
+        "the model is worse on an earlier batch too",
+    ),
 }
 
 
@@ -33,6 +37,10 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
         details["experiments"] = {name: "passed" if ok else "failed" for name, ok in results.items()}
         tried = [texts[not results[name]] for name, texts in _EXPERIMENTS.items() if name in results]
         sentences.append(", ".join(tried).capitalize() + ".")
+    if incident.comes_back:
+        sentences.append(
+            "It comes back at each step, so it is no accident. Look at what differs in a first pass."
+        )
     if outcome.reason:
         sentences.append(outcome.reason)
     if outcome.restored_step is not None:

@@ -27,6 +27,21 @@ class Finding:
     details: Mapping[str, Any] = field(default_factory=dict)
 
 
+class BadValue(Finding):
+    """NaN, infinity or an absurd value. Unlike a user's rule, this is known to be about the step's own numbers."""
+
+
+class Surprise(Finding):
+    """An unusual step, which is no evidence of harm. It is retried if it does not repeat, and else applied."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Damage(Finding):
+    """The model has been measured to be worse than it was before `sound_step`, so it goes back at least that far."""
+
+    sound_step: int
+
+
 @dataclass(frozen=True)
 class Incident:
     """A finding, and what has been learned about it so far."""
@@ -44,6 +59,10 @@ class Incident:
     """The measurement of a retry that passed."""
     may_halt: bool = False
     """Whether this could be the run's last incident, which no rate limit should leave unexplained."""
+
+    batch_holds_nan: bool = False
+    comes_back: bool = False
+    """Whether retries have cured the same fault in the steps just before, so that it is no accident."""
 
     def tried(self, experiment: str, passed: bool) -> Self:
         return replace(self, experiments={**self.experiments, experiment: passed})
@@ -70,16 +89,17 @@ class Incident:
         if self.finding.scope != "pass":
             return "state"
         if passed.get("same batch"):
-            return "transient"
+            return "unknown" if self.comes_back else "transient"
         if passed.get("uncompiled"):
             return "implementation"
         if passed.get("fp32"):
             return "precision"
         if passed.get("reference"):
             return "implementation"
-        if "last good batch" in passed:
-            return "batch" if passed["last good batch"] else "state"
-        return "batch" if self.phase == "data" else "unknown"
+        if (model_is_fine := passed.get("last good batch", passed.get("canary"))) is False:
+            return "state"
+        is_in_batch = self.phase == "data" or self.batch_holds_nan
+        return "batch" if is_in_batch or (model_is_fine and "same batch" in passed) else "unknown"
 
 
 @dataclass(frozen=True)

@@ -57,5 +57,8 @@ class Halt:
             path = str(self._checkpoints.save_now())
         except Exception as error:  # torch reports a full disk as a RuntimeError
             return replace(event, message=f"{event.message} The healthy state could not be saved: {error}")
-        message = f"{event.message} Healthy checkpoint: {path}"
+        name = "Healthy checkpoint"
+        if ailments := self._recorder.health.ailments:
+            name = f"Checkpoint, which is finite although {' and '.join(ailments.values())}"
+        message = f"{event.message} {name}: {path}"
         return replace(event, message=message, details=event.details | {"checkpoint": path})

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-Purpose = Literal["training", "retry", "experiment"]
-"""Why a micro-batch is running."""
+Purpose = Literal["training", "retry", "experiment", "trial"]
+"""Why a micro-batch is running. An experiment looks into a failed step, and a trial into one that is applied."""
 Forward = Callable[[Callable[[], Any]], Any]
 """Calls the user's forward pass, and returns its result. An adapter never calls that pass directly."""
 

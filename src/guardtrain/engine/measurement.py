@@ -56,10 +56,12 @@ class Meter:
     def __init__(self, state: TrainingState) -> None:
         self._state, self.device, self.buffers = state, state.device, state.buffers
         self.masks: dict[tuple[str, torch.Size], bool] = {}
-        """Whether a buffer held infinities when it was first seen, which makes them part of its design."""
+        """Whether a buffer or frozen weight held infinities when first seen, which makes them part of its design."""
         self._empty = torch.zeros(0, device=self.device)
         self._has_passes = False
         self._layout: object = None
+        self._frozen: tuple[object, dict[int, str]] = None, {}
+        """The frozen weights that are masks, by their place in a list of parameters."""
         self._shares: tuple[object, np.ndarray] = None, np.zeros(0)
 
     @property
@@ -164,10 +166,20 @@ class Meter:
         return torch.full((), value, device=self.device)  # unlike torch.tensor, this does not wait for a GPU
 
     def _weights(self) -> list[Tensor]:
-        return [
+        weights = [
             p if type(p) is nn.Parameter else self._empty if nn.parameter.is_lazy(p) else local(p)
             for p in self.parameters.values()
         ]
+        if self._frozen[0] is not self.parameters:
+            named = enumerate(zip(self.parameters.items(), weights, strict=True))
+            frozen = [(index, name, part) for index, ((name, p), part) in named if not p.requires_grad]
+            self._frozen = (
+                self.parameters,
+                {index: name for index, name, part in frozen if self._is_mask(name, part)},
+            )
+        for index, name in self._frozen[1].items():
+            weights[index] = self._without_mask(name, weights[index])
+        return weights
 
     def _gradients(self) -> list[Tensor]:
         optimized = self._state.optimized if self._has_passes else ()
@@ -202,10 +214,12 @@ class Meter:
         }
 
     def _without_mask(self, name: str, buffer: Tensor) -> Tensor:
-        key = (name, buffer.shape)
-        if key not in self.masks:
-            self.masks[key] = is_mask(buffer)
-        return torch.where(buffer.isnan().any(), math.nan, 0.0) if self.masks[key] else buffer
+        return torch.where(buffer.isnan().any(), math.nan, 0.0) if self._is_mask(name, buffer) else buffer
+
+    def _is_mask(self, name: str, tensor: Tensor) -> bool:
+        if (name, tensor.shape) not in self.masks:
+            self.masks[name, tensor.shape] = is_mask(tensor)
+        return self.masks[name, tensor.shape]
 
     def _settings(self) -> list[tuple[str, str, Any]]:
         return [
@@ -227,7 +241,13 @@ class Meter:
 
     def _named(self, category: str) -> list[tuple[str, str | None, Tensor]]:
         if category == "weights":
-            return [(name, None, p) for name, p in self.parameters.items() if not nn.parameter.is_lazy(p)]
+            masks = {
+                name: self._without_mask(name, local(self.parameters[name]))
+                for name in self._frozen[1].values()
+            }
+            return [
+                (n, None, masks.get(n, p)) for n, p in self.parameters.items() if not nn.parameter.is_lazy(p)
+            ]
         if category == "gradients":
             optimized = self._state.optimized
             return [
@@ -252,7 +272,8 @@ def _label(key: Any) -> str:
 
 
 def is_mask(buffer: Tensor) -> bool:
+    """Whether it holds a stand-in for infinity, as an attention mask or a running minimum does."""
     if buffer.is_meta or not floats(buffer):
         return False
     value = peak(buffer)
-    return math.isinf(value) or value <= -1e9
+    return abs(value) >= 1e9

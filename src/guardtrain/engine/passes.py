@@ -15,8 +15,9 @@ from torch import Tensor
 
 from guardtrain.compat import pytorch
 from guardtrain.diagnosis.tracing import Tracer
+from guardtrain.engine.aside import Aside
 from guardtrain.engine.detection import detect, first_beyond
-from guardtrain.engine.findings import Finding, Incident
+from guardtrain.engine.findings import BadValue, Finding, Incident, Surprise
 from guardtrain.engine.loop import Loop, Purpose
 from guardtrain.engine.measurement import Measurement, Meter
 from guardtrain.engine.raising import NEVER_NUMERICAL, StandIn, bad_tensors_in, holds_nan
@@ -48,6 +49,27 @@ def loss_of(output: Any) -> Tensor | None:
     return loss if isinstance(loss, Tensor) else None
 
 
+def _agree(one: Measurement, other: Measurement) -> bool:
+    """A GPU's forward pass repeats itself almost exactly, and its backward pass less so."""
+    return math.isclose(one.loss or 0, other.loss or 0, rel_tol=1e-5) and math.isclose(
+        one.grad_norm, other.grad_norm, rel_tol=1e-2
+    )
+
+
+@contextmanager
+def _fresh_casts(purpose: Purpose) -> Iterator[None]:
+    """Autocast keeps copies of the weights. A replay must not use those, and a trial must not drop them either."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    if purpose == "trial":
+        torch.set_autocast_cache_enabled(False)
+    else:
+        torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
 class Passes:
     """All ranks call its methods together."""
 
@@ -70,6 +92,7 @@ class Passes:
         self._losses: list[Tensor] = []
         self._raised: dict[int, tuple[type, str]] = {}
         self._watching = ExitStack()
+        self._aside: Aside | None = None
         self._stand_in = StandIn(state.model, loop.device)
 
     def begin_step(self) -> None:
@@ -139,8 +162,13 @@ class Passes:
                 if tracer:
                     tracer.end(bad, is_whole=False)
                 return output
+        loss = loss_of(output)
         if tracer:
-            tracer.end(loss_of(output))
+            tracer.end(loss)
+        if loss is not None:
+            self._watchers.call("before_backward", loss, purpose)
+            if self._aside:
+                self._aside.protect(loss)
         return output
 
     def _may_hold_nan_by_design(self, index: int) -> bool:
@@ -211,11 +239,10 @@ class Passes:
         loop, losses = self._loop, []
         self._state.buffers.restore()
         self.drop_gradients()
-        torch.clear_autocast_cache()
         # A pass that raised drew too few random numbers, so from there on the streams follow the retry.
         cut_short = min(self._raised) if self._raised and purpose == "retry" else math.inf
         streams = rng.forked(loop.device) if cut_short == math.inf else nullcontext()
-        with streams, loop.replaying(purpose), torch.enable_grad():
+        with streams, _fresh_casts(purpose), loop.replaying(purpose), torch.enable_grad():
             for index, micro_batch in enumerate(micro_batches):
                 args = micro_batch.fresh_args()
                 if index <= cut_short:
@@ -232,23 +259,75 @@ class Passes:
         return self.measure(losses)
 
     def attempt(
-        self, micro_batches: Sequence[MicroBatch], purpose: Purpose, tracer: Tracer | None = None
+        self,
+        micro_batches: Sequence[MicroBatch],
+        purpose: Purpose,
+        tracer: Tracer | None = None,
+        strict: bool = False,
     ) -> tuple[bool | None, Measurement | None]:
-        """Whether a replay passes, and its measurement. Both are None if it broke, which ends no run."""
+        """Whether a replay passes, and its measurement. Both are None if it broke, which ends no run.
+
+        A surprise passes, unless the test is `strict`.
+        """
         measurement = None
         with self._shield("Tracing a step" if tracer else "Running a step again"):
             measurement = self.replay(micro_batches, purpose, tracer)
         if measurement is None:
             shards.abandon_pass(self._state.model.module)
             return None, None
-        return detect(self._watchers.detectors, measurement) is None, measurement
+        finding = detect(self._watchers.detectors, measurement)
+        return finding is None or (isinstance(finding, Surprise) and not strict), measurement
 
     def retry(self, incident: Incident) -> Incident:
-        """If the step passes this time, its new gradients are in place."""
-        passed, measurement = self.attempt(self.current, "retry")
-        if passed is None:
-            return incident
-        return replace(incident.tried("same batch", passed), cured=measurement if passed else None)
+        """If the step passes, its new gradients are in place. A faulty device can spoil the first retry too."""
+        for _ in range(2 if isinstance(incident.finding, BadValue) else 1):
+            passed, measurement = self.attempt(self.current, "retry")
+            if passed is None:
+                break
+            incident = incident.tried("same batch", passed)
+            if passed:
+                return replace(incident, cured=measurement)
+        return incident
+
+    def retry_surprise(self, incident: Incident, thorough: bool) -> Incident:
+        """Cure a step only if two replays agree that it was a fault. Otherwise leave it just as it was.
+
+        One replay is not enough, since a step that keeps state of its own gives other numbers each time. And one
+        that repeats the surprise is not enough to blame the batch, when the verdict is to be `thorough`.
+        """
+        first, clean, failures = incident.measurement, None, 0
+        with self._shield("Running an unusual step again"), self.aside() as aside:
+            for purpose in ("experiment", "retry", "retry"):
+                passed, again = self.attempt(self.current, purpose, strict=True)
+                if again is None or any(shards.gather(aside.has_drawn_privately())):
+                    break
+                if passed and clean:
+                    # No gradient twice is what a sparse reward gives whenever it is sampled anew.
+                    if _agree(clean, again) and not _agree(first, again) and again.grad_norm:
+                        aside.undo.pop_all()
+                        return replace(incident.tried("same batch", True), cured=again)
+                    break
+                clean, failures = again if passed else None, failures + (not passed)
+                if failures == 2 or (failures and _agree(first, again) and not thorough):
+                    return incident.tried("same batch", False)
+        return incident
+
+    @contextmanager
+    def aside(self) -> Iterator[Aside]:
+        """Surrounds replays that must leave the step as it is."""
+        if self._aside:
+            yield self._aside
+            return
+        self._aside = Aside(self._state, self._loop.scaler)
+        with self._aside.undo:
+            try:
+                yield self._aside
+            finally:
+                self._aside = None
+
+    def batch_holds_nan(self) -> bool:
+        is_mine = holds_nan([each.args for each in self.current]) and not self._may_hold_nan_by_design(0)
+        return any(shards.gather(is_mine))
 
     def same_batch_passes(self, tracer: Tracer | None = None) -> bool | None:
         return self.attempt(self.current, "experiment", tracer)[0]

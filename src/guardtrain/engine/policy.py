@@ -16,6 +16,9 @@ class Trouble:
     where: str | None = None
     may_be_new_normal: bool = False
     weights_are_suspect: bool = False
+    batch_is_culprit: bool = False
+    sound_step: int | None = None
+    """The state is known to be damaged at the start of any later step."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Policy:
 
     snapshots: list[int] = field(default_factory=list)
     """The steps of the snapshots that may be restored, oldest first."""
+    last_well: int | None = None
+    """While the loss is above its best, the last step at which it was not. A snapshot from then is held on to."""
     _spent: dict[str, list[int]] = field(default_factory=lambda: {action: [] for action in COUNTERS})
     _failing_since: int | None = None
     _streak: int = 0
@@ -71,17 +76,24 @@ class Policy:
     def trust(self, step: int, capacity: int) -> None:
         """The state at the start of `step` measured healthy, and is kept if there is room."""
         steps = sorted({*self.snapshots, step})
-        self.snapshots = steps[max(0, len(steps) - capacity) :]
+        held = self.snapshot_before(self.last_well) if self.last_well is not None and capacity > 1 else None
+        self.snapshots = sorted(sorted(steps, key=lambda kept: (kept != held, -kept))[:capacity])
         self._next_snapshot = step + self.snapshot_every
+
+    def snapshot_before(self, step: int) -> int | None:
+        """The newest that was taken when `step` began, or earlier."""
+        return max((kept for kept in self.snapshots if kept <= step), default=None)
 
     def decide(self, step: int, trouble: Trouble, checkpoint: int | None = None) -> Decision:
         """`checkpoint` is the step of the last one, for when there is no snapshot."""
         if self._failing_since is None:
             self._failing_since = step
+        if trouble.sound_step is not None:
+            self.snapshots = [kept for kept in self.snapshots if kept <= trouble.sound_step]
         newest = self.snapshots[-1] if self.snapshots else checkpoint
         if trouble.scope == "state":
             return self._roll_back(step, trouble, newest, "")
-        if self.has_skipped_enough:
+        if self.has_skipped_enough and not trouble.batch_is_culprit:
             streak = f"{self._streak + 1} steps in a row have failed. "
             can_blame_weights = trouble.weights_are_suspect and not self._rolled_back_in_streak
             if trouble.may_be_new_normal and not (can_blame_weights and newest is not None):

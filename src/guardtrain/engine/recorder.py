@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from guardtrain.engine.health import Health
 from guardtrain.numerics import shards
 from guardtrain.records.console import print_event
 from guardtrain.records.destination import Destination
@@ -21,6 +22,9 @@ class Recorder:
         self.outcome: dict[str, Any] = {}
         self.shield = Shield()
         self._counts: dict[str, Any] = dict.fromkeys([*COUNTERS.values(), "events"], 0)
+        self.health, self.measures_health = Health(), False
+        self.hard_batches = self.logged_surprises = 0
+        """How many unusual steps were applied, and how many of those are events."""
         self._first_divergence: int | None = None
         self._said: set[str] = set()
         self._views: Sequence[View] = ()
@@ -103,6 +107,7 @@ class Recorder:
 
     def _show(self, row: dict[str, float], step: int) -> None:
         counts = {f"guards/{name}": count for name, count in self._counts.items()}
+        counts["guards/hard_batches"] = self.hard_batches
         for view in self._views:
             with self.shield(f"Logging to {view.name}"):
                 view.metrics(row | counts, step)
@@ -123,13 +128,29 @@ class Recorder:
     def _write_summary(self, status: str, steps: int) -> None:
         self.outcome |= {"status": status, "steps": steps, "world_size": shards.world_size()}
         self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
+        self.outcome |= self._health(status)
         if self.shield.failures:
             self.outcome["watch_failures"] = [f"{what}: {why}" for what, why in self.shield.failures.items()]
         self.folder.write_summary(self.outcome)
         self.destination.publish_records()
 
+    def _health(self, status: str) -> dict[str, Any]:
+        verdict = self.health.verdict(has_acted=any(self._counts[name] for name in COUNTERS.values()))
+        return {
+            "health": "degraded" if status == "halted" else verdict if self.measures_health else None,
+            "ailments": list(self.health.ailments.values()),
+            "hard_batches": self.hard_batches,
+        }
+
     def state_dict(self) -> dict[str, Any]:
-        return {"counts": dict(self._counts), "first_divergence_step": self._first_divergence}
+        return {
+            "counts": dict(self._counts),
+            "first_divergence_step": self._first_divergence,
+            "health": self.health.state_dict(),
+            "hard_batches": [self.hard_batches, self.logged_surprises],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._counts, self._first_divergence = dict(state["counts"]), state["first_divergence_step"]
+        self.hard_batches, self.logged_surprises = state.get("hard_batches", (0, 0))
+        self.health.load_state_dict(state.get("health") or Health().state_dict())

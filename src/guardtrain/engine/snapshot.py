@@ -1,6 +1,8 @@
 """A copy of this rank's weights, optimizer state and buffers in host memory."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +16,7 @@ from guardtrain.engine.state import TrainingState
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
 from guardtrain.numerics.norms import is_asynchronous, is_dense
-from guardtrain.numerics.shards import local
+from guardtrain.numerics.shards import local, reshard
 
 _Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
 """An optimizer's `state` and its extras, with a `_Stored` in the place of each tensor."""
@@ -91,6 +93,36 @@ class Snapshot:
                     elif place[0] is not None:
                         del holder[place[1]]  # it came with a later update
         self._state.buffers.restore(self._saved_buffers)
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each live weight with the copy of this rank's part."""
+        pairs = zip(self._parameters, self._host, strict=False)
+        return ((weight, host) for weight, host in pairs if local(weight).shape == host.shape)
+
+    @contextmanager
+    def swapped_in(self, everything: bool) -> Iterator[None]:
+        """Put the trained weights of the copy in place for a while, with no more memory than one of them takes.
+
+        With `everything`, replays also get its frozen weights and its buffers.
+        """
+        state, buffers = self._state, self._state.buffers.saved
+        pairs = [(w, host) for w, host in self.weights() if everything or state.is_trained(w)]
+
+        def swap() -> None:
+            reshard(state.model.module)
+            for weight, host in pairs:
+                live = local(weight).data
+                now = live.to("cpu", copy=True)
+                live.copy_(host)
+                host.copy_(now)
+
+        swap()
+        state.buffers.saved = self._saved_buffers if everything else buffers
+        try:
+            yield
+        finally:
+            state.buffers.saved = buffers
+            swap()
 
     def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
         state = self._state

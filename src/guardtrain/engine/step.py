@@ -17,7 +17,7 @@ from functools import partial
 from guardtrain.engine.bundles import write_bundle
 from guardtrain.engine.detection import detect, locate
 from guardtrain.engine.events import build_event
-from guardtrain.engine.findings import Finding, Incident, Outcome, StepResult
+from guardtrain.engine.findings import BadValue, Damage, Finding, Incident, Outcome, StepResult, Surprise
 from guardtrain.engine.halt import Halt
 from guardtrain.engine.loop import Loop
 from guardtrain.engine.measurement import Measurement
@@ -26,9 +26,14 @@ from guardtrain.engine.policy import Decision, Trouble
 from guardtrain.engine.recorder import Recorder
 from guardtrain.engine.rollback import Rollbacks, SavedStates
 from guardtrain.engine.state import TrainingState
+from guardtrain.engine.trials import StepTrials
 from guardtrain.engine.watcher import Context, Watcher, Watchers
 from guardtrain.numerics import shards
 from guardtrain.records.event import Event
+
+_LOGGED_SURPRISES = 3
+_NO_ACCIDENT = 3
+"""A fault that needs a retry in this many steps in a row is not called transient."""
 
 
 class Engine:
@@ -51,6 +56,10 @@ class Engine:
         self.halt = Halt(recorder, loop.checkpoints, self.passes.state_is_healthy)
         self._policy = saved.policy if saved else None
         self._rollbacks = Rollbacks(saved, loop, self.state, self.passes, recorder.notice) if saved else None
+        self._trials = StepTrials(loop, self.passes, saved)
+        recorder.measures_health = bool(self.watchers.detectors)
+        self._cured: list[tuple[int, str | None]] = []
+        self._surprised_at: int | None = None
         self.step = loop.step()
         """The step that began last. State that is found bad between two steps is its doing."""
         self.last_failed_step: int | None = None
@@ -65,49 +74,86 @@ class Engine:
 
         measurement = self.passes.measure()
         finding = detect(self.watchers.detectors, measurement)
-        if finding is None:
+        incident, event = self.investigate(finding, measurement) if finding else None, None
+        if incident is None:
             self.watchers.call("after_passes", measurement, None)
-            return self._let_through(measurement)
-        incident = self.investigate(finding, measurement)
+        elif isinstance(finding, Surprise) and not incident.cured:
+            event, incident = self._note_hard_batch(incident), None
+        if (incident := incident or self._review(measurement)) is None:
+            return self._let_through(measurement, event)
         decision = self._decide(incident)
         outcome = self._act(incident, decision)
         event = self._record(incident, outcome)
 
-        if incident.cured:
+        if incident.cured and outcome.action == "retry":
             return self._let_through(incident.cured, event)
         if outcome.action == "log" and self._policy:
             return self._let_through(self._adopt_new_level(measurement), event)
         self.passes.current, self._was_failing = [], True
-        is_only_watched = outcome.action == "log" and not self.halt.is_asked
+        if is_only_watched := outcome.action == "log" and not self.halt.is_asked:
+            self.recorder.health.set("step", "its last step failed, and was applied all the same")
         return StepResult(is_only_watched, measurement.loss, measurement.grad_norm, event.record())
 
     def investigate(self, finding: Finding, measurement: Measurement) -> Incident:
         """Name the tensor, read the hooks, retry, and if that does not cure it, run the experiments."""
         passes, policy = self.passes, self._policy
         exception = next(filter(None, shards.gather(passes.exception)), None)
-        incident = Incident(
-            self.step, locate(finding, measurement, passes.meter), measurement, exception=exception
-        )
+        finding = locate(finding, measurement, passes.meter)
+        incident = Incident(self.step, finding, measurement, exception=exception)
         incident = self.watchers.refine("gather_evidence", incident)
-        if policy and finding.scope == "pass" and passes.can_replay and policy.allows("retry", self.step):
-            incident = passes.retry(incident)
+        if policy and finding.scope == "pass" and passes.can_replay:
+            if isinstance(finding, Surprise):
+                incident = passes.retry_surprise(incident, thorough=self._logs_surprise())
+            elif policy.allows("retry", self.step):
+                incident = passes.retry(incident)
         if incident.cured:
-            self.watchers.call("after_passes", incident.cured, None)
+            self._cured = [*self._cured[1 - _NO_ACCIDENT :], (self.step, incident.where)]
+            in_a_row = [(self.step - back, incident.where) for back in reversed(range(_NO_ACCIDENT))]
+            incident = replace(incident, comes_back=self._cured == in_a_row)
+        if incident.cured or isinstance(finding, Surprise):
+            self.watchers.call("after_passes", incident.cured or measurement, None)
             return incident
         self.watchers.call("after_passes", measurement, incident)
         if not policy:
             return incident
         incident = replace(incident, may_halt=policy.is_nearly_spent(self.step))
         incident = self.watchers.refine("investigate", incident, passes)
-        if finding.may_be_new_normal and policy.has_skipped_enough:
+        is_bad_pass = isinstance(finding, BadValue) and finding.scope == "pass"
+        if is_bad_pass:
+            incident = replace(incident, batch_holds_nan=passes.batch_holds_nan())
+        if policy.has_skipped_enough and (finding.may_be_new_normal or is_bad_pass):
             incident = passes.try_last_good_batch(incident)
         return incident
+
+    def _logs_surprise(self) -> bool:
+        """Only the first few are, and of several in a row only the first."""
+        return self.recorder.logged_surprises < _LOGGED_SURPRISES and self._surprised_at != self.step - 1
+
+    def _note_hard_batch(self, incident: Incident) -> Event | None:
+        event = None
+        if self._logs_surprise():
+            self.recorder.logged_surprises += 1
+            reason = "The step is applied."
+            if self.recorder.logged_surprises == _LOGGED_SURPRISES:
+                reason += " From here on such steps are only counted, as hard_batches in the summary."
+            incident = self.watchers.refine("explain_surprise", incident, self._trials)
+            self.recorder.event(event := build_event(incident, Outcome("log", reason=reason)))
+        self.recorder.hard_batches += 1
+        self._surprised_at = self.step
+        return event
+
+    def _review(self, measurement: Measurement) -> Incident | None:
+        """Let the guards that follow the run over many steps have their say."""
+        if measurement.loss is None or measurement.scaler_overflowed:
+            return None
+        finding = next(filter(None, self.watchers.call("review", measurement, self._trials)), None)
+        return Incident(self.step, finding, measurement) if finding else None
 
     def _decide(self, incident: Incident) -> Decision:
         policy, rollbacks, finding = self._policy, self._rollbacks, incident.finding
         if not policy or not rollbacks:
             return Decision("log")
-        if incident.cured:
+        if incident.cured and policy.allows("retry", incident.step):
             policy.retried(incident.step)
             return Decision("retry")
         trouble = Trouble(
@@ -115,6 +161,8 @@ class Engine:
             incident.where,
             finding.may_be_new_normal,
             weights_are_suspect=incident.experiments.get("last good batch") is False,
+            batch_is_culprit=isinstance(finding, BadValue) and incident.cause == "batch",
+            sound_step=finding.sound_step if isinstance(finding, Damage) else None,
         )
         checkpoint = None if policy.snapshots else self.loop.checkpoints.latest_step()
         return policy.decide(incident.step, trouble, checkpoint)
@@ -154,6 +202,7 @@ class Engine:
         return StepResult(ok, measurement.loss, measurement.grad_norm, event.record() if event else None)
 
     def _accept(self, measurement: Measurement) -> None:
+        self.recorder.health.set("step", None)
         for detector in self.watchers.detectors:
             if detector.checks_state or measurement.loss is not None:
                 detector.accept(measurement)
@@ -186,6 +235,8 @@ class Engine:
             model=lambda: self.state.model,
             step=loop.step,
             learning_rate=lambda: self.state.groups()[0].get("lr"),
+            optimizers=lambda: self.state.all_optimizers,
+            health=recorder.health,
             log=recorder.log,
             log_validation=lambda row: recorder.write_row(loop.step(), {**row, "phase": "validation"}),
             report=recorder.event,

@@ -7,9 +7,11 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.engine.findings import Finding, Incident
+from guardtrain.engine.health import Health
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.state import Model
@@ -29,6 +31,8 @@ class Context:
     model: Callable[[], Model]
     step: Callable[[], int]
     learning_rate: Callable[[], Any]
+    optimizers: Callable[[], Sequence[Optimizer]]
+    health: Health
     log: Log
     """Add to this step's metrics. Rare ones go to the loggers at once, whatever their interval."""
     log_validation: Callable[[Mapping[str, float]], None]
@@ -50,6 +54,42 @@ class Experiments(Protocol):
         """None if the replay itself broke."""
 
     def try_last_good_batch(self, incident: Incident) -> Incident: ...
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What this step's batch gives with the weights of a snapshot."""
+
+    loss: float
+    slope: float
+    """How much of a rise in the loss since then the gradient accounts for: its dot product with the change."""
+    was_pruned: bool
+    """Whether weights have become exactly zero since."""
+
+
+class Trials(Protocol):
+    """Asks questions of a step that is about to be applied, and leaves no trace. All ranks call these together."""
+
+    @property
+    def batch(self) -> Sequence[Any]:
+        """This step's micro-batches, which may be kept. There are none if replays are off."""
+
+    def run(
+        self,
+        batch: Sequence[Any],
+        nudged: Sequence[Tensor] = (),
+        inside: AbstractContextManager[Any] | None = None,
+    ) -> Measurement | None:
+        """Run micro-batches, with some weights `nudged` by noise or `inside` a torch mode. None if that broke."""
+
+    def hold(self, step: int | None) -> None:
+        """Keep a snapshot from before `step`, until this is called with None."""
+
+    def can_go_back(self, step: int) -> bool:
+        """Whether there is a snapshot or a checkpoint from before `step`."""
+
+    def earlier(self, step: int, measurement: Measurement, everything: bool) -> Earlier | None:
+        """Try this step on the trained weights, or `everything`, from before `step`. None if that cannot be done."""
 
 
 class BundleWriter(Protocol):
@@ -93,6 +133,9 @@ class Watcher:
         """Surrounds one micro-batch's forward and backward pass."""
         return nullcontext()
 
+    def before_backward(self, loss: Tensor, purpose: Purpose) -> None:
+        """A forward pass has given `loss`, with its graph. It may not talk to other ranks."""
+
     def saw_bad_values(self) -> bool:
         """Whether this rank's forward pass has met NaN or a new infinity. It may not talk to other ranks."""
         return False
@@ -107,6 +150,14 @@ class Watcher:
     def investigate(self, incident: Incident, experiments: Experiments) -> Incident:
         """No retry has cured the incident, and nothing is decided yet."""
         return incident
+
+    def explain_surprise(self, incident: Incident, trials: Trials) -> Incident:
+        """An unusual step is about to be logged and applied."""
+        return incident
+
+    def review(self, measurement: Measurement, trials: Trials) -> Finding | None:
+        """The step has passed the detectors. Return a finding only if the state itself is damaged."""
+        return None
 
     def conclude(self, incident: Incident, halts: bool, write_bundle: BundleWriter) -> Mapping[str, Any]:
         """The action is chosen, and the state is still the one that failed. Returns fields for the event."""

@@ -9,6 +9,8 @@ from guardtrain.guards.drift import DriftGuard
 from guardtrain.guards.monitor import GradNormMonitor
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
+from guardtrain.guards.regression import RegressionGuard
+from guardtrain.guards.setup.guard import SetupGuard
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
 
@@ -16,10 +18,12 @@ _KINDS = (
     NonFiniteGuard,
     BlowupGuard,
     SpikeGuard,
+    RegressionGuard,
     Recovery,
     Diagnosis,
     ValidationGuard,
     DriftGuard,
+    SetupGuard,
     GradNormMonitor,
 )
 

@@ -1,5 +1,7 @@
 """Warns of slow trouble before it breaks a run. It looks at one step in `every_n_steps`."""
 
+import math
+import statistics
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,19 +17,19 @@ from guardtrain.engine.measurement import Measurement
 from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, has_fused_path
-from guardtrain.numerics.norms import floats, norms
+from guardtrain.numerics.norms import floats, is_dense, norms, sample
 from guardtrain.parity.modes import AttentionWatch
 from guardtrain.records.event import Event, Phase
 
-_SAMPLE = 4096
-"""How many elements of each weight show whether updates get through."""
+_UPDATES = 8
+"""How many sampled updates show their usual size."""
 
 _Warning = tuple[str, Phase, str | None, str]  # topic, phase, where, message
 
 
 @options
 class DriftGuard(Guard):
-    """Warns of runaway attention logits, lost updates, outputs near their limits and replicas that differ.
+    """Warns of runaway attention logits, huge or lost updates, outputs near their limits and replicas that differ.
 
     Each kind of drift is logged once, and none changes the run.
     """
@@ -37,6 +39,8 @@ class DriftGuard(Guard):
     """Warn of an attention logit above this, if it is also twice the largest of the first look."""
     lost_updates: PositiveFloat = 0.5
     """Warn when rounding erases this share of the updates to 16-bit weights."""
+    update_growth: PositiveFloat = 10.0
+    """Warn of an update this many times the usual size, if its gradient is not that large too."""
     range_share: PositiveFloat = 0.25
     """Warn of a block output above this share of its dtype's largest value."""
     max_elements: PositiveInt = 2**31
@@ -48,12 +52,15 @@ class DriftGuard(Guard):
     def forget(self) -> None:
         self._warned: set[str] = set()
         self._first_logit: float | None = None
+        self._updates: list[list[float]] = []
+        """The size of each of the last sampled updates, and the norm of its gradient."""
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         self._logits: list[tuple[str | None, Tensor]] = []
         self._outputs: list[tuple[str, torch.dtype, int, Tensor]] = []
         self._before: dict[str, tuple[Tensor, Tensor]] = {}
+        self._sampled: Measurement | None = None
         self._is_sampling = False
         self._block: str | None = None
         yield
@@ -107,30 +114,60 @@ class DriftGuard(Guard):
             with self.run.shield("Sampling drift"):  # it may fail on this rank alone
                 warnings = [*self._check_logits(), *self._check_outputs(), *warnings]
             self._report(measurement.step, warnings)
+            self._sampled = measurement
             self._before = {
                 name: (_sample(p).clone(), _sample(p.grad) != 0)
                 for name, p in self.run.model().parameters.items()
-                if p.element_size() == 2 and p.grad is not None and not p.grad.is_sparse
+                if p.grad is not None and is_dense(p.grad) and p.is_floating_point()
             }
         self._logits, self._outputs = [], []
 
     def after_update(self) -> None:
-        before, self._before = self._before, {}
-        if not before:
+        before, sampled, self._before, self._sampled = self._before, self._sampled, {}, None
+        if sampled is None:
             return
-        parameters, steps = self.run.model().parameters, self.run.step()
-        lost = {
-            n: int(((_sample(parameters[n]) == old) & wanted).sum()) for n, (old, wanted) in before.items()
-        }
-        wanted = sum(int(wanted.sum()) for _, wanted in before.values())
+        parameters = self.run.model().parameters
+        after = {name: _sample(parameters[name]) for name in before.keys() & parameters.keys()}
+        before = {n: pair for n, pair in before.items() if n in after and after[n].shape == pair[0].shape}
+        changes = {name: after[name] - old.to(after[name].device) for name, (old, _) in before.items()}
+        narrow = {name: wanted for name, (old, wanted) in before.items() if old.element_size() == 2}
+        self._report(sampled.step, [*self._check_size(changes, sampled), *self._check_lost(changes, narrow)])
+
+    def _check_size(self, changes: dict[str, Tensor], sampled: Measurement) -> Iterator[_Warning]:
+        """An optimizer's update can run away before the loss or the gradient shows it."""
+        mine = dict(zip(changes, norms(list(changes.values()), self.run.device).tolist(), strict=True))
+        everyone = shards.gather((mine, sum(map(Tensor.numel, changes.values()))))
+        sizes = [(size, name) for each, _ in everyone for name, size in each.items()]
+        size = math.hypot(*(size for size, _ in sizes)) / math.sqrt(sum(count for _, count in everyone) or 1)
+        if not 0 < size < math.inf:  # it was left out, or is for the detectors
+            return
+        self.run.log({"drift/update_size": size})
+        earlier, self._updates = self._updates, [*self._updates[1 - _UPDATES :], [size, sampled.grad_norm]]
+        if len(earlier) < 2:
+            return
+        usual, usual_gradient = map(statistics.median_high, zip(*earlier, strict=True))
+        # Twice a rise that the gradient accounts for is no news either.
+        if size > usual * max(self.update_growth, 2 * sampled.grad_norm / (usual_gradient or math.ulp(0))):
+            worst = max(sizes)[1]
+            yield "update size", "optimizer", worst, (
+                f"The update moved the weights by {size:.2g} on average, {size / usual:.0f} times the usual, and "
+                f"most in {worst}. The loss may follow. Check the learning rate's schedule and the optimizer's state."
+            )  # fmt: skip
+
+    def _check_lost(self, changes: dict[str, Tensor], narrow: dict[str, Tensor]) -> Iterator[_Warning]:
+        """`narrow` has the 16-bit weights, each with the elements that had a gradient."""
+        if not narrow:
+            return
+        lost = {name: int(((changes[name] == 0) & wanted).sum()) for name, wanted in narrow.items()}
+        wanted = sum(int(wanted.sum()) for wanted in narrow.values())
         share, worst = sum(lost.values()) / max(wanted, 1), max(lost, key=lost.__getitem__)
         message = (
-            f"Rounding to {str(parameters[worst].dtype)[6:]} erased {share:.0%} of the sampled updates, "
+            f"Rounding to {str(changes[worst].dtype)[6:]} erased {share:.0%} of the sampled updates, "
             f"most in {worst}. Keep the weights in fp32, with mixed precision."
         )
         # When nothing moves at all, the update was left out or the learning rate is still zero.
-        is_lost = self.lost_updates < share and (share < 1 or steps > 1)
-        self._report(steps - 1, [("updates", "optimizer", worst, message)] if is_lost else [])
+        if self.lost_updates < share and (share < 1 or self.run.step() > 1):
+            yield "updates", "optimizer", worst, message
 
     def _check_logits(self) -> Iterator[_Warning]:
         if not self._logits:
@@ -195,14 +232,19 @@ class DriftGuard(Guard):
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"warned": sorted(self._warned), "first_logit": self._first_logit}
+        return {
+            "warned": sorted(self._warned),
+            "first_logit": self._first_logit,
+            "updates": list(self._updates),
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._warned, self._first_logit = set(state_dict["warned"]), state_dict["first_logit"]
+        self._updates = list(state_dict.get("updates", []))
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    return shards.local(tensor).detach().flatten()[:_SAMPLE]
+    return sample(shards.local(tensor))
 
 
 @torch.no_grad()

@@ -4,32 +4,37 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from guardtrain.engine.findings import Finding
+from guardtrain.engine.findings import Finding, Surprise
 from guardtrain.engine.measurement import Measurement
 from guardtrain.guards.base import Detector, options
-from guardtrain.numerics.spike import SpikeTest
+from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, SPIKE_WINDOW, SPREADS, WARMUP, SpikeTest
 
 
 @options
 class SpikeGuard(Detector):
-    """Finds a loss or a gradient norm far above its rolling median. One that lasts becomes the new level."""
+    """Finds a loss or a gradient norm far above its rolling median.
 
-    loss_rise: PositiveFloat = 0.5
+    Such a step is run again. If the spike does not repeat, it was a fault, and the retry takes its place. If it
+    does, it is the data, and it is applied: what is skipped is never learned. Whether the model itself has got
+    worse is for `RegressionGuard` to say, which this guard brings along.
+    """
+
+    loss_rise: PositiveFloat = LOSS_RISE
     """How far above its median a loss must be, as a share of the median."""
-    grad_norm_rise: PositiveFloat = 24.0
+    grad_norm_rise: PositiveFloat = GRAD_NORM_RISE
     """The same for the gradient norm. Healthy batches of real text reach 12 times the median."""
-    spreads: PositiveFloat = 6.0
-    """How far above the median either must also be, in distances from the median to the 95th percentile."""
-    window: PositiveInt = 100
+    spreads: PositiveFloat = SPREADS
+    """How far above the median either must also be, in upper quartiles of its changes from step to step."""
+    window: PositiveInt = SPIKE_WINDOW
     """How many accepted steps the history holds."""
-    warmup: PositiveInt = 20
+    warmup: PositiveInt = WARMUP
     """How many it needs before it judges."""
+    skip: bool = False
+    """Whether to skip a spike that repeats, as a NaN is. After several in a row it is taken as the new level."""
 
     def __post_init__(self) -> None:
         self._tests = {
-            name: SpikeTest(
-                rise=rise, spreads=self.spreads, window=self.window, warmup=min(self.warmup, self.window)
-            )
+            name: SpikeTest(rise, self.spreads, self.window, self.warmup)
             for name, rise in (("loss", self.loss_rise), ("gradient norm", self.grad_norm_rise))
         }
 
@@ -38,11 +43,11 @@ class SpikeGuard(Detector):
             test = self._tests[name]
             if test.is_spike(value):
                 sizes = measurement.by_rank["loss" if name == "loss" else "gradients"]
-                return Finding(
+                return (Finding if self.skip else Surprise)(
                     f"The {name} is {value:.3g} against a usual {test.median:.3g}",
                     phase="forward" if name == "loss" else "backward",
                     ranks=[rank for rank, size in enumerate(sizes) if test.is_spike(size)] or None,
-                    may_be_new_normal=True,
+                    may_be_new_normal=self.skip,
                 )
         return None
 

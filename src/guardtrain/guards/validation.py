@@ -1,9 +1,10 @@
-"""Logs a NaN in validation. Weights are checked before validation starts, so it rolls nothing back."""
+"""Logs trouble in validation. Weights are checked before validation starts, so it rolls nothing back."""
 
+import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -12,10 +13,13 @@ from torch import Tensor
 from guardtrain.diagnosis.origin import Origin
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.engine.events import birthplace, place
+from guardtrain.engine.findings import Incident
+from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import ValidationBatch
 from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
 from guardtrain.numerics.norms import floats, peak, spell
+from guardtrain.numerics.validation import ValidationLosses
 from guardtrain.records.event import Cause, Event
 
 
@@ -30,7 +34,17 @@ class _Failure:
 
 @options
 class ValidationGuard(Guard):
-    """Logs the first validation batch whose output or logged values are NaN, and where that was born."""
+    """Logs the first validation batch whose output or logged values are NaN, and where that was born.
+
+    It also logs a validation loss that is far from training's, or far above its own best. It takes any metric
+    with "loss" in its name for one.
+    """
+
+    def __post_init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._losses = ValidationLosses()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -39,6 +53,10 @@ class ValidationGuard(Guard):
         self._failure: _Failure | None = None
         self._bad_batches = 0
         yield
+
+    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        if incident is None and measurement.loss is not None:
+            self._losses.trained(measurement.loss)
 
     def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
         bad = _bad(results)
@@ -49,6 +67,33 @@ class ValidationGuard(Guard):
                 self._failure = _Failure(batch.index, batch.dataloader, name, peak(shards.local(tensor)))
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
+        self._look_for_nan()
+        step = self.run.step()
+        for name, loss in shards.gather(metrics)[
+            0
+        ].items():  # a metric that is not synced differs between ranks
+            if "loss" in name.lower() and math.isfinite(loss):
+                verdict = self._losses.validated(name, step, loss)
+                self.run.health.set(name, verdict.ailment)
+                if verdict.news:
+                    details = {"metric": name, "since": verdict.since}
+                    self.run.report(
+                        Event(
+                            step=step,
+                            kind="regression",
+                            phase="validation",
+                            message=verdict.news,
+                            details=details,
+                        )
+                    )
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self._losses)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._losses = ValidationLosses(**copy.deepcopy(state_dict))
+
+    def _look_for_nan(self) -> None:
         batch, failure, bad_batches = self._batch, self._failure, self._bad_batches
         self._batch, self._failure, self._bad_batches = None, None, 0
         counts = shards.gather((bad_batches, bool(batch and batch.again)))

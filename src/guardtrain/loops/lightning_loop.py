@@ -214,7 +214,7 @@ class LightningLoop(Loop):
         )
 
     def replaying(self, purpose: str) -> AbstractContextManager[object]:
-        self._is_retrying = purpose == "retry"
+        self._purpose = purpose
         return self._logs.hidden(purpose, self.engine.state.model)
 
     def run_micro_batch(
@@ -227,7 +227,7 @@ class LightningLoop(Loop):
             output = forward(lambda: self._plain_training_step(*args))
             if (loss := loss_of(output)) is not None:
                 strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
-        if self._is_retrying:
+        if self._purpose == "retry":
             self._replayed_output = output
         return loss
 
@@ -235,7 +235,7 @@ class LightningLoop(Loop):
         trainer = self._trainer
         if self.scaler is not None and has_gradients and not self.gradients_are_scaled:
             self.scaler.unscale_(trainer.optimizers[0])
-        for callback in self._earlier:
+        for callback in self._earlier if self._purpose != "trial" else ():
             callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
 
 

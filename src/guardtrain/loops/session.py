@@ -20,6 +20,8 @@ from guardtrain.guards.base import Guard
 from guardtrain.guards.defaults import default_guards
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
+from guardtrain.guards.regression import RegressionGuard
+from guardtrain.guards.spike import SpikeGuard
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.records.journal import FORMAT_VERSION, check_version
 from guardtrain.records.views import View, WandbView
@@ -33,7 +35,7 @@ class Session:
         """False for a replay, which overwrites whatever state the model comes with."""
         self.recorder = Recorder()
         self.engine: Engine | None = None
-        self._implied_recovery = Recovery()
+        self._implied_recovery, self._implied_regression = Recovery(), RegressionGuard()
         self._plain_buffers: list[tuple[str, Any]] = []
         self._running = ExitStack()
 
@@ -56,7 +58,9 @@ class Session:
     ) -> Engine:
         recovery = next((guard for guard in guards if isinstance(guard, Recovery)), self._implied_recovery)
         if recovers := any(guard.needs_recovery for guard in guards):
-            implied = (NonFiniteGuard(), recovery)
+            implied: list[Guard] = [NonFiniteGuard(), recovery]
+            if any(isinstance(guard, SpikeGuard) for guard in guards):
+                implied.append(self._implied_regression)
             guards = [
                 *guards,
                 *(each for each in implied if not any(isinstance(g, type(each)) for g in guards)),
@@ -81,12 +85,18 @@ class Session:
     def state_dict(self) -> dict[str, Any]:
         """One format version covers every guard's saved state, so it is checked here only."""
         states = {"recorder": self.recorder.state_dict(), "recovery": self._implied_recovery.state_dict()}
-        return {"format_version": FORMAT_VERSION, **states}
+        return {
+            "format_version": FORMAT_VERSION,
+            **states,
+            "regression": self._implied_regression.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         check_version(state, "The guards' state in this checkpoint")
         self.recorder.load_state_dict(state["recorder"])
         self._implied_recovery.load_state_dict(state["recovery"])
+        if state.get("regression"):
+            self._implied_regression.load_state_dict(state["regression"])
 
 
 def _status(error: BaseException | None) -> str:

@@ -81,6 +81,11 @@ def peak(tensor: Tensor) -> float:
     return low if -low > high else high
 
 
+def sample(tensor: Tensor) -> Tensor:
+    """A few thousand elements, spread over the whole. The stride is odd, so that it meets most columns."""
+    return tensor.detach().flatten()[:: tensor.numel() // 4096 | 1]
+
+
 def all_sound(tree: Any) -> bool:
     return all(abs(peak(tensor)) < ABSURD for tensor in floats(tree))
 

@@ -108,13 +108,20 @@ class Run:
                 f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0]}",
                 None,
             )
-        return None if (step := self.lost_at()) is None else ("trained on a non-finite loss", step)
+        if (step := self.lost_at()) is not None:
+            return "trained on a non-finite loss", step
+        if self.summary.get("health") == "degraded":
+            found = [event for event in self.events if event["kind"] == "regression"]
+            return "is degraded: it got worse", found[-1]["since"] if found else None
+        return None
 
     def verdict(self) -> str:
-        """One sentence."""
         if failure := self.failure():
             how, step = failure
-            return f"{self.name} {how}{'' if step is None else f' at step {step}'}."
+            sentence = f"{self.name} {how}{'' if step is None else f' at step {step}'}."
+            if self.summary.get("ailments") and (kept := self.summary.get("healthy_checkpoint")):
+                sentence += f" Its last healthy checkpoint is {kept}."
+            return sentence
         state = {"finished": "finished", "running": "is running, or was killed, after"}.get(
             self.status, f"was {self.status} after"
         )
@@ -154,6 +161,10 @@ class Run:
         facts["guards"] = (
             ", ".join(counted(summary[n], a, n) for a, n in COUNTERS.items()) if self.is_guarded else "off"
         )
+        if health := summary.get("health"):
+            facts["health"] = "; ".join([health, *summary.get("ailments", [])])
+        if summary.get("hard_batches"):
+            facts["hard batches"] = f"{summary['hard_batches']:,} applied"
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"

@@ -3,12 +3,14 @@
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from guardtrain.compat.lightning import fast_forward
+from guardtrain.engine.health import Health
 from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
@@ -28,9 +30,15 @@ from guardtrain.training.loader import Loader
 
 
 class Checkpointer(Callback):
-    """It must be the first callback: it saves as a step begins, when the last one is validated and logged."""
+    """It must be the first callback: it saves as a step begins, when the last one is validated and logged.
 
-    def __init__(self, config: RunConfig, loader: Loader, secure_state: Callable[[], object]) -> None:
+    Beside the newest `keep` checkpoints, it keeps the last one that was measured healthy. A model can get worse
+    and stay finite, and then all the newest are worthless.
+    """
+
+    def __init__(
+        self, config: RunConfig, loader: Loader, secure_state: Callable[[], object], health: Health
+    ) -> None:
         """`secure_state` has the guards check the state, and roll it back if it is bad."""
         self._config, self._loader, self._secure_state = config, loader, secure_state
         self.error: str | None = None
@@ -38,6 +46,8 @@ class Checkpointer(Callback):
         self._folder = RunFolder(config.output_dir)
         self._latest: tuple[int, Path] | None = None
         self._tried = 0
+        self._health = health
+        self._healthy: int | None = None
         self.resumed_from_step: int | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -102,8 +112,43 @@ class Checkpointer(Callback):
         if every and trainer.global_step % every == 0:
             self._save_and_go_on()
 
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        """The step that follows a save has measured the loss of the saved weights."""
+        self._note_health(self.latest_step())
+
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save_and_go_on()
+        if self.latest_step() == trainer.global_step:  # no step follows, so go by the last one and validation
+            self._note_health(trainer.global_step - 1)
+
+    @property
+    def healthy_checkpoint(self) -> str | None:
+        """Its name under the run's `checkpoints`."""
+        folder = list_checkpoints(self._folder.checkpoints).get(self._healthy or -1)
+        return folder.name if folder else None
+
+    def _note_health(self, measured_at: int | None) -> None:
+        is_well = (
+            measured_at is not None and self._health.well_at == measured_at and not self._health.ailments
+        )
+        if is_well and self._healthy != self.latest_step():
+            self._healthy = self.latest_step()
+            with suppress(OSError):  # the next save tries again, and says so if it fails
+                self._delete_old()
+
+    def _delete_old(self) -> None:
+        if self._trainer.is_global_zero:
+            for step, old in list(list_checkpoints(self._folder.checkpoints).items())[
+                : -self._config.checkpoint.keep
+            ]:
+                if step != self._healthy:
+                    shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._healthy is None else {"healthy": self._healthy}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._healthy = state_dict["healthy"]
 
     def _save_and_go_on(self) -> None:
         if self._tried == self._trainer.global_step:
@@ -133,9 +178,7 @@ class Checkpointer(Callback):
         folder = folder_for(root, step)
         checkpoint_io.save(folder, trainer.lightning_module, trainer.optimizers[0], manifest)
         self._latest, self.error = (step, folder), None
-        if trainer.is_global_zero:
-            for old in list(list_checkpoints(root).values())[: -config.checkpoint.keep]:
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))
+        self._delete_old()
         return folder
 
     def latest_step(self) -> int | None:

@@ -99,9 +99,11 @@ class GuardsConfig(Section):
     recovery: Spec
     blowup: Spec
     spike: Spec
+    regression: Spec
     diagnosis: Spec
     validation: Spec
     drift: Spec
+    setup: Spec
     probe: Spec
     extra: list[Spec]
 

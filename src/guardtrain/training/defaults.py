@@ -7,8 +7,17 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain.errors import InputError
-from guardtrain.records.settings import changes
+from guardtrain.records.settings import changes, settings_of
 from guardtrain.training.config import RunConfig, parse
+
+_FORMER_DEFAULTS = {
+    "guards.blowup.limit": 1e12,
+    "guards.blowup.growth": 100.0,
+    "guards.spike.loss_rise": 0.5,
+    "guards.spike.spreads": 6.0,
+    "guards.spike.window": 100,
+}
+"""Configs without `guards.regression` have these. Nobody chose them, so today's defaults make no other job."""
 
 
 def packaged(name: str) -> Path:
@@ -40,4 +49,8 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
 
 def changes_since(stored: dict[str, Any], config: RunConfig) -> dict[str, str]:
     both = (stored, config.model_dump(mode="json"))
-    return changes(*(stored_config(values).model_dump(mode="json") for values in both))
+    found = changes(*(stored_config(values).model_dump(mode="json") for values in both))
+    if "regression" in stored.get("guards", {}):
+        return found
+    unchosen = {key for key, value in _FORMER_DEFAULTS.items() if settings_of(stored).get(key) == value}
+    return {key: phrase for key, phrase in found.items() if key not in unchosen}

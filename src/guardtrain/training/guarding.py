@@ -16,6 +16,8 @@ from guardtrain.guards.drift import DriftGuard
 from guardtrain.guards.monitor import GradNormMonitor
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
+from guardtrain.guards.regression import RegressionGuard
+from guardtrain.guards.setup.guard import SetupGuard
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
 from guardtrain.models import weights
@@ -28,9 +30,11 @@ GUARDS: dict[str, type[Callback]] = {
     "recovery": Recovery,
     "blowup": BlowupGuard,
     "spike": SpikeGuard,
+    "regression": RegressionGuard,
     "diagnosis": Diagnosis,
     "validation": ValidationGuard,
     "drift": DriftGuard,
+    "setup": SetupGuard,
 }
 _BUNDLED = {"name", "seed", "model", "trainer", "compile", "faults", "callbacks"}
 """The parts of a config that a replay needs. The others may hold private paths and names."""

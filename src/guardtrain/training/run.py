@@ -68,7 +68,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     )
     module, supervisor = LlamaModule(config), Supervisor()
     module.reduces_once = memory.reduces_once
-    checkpointer = Checkpointer(config, loader, supervisor.secure_state)
+    checkpointer = Checkpointer(config, loader, supervisor.secure_state, supervisor.recorder.health)
     callbacks = [
         *guarding.planted(config),
         *guarding.guards(config, device_type),
@@ -131,6 +131,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
             "world_size": trainer.world_size,
             "steps": trainer.global_step,
             "resumed_from_step": checkpointer.resumed_from_step,
+            "healthy_checkpoint": checkpointer.healthy_checkpoint,
             "weights_sha256": weights.sha256(module),
         }
         if status == "finished" and checkpointer.error:

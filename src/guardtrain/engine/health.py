@@ -1,0 +1,28 @@
+"""How the model is doing, as far as the guards have measured it. The summary and the checkpoints read this."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass
+class Health:
+    ailments: dict[str, str] = field(default_factory=dict)
+    """What is wrong with the model now, as a phrase, by the check that found it."""
+    was_ill: bool = False
+    well_at: int | None = None
+    """The last step whose loss was measured to be as good as it has been."""
+
+    def set(self, check: str, ailment: str | None) -> None:
+        if ailment is None:
+            self.ailments.pop(check, None)
+        else:
+            self.ailments[check], self.was_ill = ailment, True
+
+    def verdict(self, has_acted: bool) -> Literal["healthy", "recovered", "degraded"]:
+        return "degraded" if self.ailments else "recovered" if has_acted or self.was_ill else "healthy"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ailments": dict(self.ailments), "was_ill": self.was_ill}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.ailments, self.was_ill = dict(state["ailments"]), state["was_ill"]

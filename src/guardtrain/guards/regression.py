@@ -1,0 +1,289 @@
+"""Tells a model that has got worse from data that has got harder, and goes back only where that is shown to help.
+
+A higher loss proves nothing: the data may have changed. So the guard keeps a *canary*, one batch from when the
+loss was at its best, and runs it again. A worse canary proves little either, since a model may forget old data,
+chase a moving target or be pruned on purpose. So the guard also runs the present batch on the weights of an
+earlier snapshot. Only if those do better has the model lost something that it should have kept.
+
+Even then a healthy run may be on its way, as after a warm restart or with a new head, and going back cannot be
+undone. So that takes a sudden loss and a sign that no schedule gives: a weight whose norm has jumped, or a loss
+far above that of the untrained model. Any other regression is reported, and left alone.
+"""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat
+
+from guardtrain.engine.findings import Damage, Finding, Incident
+from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.watcher import Earlier, Trials
+from guardtrain.guards.base import Detector, options
+from guardtrain.numerics.curves import REGRESSION_RISE, REGRESSION_WINDOW, RegressionTest
+from guardtrain.records.event import Event
+
+_PATIENCE = 4
+"""How many steps in a row must be far worse before the guard looks for damage."""
+_SHARE = 1 / 3
+"""An experiment bears out a rise in the loss if it shows at least this share of it."""
+_JUMP, _UNTRAINED_JUMP = 2.0, 10.0
+"""How many times larger a norm must get. Frozen weights and buffers may be replaced by design, so they have room."""
+_BUFFERS = ""
+"""Stands for all buffers among the weights' names."""
+_REPORTS = 2
+"""After this many, a regression is logged only if it is twice as large as any before."""
+
+
+@dataclass(frozen=True)
+class _Canary:
+    batch: Sequence[Any]
+    loss: float
+    step: int
+
+
+@options
+class RegressionGuard(Detector):
+    """Reports a model that has got worse and stayed so, suddenly or over hundreds of steps, and says since when.
+
+    It tests the model on a batch that it kept from better times, so harder data raises no alarm. Sudden damage
+    to the weights is rolled back. While a regression lasts, the summary's `health` is `degraded`.
+    """
+
+    rise: PositiveFloat = REGRESSION_RISE
+    """How far above its best the loss must stay, as a share of the best. It must also stand out from its noise."""
+    window: Annotated[int, Field(gt=_PATIENCE)] = REGRESSION_WINDOW
+    """The loss's level is its median over this many steps."""
+    roll_back: bool = True
+    """Whether to go back from damage, or only to report it."""
+
+    def __post_init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._curve = RegressionTest(self.rise, self.window)
+        self._start: float | None = None
+        """The loss before training, or the highest level that was found to be the data's."""
+        self._reported: list[float] = []
+        self._next_look = 0
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._canary: _Canary | None = None
+        self._calm: Measurement | None = None
+        """The last step whose loss did not leap."""
+        self._first_leap: Measurement | None = None
+        try:
+            yield
+        finally:
+            self._canary = None
+
+    def check(self, measurement: Measurement) -> None:
+        """No single step shows a regression."""
+
+    def adapt(self) -> None:
+        if not self._is_standing:
+            self._curve.reset()
+        self._canary = self._calm = None
+
+    def model_changed(self) -> None:
+        """Only its user changes a model's structure, as to prune it."""
+        self.adapt()
+
+    def explain_surprise(self, incident: Incident, trials: Trials) -> Incident:
+        rise = max((incident.measurement.loss or 0) - self._curve.median, self._curve.margin / _SHARE)
+        is_worse = self._canary_is_worse(trials, rise + self._curve.median - self._curve.best)
+        return incident if is_worse is None else incident.tried("canary", not is_worse)
+
+    def review(self, measurement: Measurement, trials: Trials) -> Finding | None:
+        curve, step, loss = self._curve, measurement.step, measurement.loss
+        assert loss is not None
+        curve.accept(step, loss)
+        self._start = loss if self._start is None else self._start
+        if curve.leaps == 1:
+            self._first_leap = measurement
+        elif not curve.leaps:
+            self._calm = measurement
+
+        if curve.is_well:
+            if trials.batch and (curve.is_at_best or self._canary is None):
+                self._canary = _Canary(trials.batch, loss, step)
+            self._set_well(step, trials)
+            return None
+        trials.hold(self._last_well)
+        if (
+            curve.leaps
+            and curve.leaps % _PATIENCE == 0
+            and (damage := self._find_damage(measurement, trials))
+        ):
+            return damage
+        if curve.is_worse and step >= self._next_look:
+            self._judge_level(measurement, trials)
+        return None
+
+    @property
+    def _is_standing(self) -> bool:
+        return "regression" in self.run.health.ailments
+
+    @property
+    def _last_well(self) -> int:
+        return max(self._curve.since - 1, 0)
+
+    def _set_well(self, step: int, trials: Trials) -> None:
+        self.run.health.set("regression", None)
+        self.run.health.well_at, self._next_look = step, 0
+        trials.hold(None)
+
+    def _canary_is_worse(self, trials: Trials, rise: float) -> bool | None:
+        """None if it cannot be run."""
+        again = self._canary and trials.run(self._canary.batch)
+        if not self._canary or not again or again.loss is None:
+            return None
+        return not again.loss - self._canary.loss <= _SHARE * rise
+
+    # Sudden damage
+
+    def _find_damage(self, now: Measurement, trials: Trials) -> Damage | None:
+        curve, calm, first = self._curve, self._calm, self._first_leap
+        if calm is None or first is None or self._start is None or now.loss is None:
+            return None
+        level = min(list(curve.history)[-_PATIENCE:])
+        jump = self._jump(calm, first) or self._jump(calm, now)
+        is_ruined = level > self._start + max(abs(self._start), self._start - curve.best)
+        if not jump and (not is_ruined or _has_shrunk(calm, first)):
+            return None
+        rise, sound_step = level - curve.leapt_from, calm.step
+        if (canary_is_worse := self._canary_is_worse(trials, rise)) is False:
+            return None
+        earlier = trials.earlier(sound_step, now, everything=bool(jump))
+        if earlier is not None:
+            gain = now.loss - earlier.loss
+            if not gain > _SHARE * rise or not (jump or _was_pushed_uphill(earlier, gain)):
+                return None
+        elif not jump:
+            return None
+        message = (
+            f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed."
+        )
+        if jump:
+            sizes = f"from {_norms(calm)[jump[0]]:.3g} to {jump[1]:.3g}"
+            message += f" The norm of {jump[0] or 'the buffers'} has jumped {sizes}."
+        message += _evidence(self._canary if canary_is_worse else None, earlier, now)
+        # The first steps of a run are wild, and there is next to nothing to save.
+        if not (self.roll_back and now.step >= self.window and trials.can_go_back(sound_step)):
+            self._report(now.step, first.step, level, message, is_measured=True)
+            return None
+        curve.forget_since(first.step, now.step)
+        return Damage(
+            message,
+            "regression",
+            "state",
+            "optimizer",
+            jump[0] or None if jump else None,
+            details={"since": first.step},
+            sound_step=sound_step,
+        )
+
+    def _jump(self, before: Measurement, after: Measurement) -> tuple[str, float] | None:
+        """The weight whose norm has jumped most, and that norm. Small weights, such as new biases, grow freely."""
+        old, new = _norms(before), _norms(after)
+        floor = statistics.median(before.weight_norms.values()) / 2 or 1.0
+        factors = {
+            name: norm / max(old[name], floor) / (_JUMP if before.grad_norms.get(name) else _UNTRAINED_JUMP)
+            for name, norm in new.items()
+            if name in old and (old[name] or name != _BUFFERS)
+        }
+        name = max(factors, key=factors.__getitem__)
+        return (name, new[name]) if factors[name] >= 1 else None
+
+    # A level that stays above the best
+
+    def _judge_level(self, now: Measurement, trials: Trials) -> None:
+        curve = self._curve
+        assert self._start is not None and now.loss is not None
+        since, level = curve.since, curve.median
+        self._next_look = now.step + max(now.step - since, self.window)
+        has_kept_progress = level < (self._start + curve.best) / 2
+        canary_is_worse, earlier = self._canary_is_worse(trials, level - curve.best), None
+        if canary_is_worse is None:
+            is_excused = level < self._start and not self._is_standing
+        elif not canary_is_worse:
+            is_excused = True
+        else:
+            earlier = trials.earlier(self._last_well, now, everything=False)
+            was_shrunk = self._calm and self._first_leap and _has_shrunk(self._calm, self._first_leap)
+            if earlier and (earlier.was_pruned or was_shrunk):
+                is_excused = has_kept_progress
+            else:
+                gain = now.loss - earlier.loss if earlier else 0
+                is_excused = earlier is not None and not (gain > 0 and _was_pushed_uphill(earlier, gain))
+        if is_excused:
+            curve.take_as_new_level()
+            self._start = max(self._start, level)
+            self._canary = _Canary(trials.batch, now.loss, now.step) if trials.batch else None
+            self._set_well(now.step, trials)
+            return
+        message = f"The loss has risen from its best of {curve.best:.3g} to {level:.3g} since step {since}."
+        if canary_is_worse:
+            message += _evidence(self._canary, earlier, now)
+        else:
+            message += " No earlier batch could be run again, so the data may be the cause."
+        self._report(now.step, since, level, message, is_measured=bool(canary_is_worse))
+
+    def _report(self, step: int, since: int, level: float, message: str, is_measured: bool) -> None:
+        was_standing, rise = self._is_standing, level - self._curve.best
+        self.run.health.set("regression", f"its loss has been far above its best since step {since}")
+        if was_standing or (len(self._reported) >= _REPORTS and rise < 2 * max(self._reported)):
+            return
+        self._reported.append(rise)
+        advice = f" Nothing is rolled back. Go on from a checkpoint before step {since}, with a lower learning rate."
+        self.run.report(
+            Event(
+                step=step,
+                kind="regression",
+                cause="state" if is_measured else "unknown",
+                message=message + advice,
+                details={"since": since, "best": self._curve.best, "level": level},
+            )
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """The canary is the user's data, and stays out of checkpoints."""
+        if not self._curve.history:
+            return {}
+        own = {"start": self._start, "reported": list(self._reported), "next_look": self._next_look}
+        return own | {"curve": self._curve.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._curve.load_state_dict(state_dict["curve"])
+        self._start, self._next_look = state_dict["start"], state_dict["next_look"]
+        self._reported = list(state_dict["reported"])
+
+
+def _norms(measurement: Measurement) -> Mapping[str, float]:
+    return {**measurement.weight_norms, _BUFFERS: max(measurement.by_rank["buffers"])}
+
+
+def _has_shrunk(before: Measurement, after: Measurement) -> bool:
+    """Pruning and resets take something away in one step. A bad update adds to the weights."""
+    return after.step == before.step + 1 and math.hypot(*_norms(after).values()) < 0.99 * math.hypot(
+        *_norms(before).values()
+    )
+
+
+def _was_pushed_uphill(earlier: Earlier, gain: float) -> bool:
+    """Whether the gradient points back to the earlier weights.
+
+    If it points on, the model is following it, and the loss rises by design, as that of value learning does.
+    """
+    return not earlier.was_pruned and earlier.slope > _SHARE * gain
+
+
+def _evidence(canary: _Canary | None, earlier: Earlier | None, now: Measurement) -> str:
+    text = f" The batch of step {canary.step} has got worse too." if canary else ""
+    return text + (
+        f" Earlier weights give {earlier.loss:.3g} on this batch, not {now.loss:.3g}." if earlier else ""
+    )

@@ -1,0 +1,138 @@
+"""Runs the checks of the set-up, each when it can tell, and logs what they find."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import Field
+from torch import Tensor
+
+from guardtrain.engine.loop import Purpose
+from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.watcher import Trials
+from guardtrain.guards.base import Guard, options
+from guardtrain.guards.setup import predictions, resume, settings
+from guardtrain.guards.setup.mistake import Mistake
+from guardtrain.guards.setup.stale import stale_weights
+from guardtrain.guards.setup.weights import FewRows, Progress
+from guardtrain.numerics import shards
+from guardtrain.records.event import Event
+
+_FIRST_LOOK = 20
+"""By then, layers that start at zero have come to life. A check that cannot tell yet looks again at twice the age."""
+
+
+@options
+class SetupGuard(Guard):
+    """Logs mistakes that do harm with no NaN, each once and with its fix. It never changes the run.
+
+    It finds a first loss far above that of guessing, a language model that can see later tokens, weights that
+    get no gradient or never move, stale weights in the forward pass, a gradient that comes from a few rows,
+    hyperparameters out of range, and state that a resume has lost. Where a check cannot tell, it stays silent.
+    """
+
+    ignore: list[str] = Field(default_factory=list)
+    """Topics that are not logged, as an event's `topic` gives them, for what you do on purpose."""
+
+    def __post_init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        self._logged: set[str] = set()
+        self._saved: dict[str, Any] | None = None
+        """The checksums of a checkpoint that has been loaded, until they are compared."""
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._age, self._next_look, self._may_leak = 0, _FIRST_LOOK, True
+        self._stale: Mistake | None = None
+        self._rates: list[Any] = []
+        self._few_rows = FewRows()
+        self.model_changed()
+        saved, self._saved = self._saved, None
+        if any(shards.gather(saved is not None)):
+            found: list[Mistake] = []
+            with self.run.shield("Comparing the resumed state"):
+                found = list(resume.differences(saved, self._checksums())) if saved else []
+            self._report_from_any_rank(found)
+        yield
+        self.model_changed()
+
+    def model_changed(self) -> None:
+        self._progress: Progress | None = None
+        self._progress_starts = self._age
+
+    def before_backward(self, loss: Tensor, purpose: Purpose) -> None:
+        if purpose == "training" and self._age <= 2 and not self._stale:
+            self._stale = stale_weights(loss, self.run.step(), self.run.model().parameters)
+
+    def review(self, measurement: Measurement, trials: Trials) -> None:
+        age, model, optimizers = self._age, self.run.model(), self.run.optimizers()
+        self._age += 1
+        self._report(settings.out_of_range(optimizers))
+        self._report([self._few_rows.check(measurement, model.parameters)])
+        if age == 0:
+            self._report(settings.too_small(optimizers))
+        if age == 2:
+            self._report_from_any_rank([self._stale])
+        if measurement.step == 0 and measurement.loss is not None:
+            self._report_from_any_rank([predictions.first_loss(measurement.loss, trials)])
+        if age == self._progress_starts:
+            self._progress, self._next_look = Progress(model), age + _FIRST_LOOK
+        if self._progress:
+            self._progress.note(measurement)
+        if age == self._next_look - 1:
+            self._rates = self._read_rates()
+        elif age == self._next_look:
+            self._next_look *= 2
+            self._look(trials)
+
+    def _look(self, trials: Trials) -> None:
+        if self._may_leak:
+            leak, is_settled = predictions.later_tokens(trials)
+            self._may_leak = not is_settled
+            self._report_from_any_rank([leak])
+        is_warming_up = any(new > old for new, old in zip(self._read_rates(), self._rates, strict=False))
+        if progress := self._progress:
+            if self._age <= self._progress_starts + _FIRST_LOOK + 1:
+                self._report([progress.without_gradient(self.run.optimizers(), trials)])
+            if not is_warming_up:
+                self._progress = None
+                self._report_from_any_rank(progress.without_updates(self.run.optimizers()))
+
+    def _read_rates(self) -> list[float]:
+        return [float(group.get("lr") or 0) for each in self.run.optimizers() for group in each.param_groups]
+
+    def _report_from_any_rank(self, mine: Iterable[Mistake | None]) -> None:
+        self._report(mistake for each in shards.gather(list(mine)) for mistake in each)
+
+    def _report(self, mistakes: Iterable[Mistake | None]) -> None:
+        for mistake in mistakes:
+            if mistake and mistake.topic not in self._logged and mistake.topic not in self.ignore:
+                self._logged.add(mistake.topic)
+                self.run.report(
+                    Event(
+                        step=self.run.step(),
+                        kind="setup",
+                        phase=mistake.phase,
+                        where=mistake.where,
+                        message=mistake.message,
+                        details={"topic": mistake.topic, **mistake.details},
+                    )
+                )
+
+    def _checksums(self) -> dict[str, Any]:
+        return resume.checksums(self.run.model().parameters, self.run.optimizers())
+
+    def state_dict(self) -> dict[str, Any]:
+        """It may be called after the run has ended, as by `Trainer.save_checkpoint`."""
+        checksums = self._saved
+        if checksums is None and hasattr(self, "run"):
+            with self.run.shield("Summing the state for a checkpoint"):
+                checksums = self._checksums()
+        return {"logged": sorted(self._logged), "checksums": checksums}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # What a resume loses is news each time.
+        self._logged = {topic for topic in state_dict["logged"] if not topic.startswith("resumed")}
+        self._saved = state_dict["checksums"]

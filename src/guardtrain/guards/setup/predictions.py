@@ -1,0 +1,148 @@
+"""Checks on what a classifier or a language model predicts: its first loss, and whether it can see later tokens.
+
+Both run one micro-batch again and watch the calls of `embedding` and `cross_entropy`, so they know nothing of the
+model. With a loss that is computed in another way, they cannot tell, and stay silent.
+"""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from guardtrain.compat.pytorch import tree_leaves
+from guardtrain.engine.watcher import Trials
+from guardtrain.guards.setup.mistake import Mistake
+from guardtrain.numerics import shards
+from guardtrain.numerics.norms import is_dense
+from guardtrain.parity.modes import argument
+
+_ROWS = 1024
+"""Losses are computed for this many tokens at a time, since a second copy of all logits may not fit."""
+_LEAK = 0.1
+"""How much of its effect on later tokens a change must have on an earlier one. Rounding has less."""
+
+
+class _Watch(TorchFunctionMode):
+    """Notes the tokens that are embedded, and each target with its loss. It can turn the later embeddings over."""
+
+    def __init__(self, turned: tuple[int, int] | None = None) -> None:
+        """`turned` is the number of a call of `embedding`, and the axis along which its text runs."""
+        super().__init__()
+        self._turned, self.classes = turned, 0
+        self.tokens: list[Tensor] = []
+        self._targets: list[Tensor] = []
+        self._losses: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is F.embedding and args[0].ndim == 2:
+            self.tokens.append(args[0])
+            if self._turned and self._turned[0] == len(self.tokens) - 1:
+                earlier, later = result.tensor_split([args[0].shape[self._turned[1]] // 2], self._turned[1])
+                return torch.cat([earlier, -later], self._turned[1])
+        elif func in (F.cross_entropy, F.nll_loss):
+            with torch.no_grad(), suppress(Exception):  # looking must never break a pass
+                self._note(args[0], argument(args, kwargs, 1, "target"), kwargs.get("ignore_index", -100))
+        return result
+
+    def _note(self, logits: Tensor, targets: Tensor, ignored: int) -> None:
+        if not targets.is_floating_point():
+            targets = targets.flatten().masked_fill(targets.flatten() == ignored, -100)
+            rows = zip(logits.movedim(1, -1).flatten(0, -2).split(_ROWS), targets.split(_ROWS), strict=True)
+            self._losses += [F.cross_entropy(each.float(), wanted, reduction="none") for each, wanted in rows]
+            self._targets.append(targets)
+            self.classes = max(self.classes, logits.shape[1])
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        """The targets, which are negative where they are ignored, and their losses."""
+        return torch.cat(self._targets or [torch.zeros(0)]), torch.cat(self._losses or [torch.zeros(0)])
+
+
+def _watched(trials: Trials, turned: tuple[int, int] | None = None) -> _Watch:
+    watch = _Watch(turned)
+    with torch.compiler.set_stance("force_eager"):
+        trials.run(trials.batch[:1], inside=watch)
+    return watch
+
+
+def _integers(trials: Trials) -> list[Tensor]:
+    batch = trials.batch[0].args[0] if trials.batch else ()
+    leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+    tensors = [each for each in leaves if isinstance(each, Tensor) and is_dense(each) and each.numel()]
+    return [each for each in tensors if each.dtype in (torch.int64, torch.int32)]
+
+
+def _far_above_guessing(classes: int) -> float:
+    return max(1.5 * math.log(classes), math.log(classes) + 3)
+
+
+def first_loss(loss: float, trials: Trials) -> Mistake | None:
+    fewest_classes = min((int(each.max()) + 1 for each in _integers(trials) if each.max() > 1), default=2)
+    if not any(shards.gather(bool(_integers(trials)) and loss > _far_above_guessing(fewest_classes))):
+        return None
+    watch = _watched(trials)
+    targets, losses = watch.results()
+    if watch.classes < 2 or not (mean := losses[targets >= 0].mean().item()) > _far_above_guessing(
+        watch.classes
+    ):
+        return None
+    message = (
+        f"The first loss is {mean:.3g}, where guessing among {watch.classes:,} classes gives "
+        f"{math.log(watch.classes):.3g}. Initialise the last layer, and an embedding that is tied to it, with "
+        "small values. If the model is pretrained, check that its weights were loaded and its tokenizer fits."
+    )
+    return Mistake("first loss", "init", None, message)
+
+
+def _next_token_layout(watch: _Watch) -> tuple[int, int, tuple[int, ...]] | None:
+    """If the targets are the next tokens of some text: which, the axis along which it runs, and their shape."""
+    targets = watch.results()[0]
+    for call, tokens in enumerate(watch.tokens):
+        for axis in (1, 0):
+            length, count = tokens.shape[axis], tokens.shape[1 - axis]
+            if length < 4 or len(targets) not in (count * length, count * (length - 1)):
+                continue
+            shape = (count, -1) if axis else (-1, count)
+            wanted, text = targets.view(shape).movedim(axis, 1)[:, : length - 1], tokens.movedim(axis, 1)
+            telling = (wanted >= 0) & (text[:, 1:] != text[:, :-1])
+            if telling.sum() >= 8 and (wanted == text[:, 1:])[telling].float().mean() > 0.95:
+                return call, axis, shape
+    return None
+
+
+def later_tokens(trials: Trials) -> tuple[Mistake | None, bool]:
+    """Change the second half of the text, and see whether the losses in the first half move.
+
+    Also returns whether that is settled. A leak that the model has not yet learned to use is as small as rounding.
+    """
+    if not all(shards.gather(any(each.ndim == 2 for each in _integers(trials)))):
+        return None, True
+    plain = _watched(trials)
+    if not all(shards.gather(layout := _next_token_layout(plain))) or layout is None:
+        return None, True
+    call, axis, shape = layout
+    half, losses = plain.tokens[call].shape[axis] // 2, plain.results()[1]
+
+    def changes(watch: _Watch) -> tuple[float, float]:
+        """The largest at any earlier position, and the mean at the later ones."""
+        if (again := watch.results()[1]).shape != losses.shape:
+            return math.nan, math.nan
+        by_position = (again - losses).abs().view(shape).mean(1 - axis)
+        return by_position[:half].max().item(), by_position[half:].mean().item()
+
+    earlier, later = changes(_watched(trials, (call, axis)))
+    if not any(shards.gather(earlier > _LEAK * later > 0)):
+        return None, not any(shards.gather(earlier > 0))
+    if not earlier > max(_LEAK * later, changes(_watched(trials))[0] / _LEAK) or not later:
+        return None, True  # the step does not repeat itself
+    message = (
+        "The model can see later tokens: changing the second half of a text changes its predictions in the first "
+        "half. Its loss will fall further than it should, and it will not generate. Make the attention mask "
+        "causal, and check every other layer that mixes positions."
+    )
+    return Mistake("later tokens", "forward", None, message), True

@@ -1,0 +1,47 @@
+"""Hyperparameters that are out of range. Constructors check some, but schedulers and parameter groups get past them."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from guardtrain.guards.setup.mistake import Mistake
+
+_UPPER_BOUNDS = {"lr": torch.inf, "eps": torch.inf, "weight_decay": torch.inf, "betas": 1.0, "momentum": 1.0}
+_ROUNDING = 1e-15
+"""A schedule that ends at zero may miss it by this much."""
+
+
+def _values(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, str, float, dict[str, Any]]]:
+    for optimizer in optimizers:
+        for index, group in enumerate(optimizer.param_groups):
+            for key in _UPPER_BOUNDS:
+                values = group.get(key)
+                for value in values if isinstance(values, tuple | list) else (values,):
+                    if isinstance(value, float | int) and not isinstance(value, bool):
+                        yield f"optimizer.param_groups.{index}.{key}", key, value, group
+
+
+def out_of_range(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
+    for where, key, value, _ in _values(optimizers):
+        if value < -_ROUNDING or value >= _UPPER_BOUNDS[key]:
+            valid = "from 0 to below 1" if _UPPER_BOUNDS[key] == 1 else "0 or more"
+            message = f"{where} is {value:.4g}, and must be {valid}. Check the optimizer and its schedule."
+            yield Mistake(f"range of {key}", "optimizer", where, message)
+
+
+def too_small(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
+    """torch's optimizers compute in the dtype of the weights. Others may keep wider state."""
+    for where, key, value, group in _values(
+        [o for o in optimizers if type(o).__module__.startswith("torch.")]
+    ):
+        dtypes = {weight.dtype for weight in group["params"] if weight.is_floating_point()}
+        for dtype in dtypes if key == "eps" and value > 0 and not group.get("fused") else ():
+            if torch.tensor(value, dtype=dtype) == 0:
+                message = (
+                    f"The optimizer's eps of {value:.3g} is zero in {str(dtype)[6:]}, so a small gradient makes "
+                    f"its update NaN. Keep the weights in fp32 with mixed precision, or raise eps to "
+                    f"{torch.finfo(dtype).tiny:.0e}."
+                )
+                yield Mistake("size of eps", "optimizer", where, message)
