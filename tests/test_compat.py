@@ -95,7 +95,7 @@ HOMES = {
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper"
     )(nn.Identity()): "_checkpoint_wrapped_module",
     lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr",
-    lambda: torch.amp.GradScaler("cpu"): "_scale",
+    lambda: torch.amp.GradScaler("cpu"): "_scale _per_optimizer_states",
     lambda: torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True): "_step_supports_amp_scaling",
     trainer: "_results _loggers _logger_connector _accelerator_connector",
     lambda: trainer()._logger_connector: "_current_fx _callback_metrics _progress_bar_metrics",

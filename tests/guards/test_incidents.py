@@ -168,7 +168,8 @@ def test_exp_overflows_before_a_clamp():
 
 def test_adams_epsilon_rounds_to_zero_in_fp16():
     outcome = fit(Tagger(), default_guards(), text(), precision="16-true")
-    assert [outcome.events[0][key] for key in ("step", "phase", "where", "action")] == [
+    assert outcome.events[0]["kind"] == "setup" and "zero in float16" in outcome.events[0]["message"]
+    assert [outcome.events[1][key] for key in ("step", "phase", "where", "action")] == [
         1,
         "optimizer",
         "embed.weight",
@@ -189,10 +190,7 @@ def test_a_run_that_skips_every_step_halts():
         batch["labels"].fill_(-100)
     outcome = fit(Tagger(), default_guards(), data, max_steps=100)
     assert "budget" in str(outcome.halt) and outcome.trainer.global_step < 40
-    assert [event["cause"] for event in outcome.events[-2:]] == [
-        "unknown",
-        "batch",
-    ]  # past the rate limit, and the halt
+    assert {(event["action"], event["cause"]) for event in outcome.events[:-1]} == {("skip", "batch")}
     assert (
         len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6
     )  # the rate limit, and the halt
@@ -433,7 +431,7 @@ class TestBundles:
     def test_a_spike_replays_against_the_history_that_it_met(self):
         data = batches()
         data[40][1] *= 10
-        (event,) = fit(Toy(), default_guards(), data, max_steps=41).events
+        (event,) = fit(Toy(), default_guards(guardtrain.SpikeGuard(skip=True)), data, max_steps=41).events
         assert guardtrain.replay(event["bundle"], Toy())["message"] in event["message"]
 
     def test_only_json_and_safetensors_and_no_secrets(self, monkeypatch, tmp_path, request):

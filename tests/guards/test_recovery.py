@@ -141,8 +141,8 @@ def scaled_from(step, until=None):
     return data
 
 
-def test_a_spike_is_skipped_and_stays_out_of_the_history():
-    spike = SpikeGuard()
+def test_on_request_a_spike_is_skipped_and_stays_out_of_the_history():
+    spike = SpikeGuard(skip=True)
     outcome = fit(Toy(), default_guards(spike), scaled_from(40, 41), max_steps=50)
     assert [(e["step"], e["kind"], e["action"], e["cause"]) for e in outcome.events] == [
         (40, "spike", "skip", "batch")
@@ -150,15 +150,15 @@ def test_a_spike_is_skipped_and_stays_out_of_the_history():
     assert len(spike.state_dict()["loss"]) == 49 and max(spike.state_dict()["loss"]) < 5
 
 
-def test_a_lasting_new_level_is_accepted():
-    outcome = fit(Toy(), default_guards(), scaled_from(40), max_steps=90)
+def test_when_spikes_are_skipped_a_lasting_new_level_is_accepted():
+    outcome = fit(Toy(), default_guards(SpikeGuard(skip=True)), scaled_from(40), max_steps=90)
     assert outcome.actions == [(40, "skip"), (41, "skip"), (42, "skip"), (43, "log")]
     assert_same(outcome, fit(Toy(), [LeaveOut({40, 41, 42})], scaled_from(40), max_steps=90))
 
 
-def test_spikes_from_damaged_weights_are_rolled_back():
+def test_when_spikes_are_skipped_damaged_weights_are_rolled_back():
     planted = Fault(target="weight", where="last.weight", kind="scale", factor=30, step=45)
-    outcome = fit(Toy(), [planted, *default_guards()], max_steps=60)
+    outcome = fit(Toy(), [planted, *default_guards(SpikeGuard(skip=True))], max_steps=60)
     assert outcome.actions == [(45, "skip"), (46, "skip"), (47, "skip"), (48, "rollback")]
     assert_same(outcome, fit(Toy(), [LeaveOut(range(40, 49))], max_steps=60))
 
@@ -168,7 +168,7 @@ def test_history_budgets_and_records_survive_a_resume(tmp_path):
         return [
             Fault(target="batch", step=30),
             Fault(target="batch", step=36),
-            *default_guards(Recovery(max_skips=2)),
+            *default_guards(Recovery(max_skips=2), SpikeGuard(skip=True)),
         ]
 
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=35, save_top_k=-1)

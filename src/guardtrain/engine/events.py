@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from guardtrain.diagnosis.origin import Origin
-from guardtrain.engine.findings import Incident, Outcome
+from guardtrain.engine.findings import Incident, Outcome, Surprise
 from guardtrain.numerics.norms import LISTED, spell
 from guardtrain.numerics.shards import world_size
 from guardtrain.records.event import Event
@@ -17,8 +17,11 @@ _EXPERIMENTS = {
     "fp32": ("passes in fp32", "fails in fp32"),
     "reference": ("passes on the reference", "fails on the reference"),
     "last good batch": ("passes on the last good batch", "fails on the last good batch too"),
+}
+_OF_SURPRISE = {
+    "same batch": ("passes when run again", "it repeats when run again"),
     "canary": (
-        "the model is as good as before on an earlier batch",
+        "the model does as well as ever on an earlier batch",
         "the model is worse on an earlier batch too",
     ),
 }
@@ -35,7 +38,8 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
         sentences.append(f"The forward pass raised {incident.exception.splitlines()[0][:200].rstrip('.')}.")
     if results := incident.experiments:
         details["experiments"] = {name: "passed" if ok else "failed" for name, ok in results.items()}
-        tried = [texts[not results[name]] for name, texts in _EXPERIMENTS.items() if name in results]
+        phrases = _EXPERIMENTS | (_OF_SURPRISE if isinstance(incident.finding, Surprise) else {})
+        tried = [texts[not results[name]] for name, texts in phrases.items() if name in results]
         sentences.append(", ".join(tried).capitalize() + ".")
     if incident.comes_back:
         sentences.append(

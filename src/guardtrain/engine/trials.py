@@ -71,7 +71,11 @@ class StepTrials:
         if then is None or then.loss is None:
             return None
         # The gradients may still carry a GradScaler's factor, and the measured norm does not.
-        return Earlier(then.loss, along * measurement.grad_norm / (math.sqrt(squares) or 1), bool(pruned))
+        return Earlier(
+            (measurement.loss or 0) - then.loss,
+            along * measurement.grad_norm / (math.sqrt(squares) or 1),
+            bool(pruned),
+        )
 
     def _snapshot_before(self, step: int) -> Snapshot | None:
         kept = self._saved.policy.snapshot_before(step) if self._saved else None

@@ -60,9 +60,10 @@ class Experiments(Protocol):
 class Earlier:
     """What this step's batch gives with the weights of a snapshot."""
 
-    loss: float
+    gain: float
+    """How much lower the loss is with them."""
     slope: float
-    """How much of a rise in the loss since then the gradient accounts for: its dot product with the change."""
+    """The gain that the gradient predicts: its dot product with the weights' change since then."""
     was_pruned: bool
     """Whether weights have become exactly zero since."""
 

@@ -146,6 +146,7 @@ class DriftGuard(Guard):
         if len(earlier) < 2:
             return
         usual, usual_gradient = map(statistics.median_high, zip(*earlier, strict=True))
+        usual = max(usual, earlier[-1][0])  # a warm-up makes each larger than the last
         # Twice a rise that the gradient accounts for is no news either.
         if size > usual * max(self.update_growth, 2 * sampled.grad_norm / (usual_gradient or math.ulp(0))):
             worst = max(sizes)[1]

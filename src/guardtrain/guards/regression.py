@@ -75,7 +75,9 @@ class RegressionGuard(Detector):
         self._canary: _Canary | None = None
         self._calm: Measurement | None = None
         """The last step whose loss did not leap."""
-        self._first_leap: Measurement | None = None
+        self._leap: tuple[Measurement, Measurement] | None = None
+        """The steps before and at the latest leap of the loss."""
+        self._trials: list[Earlier] = []
         try:
             yield
         finally:
@@ -87,7 +89,7 @@ class RegressionGuard(Detector):
     def adapt(self) -> None:
         if not self._is_standing:
             self._curve.reset()
-        self._canary = self._calm = None
+        self._canary = self._calm = self._leap = None
 
     def model_changed(self) -> None:
         """Only its user changes a model's structure, as to prune it."""
@@ -104,7 +106,7 @@ class RegressionGuard(Detector):
         curve.accept(step, loss)
         self._start = loss if self._start is None else self._start
         if curve.leaps == 1:
-            self._first_leap = measurement
+            self._leap = (self._calm, measurement) if self._calm else None
         elif not curve.leaps:
             self._calm = measurement
 
@@ -134,7 +136,7 @@ class RegressionGuard(Detector):
 
     def _set_well(self, step: int, trials: Trials) -> None:
         self.run.health.set("regression", None)
-        self.run.health.well_at, self._next_look = step, 0
+        self.run.health.well_at, self._next_look, self._trials = step, 0, []
         trials.hold(None)
 
     def _canary_is_worse(self, trials: Trials, rise: float) -> bool | None:
@@ -147,57 +149,41 @@ class RegressionGuard(Detector):
     # Sudden damage
 
     def _find_damage(self, now: Measurement, trials: Trials) -> Damage | None:
-        curve, calm, first = self._curve, self._calm, self._first_leap
-        if calm is None or first is None or self._start is None or now.loss is None:
+        if self._leap is None or self._start is None:
             return None
+        curve, (calm, first) = self._curve, self._leap
         level = min(list(curve.history)[-_PATIENCE:])
-        jump = self._jump(calm, first) or self._jump(calm, now)
-        is_ruined = level > self._start + max(abs(self._start), self._start - curve.best)
-        if not jump and (not is_ruined or _has_shrunk(calm, first)):
-            return None
-        rise, sound_step = level - curve.leapt_from, calm.step
+        if (jump := _jump(calm, first)) is None:
+            # The run's own updates have done this, as after a hard batch, so it gets time to undo it.
+            jump, progress = _jump(calm, now), self._start - curve.best
+            ruin = self._start + (-progress / 2 if jump else max(abs(self._start), progress))
+            if curve.leaps <= self.window - 2 * _PATIENCE or level <= ruin or self._has_shrunk():
+                return None
+        jumped, norm = jump or (None, 0.0)
+        rise = level - curve.leapt_from
         if (canary_is_worse := self._canary_is_worse(trials, rise)) is False:
             return None
-        earlier = trials.earlier(sound_step, now, everything=bool(jump))
-        if earlier is not None:
-            gain = now.loss - earlier.loss
-            if not gain > _SHARE * rise or not (jump or _was_pushed_uphill(earlier, gain)):
-                return None
-        elif not jump:
+        earlier = trials.earlier(calm.step, now, everything=jumped is not None)
+        if earlier and not earlier.gain > _SHARE * rise:
             return None
+        if jumped is None and not (earlier and _was_pushed_uphill(earlier)):
+            return None
+
         message = (
             f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed."
         )
-        if jump:
-            sizes = f"from {_norms(calm)[jump[0]]:.3g} to {jump[1]:.3g}"
-            message += f" The norm of {jump[0] or 'the buffers'} has jumped {sizes}."
-        message += _evidence(self._canary if canary_is_worse else None, earlier, now)
+        if jumped is not None:
+            message += f" The norm of {jumped or 'the buffers'} jumped from {_norms(calm)[jumped]:.3g} to {norm:.3g}."
+        message += _evidence(self._canary if canary_is_worse else None, earlier)
         # The first steps of a run are wild, and there is next to nothing to save.
-        if not (self.roll_back and now.step >= self.window and trials.can_go_back(sound_step)):
+        if not (self.roll_back and now.step >= self.window and trials.can_go_back(calm.step)):
             self._report(now.step, first.step, level, message, is_measured=True)
             return None
         curve.forget_since(first.step, now.step)
+        details = {"since": first.step}
         return Damage(
-            message,
-            "regression",
-            "state",
-            "optimizer",
-            jump[0] or None if jump else None,
-            details={"since": first.step},
-            sound_step=sound_step,
+            message, "regression", "state", where=jumped or None, details=details, sound_step=calm.step
         )
-
-    def _jump(self, before: Measurement, after: Measurement) -> tuple[str, float] | None:
-        """The weight whose norm has jumped most, and that norm. Small weights, such as new biases, grow freely."""
-        old, new = _norms(before), _norms(after)
-        floor = statistics.median(before.weight_norms.values()) / 2 or 1.0
-        factors = {
-            name: norm / max(old[name], floor) / (_JUMP if before.grad_norms.get(name) else _UNTRAINED_JUMP)
-            for name, norm in new.items()
-            if name in old and (old[name] or name != _BUFFERS)
-        }
-        name = max(factors, key=factors.__getitem__)
-        return (name, new[name]) if factors[name] >= 1 else None
 
     # A level that stays above the best
 
@@ -205,21 +191,25 @@ class RegressionGuard(Detector):
         curve = self._curve
         assert self._start is not None and now.loss is not None
         since, level = curve.since, curve.median
-        self._next_look = now.step + max(now.step - since, self.window)
-        has_kept_progress = level < (self._start + curve.best) / 2
-        canary_is_worse, earlier = self._canary_is_worse(trials, level - curve.best), None
+        canary_is_worse = bool(self._trials) or self._canary_is_worse(trials, level - curve.best)
+        if earlier := trials.earlier(self._last_well, now, everything=False) if canary_is_worse else None:
+            self._trials.append(earlier)
+            if len(self._trials) < _PATIENCE:  # one batch is too noisy a witness of a slow climb
+                return
+            gain, slope = (
+                statistics.fmean(getattr(each, name) for each in self._trials) for name in ("gain", "slope")
+            )
+            earlier = Earlier(gain, slope, earlier.was_pruned)
+        self._trials, self._next_look = [], now.step + max(now.step - since, self.window)
+
         if canary_is_worse is None:
             is_excused = level < self._start and not self._is_standing
-        elif not canary_is_worse:
-            is_excused = True
+        elif earlier is None:
+            is_excused = not canary_is_worse
+        elif earlier.was_pruned or self._has_shrunk():
+            is_excused = level < (self._start + curve.best) / 2  # unless most of what it had learned is gone
         else:
-            earlier = trials.earlier(self._last_well, now, everything=False)
-            was_shrunk = self._calm and self._first_leap and _has_shrunk(self._calm, self._first_leap)
-            if earlier and (earlier.was_pruned or was_shrunk):
-                is_excused = has_kept_progress
-            else:
-                gain = now.loss - earlier.loss if earlier else 0
-                is_excused = earlier is not None and not (gain > 0 and _was_pushed_uphill(earlier, gain))
+            is_excused = not _was_pushed_uphill(earlier)
         if is_excused:
             curve.take_as_new_level()
             self._start = max(self._start, level)
@@ -228,10 +218,17 @@ class RegressionGuard(Detector):
             return
         message = f"The loss has risen from its best of {curve.best:.3g} to {level:.3g} since step {since}."
         if canary_is_worse:
-            message += _evidence(self._canary, earlier, now)
+            message += _evidence(self._canary, earlier)
         else:
             message += " No earlier batch could be run again, so the data may be the cause."
         self._report(now.step, since, level, message, is_measured=bool(canary_is_worse))
+
+    def _has_shrunk(self) -> bool:
+        """Pruning and resets take something away, in the step before the loss leaps. A bad update adds."""
+        if self._leap is None or self._leap[1].step < self._curve.since:
+            return False
+        before, after = (math.hypot(*_norms(each).values()) for each in self._leap)
+        return after < 0.99 * before
 
     def _report(self, step: int, since: int, level: float, message: str, is_measured: bool) -> None:
         was_standing, rise = self._is_standing, level - self._curve.best
@@ -267,23 +264,27 @@ def _norms(measurement: Measurement) -> Mapping[str, float]:
     return {**measurement.weight_norms, _BUFFERS: max(measurement.by_rank["buffers"])}
 
 
-def _has_shrunk(before: Measurement, after: Measurement) -> bool:
-    """Pruning and resets take something away in one step. A bad update adds to the weights."""
-    return after.step == before.step + 1 and math.hypot(*_norms(after).values()) < 0.99 * math.hypot(
-        *_norms(before).values()
-    )
+def _jump(before: Measurement, after: Measurement) -> tuple[str, float] | None:
+    """The weight whose norm has jumped most, and that norm. Small weights, such as new biases, grow freely."""
+    old, new = _norms(before), _norms(after)
+    floor = statistics.median(before.weight_norms.values()) / 2 or 1.0
+    factors = {
+        name: norm / max(old[name], floor) / (_JUMP if before.grad_norms.get(name) else _UNTRAINED_JUMP)
+        for name, norm in new.items()
+        if name in old and (old[name] or name != _BUFFERS)
+    }
+    name = max(factors, key=factors.__getitem__)
+    return (name, new[name]) if factors[name] >= 1 else None
 
 
-def _was_pushed_uphill(earlier: Earlier, gain: float) -> bool:
-    """Whether the gradient points back to the earlier weights.
+def _was_pushed_uphill(earlier: Earlier) -> bool:
+    """Whether the earlier weights do better, and the gradient points back to them.
 
     If it points on, the model is following it, and the loss rises by design, as that of value learning does.
     """
-    return not earlier.was_pruned and earlier.slope > _SHARE * gain
+    return not earlier.was_pruned and earlier.slope > _SHARE * earlier.gain > 0
 
 
-def _evidence(canary: _Canary | None, earlier: Earlier | None, now: Measurement) -> str:
+def _evidence(canary: _Canary | None, earlier: Earlier | None) -> str:
     text = f" The batch of step {canary.step} has got worse too." if canary else ""
-    return text + (
-        f" Earlier weights give {earlier.loss:.3g} on this batch, not {now.loss:.3g}." if earlier else ""
-    )
+    return text + (f" Earlier weights do better on today's batch, by {earlier.gain:.3g}." if earlier else "")

@@ -124,13 +124,15 @@ class RegressionTest(_Curve):
         self.leaps = self.leaps + 1 if is_leap and self.leaps < self.window else 0
         self._add(value)
         median = self.median
-        if self._start is None and len(self.history) == self.window:
+        if self._start is None and len(self.history) == _FEW:
             self._start = median
         if median <= self.best:
             rise = self.rise if len(self.history) >= _FEW else max(self.rise, 1.0)
             # Near zero a share of the best means nothing, so the progress so far is a yardstick too.
             progress = 0.0 if self._start is None else self._start - median
-            self.best, self.margin = median, max(rise * abs(median), 2 * self.noise, progress / 20)
+            margin = max(rise * abs(median), 2 * self.noise, progress / 20)
+            # The first values of a collapse can leave the median where it was, and their noise must not count.
+            self.best, self.margin = median, margin if median < self.best else min(margin, self.margin)
         if self._was_low:
             self.since = step
         self._is_near_best = median <= self.best + self.margin / 2

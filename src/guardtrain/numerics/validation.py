@@ -45,8 +45,10 @@ class ValidationLosses:
                 f"overfitted or got worse. A checkpoint from near step {since} is the one to keep."
             )
             return Verdict(f"{name} is far above its best of step {since}", self._once("best", news), since)
-        nearest = min(max(loss, min(self.recent)), max(self.recent)) if self.recent else loss
-        if abs(loss - nearest) > max(_RISE * min(abs(loss), abs(nearest)), _RISE * progress):
+        nearest = min(max(loss, min(self.recent)), max(self.recent)) if len(self.recent) == _RECENT else loss
+        # Dropout, augmentation and penalties make the loss in training the higher one by design.
+        least_gap = _RISE * abs(nearest) if loss > nearest else 3 * abs(loss)
+        if abs(loss - nearest) > max(least_gap, _RISE * progress):
             hint = (
                 "Look for overfitting, and for layers or inputs that differ in eval mode."
                 if loss > nearest

@@ -1,0 +1,181 @@
+"""A model that has got worse is reported, and damage is rolled back. The healthy suite has the other side."""
+
+import math
+
+import pytest
+import torch
+
+import guardtrain
+from guardtrain import Fault, Recovery, RegressionGuard, SpikeGuard
+from guardtrain.numerics.validation import ValidationLosses
+from tests.healthy.parts import Blobs, Curve, classification, mlp, regression
+from tests.support.runs import actions, at, of_kind, train, train_unguarded
+from tests.support.toy import LeaveOut, Toy, assert_same, batches, fit
+
+
+def fitting(**changes):
+    return regression(mlp(8, 32, 1), Curve(noise=0.3), **changes)
+
+
+def scaled(step, factor=30):
+    return Fault(target="weight", where="2.weight", kind="scale", factor=factor, step=step)
+
+
+@pytest.mark.parametrize("step", [39, 40, 45], ids=["before a snapshot", "at one", "after one"])
+def test_damage_is_rolled_back_exactly(step):
+    planted = Fault(target="weight", where="last.weight", kind="scale", factor=30, step=step)
+    outcome = fit(Toy(), [planted, SpikeGuard()], max_steps=50)  # it brings the guard along
+    first, last = outcome.events
+    assert (first["step"], first["action"], first["cause"]) == (step, "log", "state")
+    assert (last["kind"], last["action"], last["where"]) == ("regression", "rollback", "last.weight")
+    assert (last["since"], last["restored_step"]) == (step, 20 if step <= 40 else 40)
+    assert_same(outcome, fit(Toy(), [LeaveOut(outcome.left_out)], max_steps=50))
+
+
+def test_without_replays_damage_is_judged_from_the_norms():
+    result = train(fitting, 100, scaled(65), Recovery(replay=False))
+    assert actions(result) == [(68, "rollback")] and result.summary["health"] == "recovered"
+
+
+@pytest.mark.parametrize("guard", [RegressionGuard(roll_back=False), Recovery(snapshot_budget_gb=0)])
+@pytest.mark.filterwarnings("ignore:guardtrain")
+def test_damage_that_is_not_rolled_back_is_reported(guard):
+    result = train(fitting, 75, scaled(65), guard)
+    assert not actions(result) and [event["since"] for event in of_kind(result, "regression")] == [65]
+    assert result.summary["health"] == "degraded" and "since step 65" in result.summary["ailments"][0]
+
+
+def test_lasting_ruin_with_no_jump_in_a_norm_is_rolled_back():
+    def build():
+        training = fitting()
+        training.before_step = at(70, lambda: training.model[2].weight.abs_())
+        training.scheduler = torch.optim.lr_scheduler.StepLR(training.optimizer, 65)
+        return training
+
+    result = train(build, 110)
+    ((step, action),) = actions(result)
+    assert action == "rollback" and 85 <= step < 90, "it should first get time to heal by itself"
+    assert result.summary["health"] == "recovered"
+
+
+def climbing(steps):
+    """An error in the gradients that always points the same way, and grows from step 100."""
+
+    def build():
+        training = classification(mlp(8, 32, 4), Blobs(noise=1.5))
+        errors = [torch.randn_like(weight) for weight in training.model.parameters()]
+
+        def update(step):
+            for weight, error in zip(training.model.parameters(), errors, strict=True):
+                weight.grad += error * weight.grad.std() * max(step - 100, 0) / steps
+            training.optimizer.step()
+
+        training.update = update
+        return training
+
+    return build
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("steps", [60, 400])
+def test_a_slow_climb_is_reported_once_with_its_start(steps, seed):
+    build = climbing(steps)
+    result = train(build, 150 + steps, seed=seed)
+    (event,) = of_kind(result, "regression")
+    assert event["action"] == "log" and 60 < event["since"] < event["step"]
+    assert result.summary["health"] == "degraded"
+    assert not result.differences(train_unguarded(build, 150 + steps, seed))
+
+
+@pytest.mark.parametrize("offset", [-1, 0])
+def test_weights_that_are_wiped_out_for_good_are_no_new_level(offset):
+    def build():
+        training = fitting()
+        plain = training.loss
+        training.loss = lambda batch: plain(batch) + offset
+        training.before_step = at(100, lambda: [weight.zero_() for weight in training.model.parameters()])
+        training.optimizer = torch.optim.SGD(training.model.parameters(), 0.05)  # momentum would revive them
+        return training
+
+    result = train(build, 200)
+    assert [event["since"] for event in of_kind(result, "regression")] == [100]
+    assert result.summary["health"] == "degraded"
+
+
+def test_a_model_that_comes_back_by_itself_has_recovered():
+    result = train(fitting, 400, scaled(65), RegressionGuard(roll_back=False))
+    assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == "recovered"
+
+
+def test_a_regression_outlasts_a_resume(tmp_path):
+    torch.manual_seed(0)
+    training, state = fitting(), None
+    for steps in (75, 5):
+        guards = guardtrain.default_guards(scaled(65), RegressionGuard(roll_back=False))
+        with guardtrain.GuardedLoop(
+            training.model, training.optimizer, training.loss, tmp_path, guards=guards
+        ) as loop:
+            if state:
+                loop.load_state_dict(state)
+            for step in range(steps):
+                if loop.forward_backward(training.batch(step)):
+                    training.optimizer.step()
+            state = loop.state_dict()
+    assert '"degraded"' in (tmp_path / "summary.json").read_text()
+    assert (tmp_path / "events.jsonl").read_text().count('"regression"') == 1
+
+
+def test_an_update_far_larger_than_usual_is_seen_before_the_loss_moves():
+    def build():
+        training = fitting()
+        training.before_step = at(150, lambda: training.optimizer.param_groups[0].update(lr=1.0))
+        return training
+
+    (event,) = train(build, 151).events
+    assert (event["step"], event["kind"], event["topic"]) == (150, "drift", "update size")
+
+
+class TestValidation:
+    def judged(self, training, validations):
+        losses = ValidationLosses()
+        for loss in training:
+            losses.trained(loss)
+        return [losses.validated("val", step, loss) for step, loss in enumerate(validations)]
+
+    def test_a_loss_far_above_its_best_ails_until_it_is_back_and_is_said_once(self):
+        verdicts = self.judged([4] + [2] * 20, [2.2, 2.0, 2.6, 3.5, 3.6, 2.1])
+        assert [bool(each.ailment) for each in verdicts] == [False, False, False, True, True, False]
+        assert [(step, each.since) for step, each in enumerate(verdicts) if each.news] == [(3, 1)]
+
+    @pytest.mark.parametrize(("loss", "words"), [(4.1, "eval mode"), (0.1, "leaks")])
+    def test_a_loss_far_from_trainings(self, loss, words):
+        (verdict,) = self.judged([4] + [2] * 20, [loss])
+        assert words in verdict.news and verdict.ailment is None
+
+    @pytest.mark.parametrize(
+        ("training", "validations"),
+        [
+            ([2] + [0.001] * 20, [0.01, 0.05, 0.02]),
+            ([3] + [-2] * 20, [-1.5, -1.9, -1.7]),
+            ([4 * math.exp(-step / 5) for step in range(20)], [0.1]),
+            ([7] + [2.5] * 20, [1.0]),
+        ],
+        ids=["near zero", "negative", "falling fast", "with heavy augmentation"],
+    )
+    def test_healthy_losses(self, training, validations):
+        assert not any(each.news or each.ailment for each in self.judged(training, validations))
+
+    def test_under_lightning(self, tmp_path):
+        class BreaksInEvalMode(Toy):
+            def forward(self, x):
+                return super().forward(x) + 5 * (not self.training and self.global_step > 10)
+
+        options = {"val": batches(2), "val_check_interval": 10, "max_steps": 30, "root": tmp_path}
+        (event,) = fit(BreaksInEvalMode(), guardtrain.default_guards(), **options).events
+        assert [event[key] for key in ("step", "kind", "phase", "since")] == [
+            20,
+            "regression",
+            "validation",
+            10,
+        ]
+        assert '"degraded"' in (tmp_path / "summary.json").read_text()
