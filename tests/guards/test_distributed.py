@@ -16,11 +16,11 @@ from tests.support.ranks import run_on_ranks
 from tests.support.toy import Block, LeaveOut, ShardedToy, Toy, assert_same, batches, fit, read_lines
 
 
-def train(kind, root, callbacks=(), module=None, **options):
+def train(kind, root, callbacks=(), module=None, find_unused=False, **options):
     strategy = (
         ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         if kind == "fsdp"
-        else DDPStrategy()
+        else DDPStrategy(find_unused_parameters=find_unused)
     )
     module = module or (ShardedToy if kind == "fsdp" else Toy)(optimizer="fused", scheduler=True)
     options = {"data": batches(seed=dist.get_rank()), "gradient_clip_val": 1.0} | options
@@ -204,6 +204,27 @@ def probe_agrees_across_ranks(kind, root):
     assert [outcome.halt.event[key] for key in ("step", "where", "ranks")] == [4, "blocks.1", [1]]
 
 
+def a_hard_batch_a_mistake_and_damage(kind, root):
+    def module():
+        made = (ShardedToy if kind == "fsdp" else Toy)()
+        made.first.register_forward_hook(lambda module, args, output: output.detach())
+        made.blocks[0].register_forward_pre_hook(lambda module, args: args[0].requires_grad_())
+        return made
+
+    data = batches(seed=dist.get_rank())
+    data[25][1] *= 1 + 19 * dist.get_rank()
+    run = partial(train, kind, data=data, max_steps=36, find_unused=True)
+    planted = Fault(target="weight", where="last.weight", kind="scale", factor=30, step=30)
+    outcome = run(root / "guarded", [planted, *default_guards()], module())
+    assert [(e["step"], e["kind"], e["action"], e["cause"]) for e in outcome.events] == [
+        (20, "setup", "log", None),
+        (25, "spike", "log", "batch"),
+        (30, "spike", "log", "state"),
+        (33, "regression", "rollback", "state"),
+    ]
+    assert_same(outcome, run(root / "oracle", [LeaveOut(outcome.left_out)], module()))
+
+
 def one_rank_out_of_memory_in_an_experiment(kind, root):
     def no_room_for_fp32(module, args):
         if args[0].dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
@@ -249,6 +270,7 @@ for kind in ("ddp", "fsdp"):
         falls_back_to_a_checkpoint,
         validation_nan_on_one_rank,
         probe_agrees_across_ranks,
+        a_hard_batch_a_mistake_and_damage,
         one_rank_out_of_memory_in_an_experiment,
     ):
         SCENARIOS[f"{scenario.__name__}-{kind}"] = partial(scenario, kind)

@@ -41,12 +41,12 @@ def tied_head_with_large_values(broken):
     return language(Transformer(16, causal=True, std=1.0 if broken else 0.1))
 
 
-@mistake("later tokens")
+@mistake("later tokens", steps=52)
 def two_way_attention(broken):
     return language(Transformer(16, causal=not broken, std=0.1))
 
 
-@mistake("later tokens")
+@mistake("later tokens", steps=52)
 def a_convolution_that_looks_one_ahead_with_time_first_and_a_late_shift(broken):
     model = nn.ModuleList([nn.Embedding(16, 8), nn.Conv1d(8, 16, 3)])
 
@@ -168,9 +168,9 @@ def test_an_autocast_that_spans_the_steps_is_named_and_left_as_it_is():
         return language(Transformer(16, causal=True, std=0.1))
 
     with torch.autocast("cpu", torch.bfloat16):
-        result = train(build, 22)
+        result = train(build, 52)
     with torch.autocast("cpu", torch.bfloat16):
-        assert not result.differences(train_unguarded(build, 22))
+        assert not result.differences(train_unguarded(build, 52))
     assert [event["topic"] for event in result.events] == ["stale weights"]
 
 

@@ -13,8 +13,10 @@ import guardtrain
 from benchmarks.harness import compose
 from guardtrain.cli.commands import run_command
 from guardtrain.data.store import open_store
+from guardtrain.records.folder import RunFolder
 from guardtrain.records.settings import settings_of
 from guardtrain.training.config import parse
+from guardtrain.training.defaults import changes_since, stored_config
 from tests.release.write_fixtures import JOB, TEXT, Regression, fit_regression
 from tests.support import cli
 from tests.support.toy import Block, Toy, fit, read_lines
@@ -38,6 +40,17 @@ def test_the_run_resumes_from_its_checkpoint_and_keeps_its_records_and_token_sto
     assert cli.events(stored / "run") == before
     (store,) = stored.glob("store/*/")
     assert open_store(store).tobytes() == TEXT.encode()
+
+
+def test_a_default_that_has_changed_does_not_make_it_another_job():
+    config = RunFolder(STORED / "run").read_config()
+    assert config["guards"]["spike"]["window"] == 100
+    today = stored_config({key: value for key, value in config.items() if key != "guards"})
+    assert not [
+        key for key in changes_since(config, today) if key.startswith(("guards.spike", "guards.blowup"))
+    ]
+    config["guards"]["spike"]["window"] = 200
+    assert "guards.spike.window" in changes_since(config, today)
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,7 @@ class Recorder:
         self.hard_batches = self.logged_surprises = 0
         """How many unusual steps were applied, and how many of those are events."""
         self._first_divergence: int | None = None
+        self.topics: set[str] = set()
         self._said: set[str] = set()
         self._views: Sequence[View] = ()
 
@@ -73,6 +74,8 @@ class Recorder:
     def event(self, event: Event) -> None:
         """All ranks call this with the same event."""
         self._counts["events"] += 1
+        if isinstance(topic := event.details.get("topic"), str):
+            self.topics.add(topic)
         if event.action in COUNTERS:
             self._counts[COUNTERS[event.action]] += 1
         is_first_divergence = event.kind == "divergence" and self._first_divergence is None

@@ -237,6 +237,7 @@ class Engine:
             learning_rate=lambda: self.state.groups()[0].get("lr"),
             optimizers=lambda: self.state.all_optimizers,
             health=recorder.health,
+            topics=recorder.topics,
             log=recorder.log,
             log_validation=lambda row: recorder.write_row(loop.step(), {**row, "phase": "validation"}),
             report=recorder.event,

@@ -1,6 +1,6 @@
 """What a guard is to the engine: a set of hooks, and a narrow context through which it reaches the run."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -33,6 +33,8 @@ class Context:
     learning_rate: Callable[[], Any]
     optimizers: Callable[[], Sequence[Optimizer]]
     health: Health
+    topics: Container[str]
+    """The `topic` of each event of this run, so that two guards need not say the same."""
     log: Log
     """Add to this step's metrics. Rare ones go to the loggers at once, whatever their interval."""
     log_validation: Callable[[Mapping[str, float]], None]

@@ -18,8 +18,10 @@ from guardtrain.guards.setup.weights import FewRows, Progress
 from guardtrain.numerics import shards
 from guardtrain.records.event import Event
 
-_FIRST_LOOK = 20
-"""By then, layers that start at zero have come to life. A check that cannot tell yet looks again at twice the age."""
+_AWAKE = 20
+"""After this many steps, layers that start at zero have come to life."""
+_FIRST_LEAK_TEST = 50
+"""It takes extra passes, so it falls on a step that is sampled anyway. If it cannot tell, it comes at twice the age."""
 
 
 @options
@@ -44,9 +46,9 @@ class SetupGuard(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._age, self._next_look, self._may_leak = 0, _FIRST_LOOK, True
+        self._age, self._next_leak_test = 0, _FIRST_LEAK_TEST
         self._stale: Mistake | None = None
-        self._rates: list[Any] = []
+        self._rates: list[float] = []
         self._few_rows = FewRows()
         self.model_changed()
         saved, self._saved = self._saved, None
@@ -63,7 +65,7 @@ class SetupGuard(Guard):
         self._progress_starts = self._age
 
     def before_backward(self, loss: Tensor, purpose: Purpose) -> None:
-        if purpose == "training" and self._age <= 2 and not self._stale:
+        if purpose == "training" and self._age <= 1 and not self._stale:
             self._stale = stale_weights(loss, self.run.step(), self.run.model().parameters)
 
     def review(self, measurement: Measurement, trials: Trials) -> None:
@@ -73,35 +75,34 @@ class SetupGuard(Guard):
         self._report([self._few_rows.check(measurement, model.parameters)])
         if age == 0:
             self._report(settings.too_small(optimizers))
-        if age == 2:
+        elif age == 1:
             self._report_from_any_rank([self._stale])
         if measurement.step == 0 and measurement.loss is not None:
             self._report_from_any_rank([predictions.first_loss(measurement.loss, trials)])
-        if age == self._progress_starts:
-            self._progress, self._next_look = Progress(model), age + _FIRST_LOOK
-        if self._progress:
-            self._progress.note(measurement)
-        if age == self._next_look - 1:
-            self._rates = self._read_rates()
-        elif age == self._next_look:
-            self._next_look *= 2
-            self._look(trials)
-
-    def _look(self, trials: Trials) -> None:
-        if self._may_leak:
+        if age == self._next_leak_test:
             leak, is_settled = predictions.later_tokens(trials)
-            self._may_leak = not is_settled
+            self._next_leak_test = -1 if is_settled else 2 * age
             self._report_from_any_rank([leak])
-        is_warming_up = any(new > old for new, old in zip(self._read_rates(), self._rates, strict=False))
-        if progress := self._progress:
-            if self._age <= self._progress_starts + _FIRST_LOOK + 1:
-                self._report([progress.without_gradient(self.run.optimizers(), trials)])
-            if not is_warming_up:
-                self._progress = None
-                self._report_from_any_rank(progress.without_updates(self.run.optimizers()))
+        if age == self._progress_starts:
+            self._progress = Progress(model, measurement)
+        if self._progress:
+            self._follow(self._progress, age - self._progress_starts, measurement, trials)
+
+    def _follow(self, progress: Progress, age: int, measurement: Measurement, trials: Trials) -> None:
+        optimizers, before, self._rates = self.run.optimizers(), self._rates, self._read_rates()
+        progress.note(measurement)
+        if age == _AWAKE:
+            self._report([progress.without_gradient(optimizers, trials)])
+        is_warming_up = any(new > old for new, old in zip(self._rates, before, strict=False))
+        if age >= _AWAKE and not is_warming_up:
+            self._progress = None
+            if "updates" not in self.run.topics and progress.may_be_stuck(measurement, optimizers):
+                self._report_from_any_rank(progress.without_updates(optimizers))
 
     def _read_rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for each in self.run.optimizers() for group in each.param_groups]
+        """A rate that is a tensor would cost a wait for the device."""
+        rates = (group.get("lr") for each in self.run.optimizers() for group in each.param_groups)
+        return [rate for rate in rates if isinstance(rate, float)]
 
     def _report_from_any_rank(self, mine: Iterable[Mistake | None]) -> None:
         self._report(mistake for each in shards.gather(list(mine)) for mistake in each)

@@ -24,8 +24,8 @@ _MANY_ROWS, _HITS, _LOOKS = 32, 3, 10
 class Progress:
     """Follows which trainable weights have had a gradient, and which have moved, since it was made."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, first: Measurement) -> None:
+        self._model, self._first = model, first
         trainable = {
             n: w for n, w in model.parameters.items() if w.requires_grad and not nn.parameter.is_lazy(w)
         }
@@ -34,6 +34,17 @@ class Progress:
 
     def note(self, measurement: Measurement) -> None:
         self._idle = [name for name in self._idle if not measurement.grad_norms.get(name)]
+
+    def may_be_stuck(self, now: Measurement, optimizers: Sequence[Optimizer]) -> bool:
+        """Judged from the norms, so that a healthy run is spared a look at each weight."""
+        weights, groups = self._model.parameters, _groups_by_weight(optimizers)
+        for name in self._start.keys() - set(self._idle):
+            eps = groups.get(id(weights[name]), {}).get("eps")
+            size = now.grad_norms[name] / (weights[name].numel() or 1) ** 0.5
+            if isinstance(eps, float) and weights[name].ndim > 1 and 0 < size < eps:
+                return True
+        names = [name for name in self._start if name not in self._idle or id(weights[name]) not in groups]
+        return any(now.weight_norms[name] == self._first.weight_norms[name] for name in names)
 
     def _unmoved(self) -> list[str]:
         weights = self._model.parameters
