@@ -1,10 +1,18 @@
-"""Healthy runs must raise no events: the probe in 10,000 steps, the other guards in 20 x 1,000."""
+"""Healthy runs must be left alone.
+
+`probe` and `guards` train the Llama, and count events. `hard` trains the suite of hard healthy runs on new seeds.
+"""
 
 import argparse
+import contextlib
+import io
 
 import numpy as np
 
+import guardtrain
 from benchmarks.harness import SMALL, TINY, print_table, run
+from guardtrain.training.run import quieten
+from tests.healthy import RUNS
 
 SIZES = {"width 32": TINY, "width 64": SMALL, "width 128": ()}
 # size, precision, learning rate, seeds, steps
@@ -75,9 +83,35 @@ def guard_rows(data: list[str], seeds: int, steps: int) -> list[list[object]]:
     return rows
 
 
+def hard_rows(seeds: range) -> list[list[object]]:
+    quieten()
+    runs = [(each, seed, each.train(seed=seed)) for each in RUNS.values() for seed in seeds]
+    with contextlib.redirect_stdout(io.StringIO()):
+        columns = [
+            [
+                (each.train(guardtrain.default_guards(guardtrain.SpikeGuard(skip=skip)), seed=seed), twin)
+                for each, seed, twin in runs
+            ]
+            for skip in (False, True)
+        ]
+    counts = {
+        "Runs": lambda ours, twin: True,
+        "Bit for bit untouched": lambda ours, twin: not ours.differences(twin),
+        "Learn their task only without guards": lambda ours, twin: twin.learned and not ours.learned,
+        "With more than 5 events": lambda ours, twin: len(ours.events) > 5,
+        "With a `regression` event": lambda ours, twin: any(e["kind"] == "regression" for e in ours.events),
+        "With a `setup` event": lambda ours, twin: any(e["kind"] == "setup" for e in ours.events),
+        "Called degraded": lambda ours, twin: ours.summary["health"] == "degraded",
+    }
+    return [
+        [name, *(sum(holds(*pair) for pair in column) for column in columns)]
+        for name, holds in counts.items()
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["probe", "guards"])
+    parser.add_argument("what", choices=["probe", "guards", "hard"])
     parser.add_argument("--data", help="a text file; by default the built-in text")
     options = parser.parse_args()
     data = [f"data.path='{options.data}'"] if options.data else []
@@ -92,6 +126,8 @@ def main() -> None:
             "Divergences",
         ]
         print_table(header, (probe_row(data, *row) for row in PROBED))
+    elif options.what == "hard":
+        print_table(["Of the runs", "Default guards", "With `skip=True`"], hard_rows(range(10, 14)))
     else:
         print_table(
             ["Runs", "Steps", "Events", "Retries/skips/rollbacks", "Validation loss against clean"],

@@ -77,7 +77,7 @@ compile:
 
 checkpoint:
   every_n_steps: 100  # null saves only at the end
-  keep: 3
+  keep: 3  # and the last one that was measured healthy
   resume_from: null   # another run or one of its checkpoints, used when output_dir has none
 
 faults: []          # fire drills: each entry holds the arguments of guardtrain.Fault

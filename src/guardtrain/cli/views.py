@@ -13,7 +13,9 @@ from guardtrain.reports.comparison import Comparison, compare
 from guardtrain.reports.pages import write_comparison, write_report
 from guardtrain.reports.run import Run, shown
 
-_STYLES = {"finished": "green", "halted": "bold red", "crashed": "bold red", "invalid": "red"}
+_STYLES = {"finished": "green", "invalid": "red"} | dict.fromkeys(
+    ["halted", "crashed", "degraded"], "bold red"
+)
 
 
 def show_outcome(folder: RunFolder) -> None:

@@ -76,9 +76,13 @@ class Policy:
     def trust(self, step: int, capacity: int) -> None:
         """The state at the start of `step` measured healthy, and is kept if there is room."""
         steps = sorted({*self.snapshots, step})
-        held = self.snapshot_before(self.last_well) if self.last_well is not None and capacity > 1 else None
+        held = self.held if capacity > 1 else None
         self.snapshots = sorted(sorted(steps, key=lambda kept: (kept != held, -kept))[:capacity])
         self._next_snapshot = step + self.snapshot_every
+
+    @property
+    def held(self) -> int | None:
+        return None if self.last_well is None else self.snapshot_before(self.last_well)
 
     def snapshot_before(self, step: int) -> int | None:
         """The newest that was taken when `step` began, or earlier."""

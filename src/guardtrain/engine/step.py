@@ -156,13 +156,16 @@ class Engine:
         if incident.cured and policy.allows("retry", incident.step):
             policy.retried(incident.step)
             return Decision("retry")
+        sound_step = finding.sound_step if isinstance(finding, Damage) else None
+        if sound_step is None and finding.scope == "state" and self.recorder.health.ailments:
+            sound_step = policy.held  # the newer snapshot is finite, and of a model that had got worse
         trouble = Trouble(
             finding.scope if rollbacks.can_undo(incident.step) else "state",
             incident.where,
             finding.may_be_new_normal,
             weights_are_suspect=incident.experiments.get("last good batch") is False,
             batch_is_culprit=isinstance(finding, BadValue) and incident.cause == "batch",
-            sound_step=finding.sound_step if isinstance(finding, Damage) else None,
+            sound_step=sound_step,
         )
         checkpoint = None if policy.snapshots else self.loop.checkpoints.latest_step()
         return policy.decide(incident.step, trouble, checkpoint)

@@ -91,6 +91,11 @@ class RegressionGuard(Detector):
             self._curve.reset()
         self._canary = self._calm = self._leap = None
 
+    def rewind(self) -> None:
+        if getattr(self, "_calm", None):  # or else the run is only starting
+            self._curve.forget_since(self._curve.since, self.run.step())
+            self._leap, self._trials, self._next_look = None, [], 0
+
     def model_changed(self) -> None:
         """Only its user changes a model's structure, as to prune it."""
         self.adapt()
@@ -153,11 +158,15 @@ class RegressionGuard(Detector):
             return None
         curve, (calm, first) = self._curve, self._leap
         level = min(list(curve.history)[-_PATIENCE:])
+        may_go_back = self.roll_back and now.step >= self.window  # the first steps are wild, and worth little
         if (jump := _jump(calm, first)) is None:
             # The run's own updates have done this, as after a hard batch, so it gets time to undo it.
             jump, progress = _jump(calm, now), self._start - curve.best
+            may_go_back &= curve.leaps > self.window - 2 * _PATIENCE and (
+                bool(jump) or not self._has_shrunk()
+            )
             ruin = self._start + (-progress / 2 if jump else max(abs(self._start), progress))
-            if curve.leaps <= self.window - 2 * _PATIENCE or level <= ruin or self._has_shrunk():
+            if level <= ruin:
                 return None
         jumped, norm = jump or (None, 0.0)
         rise = level - curve.leapt_from
@@ -175,11 +184,9 @@ class RegressionGuard(Detector):
         if jumped is not None:
             message += f" The norm of {jumped or 'the buffers'} jumped from {_norms(calm)[jumped]:.3g} to {norm:.3g}."
         message += _evidence(self._canary if canary_is_worse else None, earlier)
-        # The first steps of a run are wild, and there is next to nothing to save.
-        if not (self.roll_back and now.step >= self.window and trials.can_go_back(calm.step)):
+        if not (may_go_back and trials.can_go_back(calm.step)):
             self._report(now.step, first.step, level, message, is_measured=True)
             return None
-        curve.forget_since(first.step, now.step)
         details = {"since": first.step}
         return Damage(
             message, "regression", "state", where=jumped or None, details=details, sound_step=calm.step
@@ -236,7 +243,7 @@ class RegressionGuard(Detector):
         if was_standing or (len(self._reported) >= _REPORTS and rise < 2 * max(self._reported)):
             return
         self._reported.append(rise)
-        advice = f" Nothing is rolled back. Go on from a checkpoint before step {since}, with a lower learning rate."
+        advice = f" If it lasts, go on from a checkpoint before step {since}, with a lower learning rate."
         self.run.report(
             Event(
                 step=step,

@@ -85,7 +85,7 @@ class Comparison:
             rows.append(
                 {"run": label}
                 | {key: self._flat[label].get(key) for key in self.settings}
-                | {"status": run.status, "steps": run.steps}
+                | {"status": "degraded" if run.is_degraded else run.status, "steps": run.steps}
                 | {"train_loss": run.last("train/loss"), "val_loss": run.last("val/loss")}
                 | counts
                 | {

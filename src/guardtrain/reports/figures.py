@@ -163,9 +163,12 @@ def run_figures(run: Run) -> dict[str, Figure]:
         shapes = [band | {"fillcolor": "#059669", "opacity": 0.08, "line": {"width": 0}}]
         title = "Divergence from the reference, in units of rounding noise (the band counts as noise)"
         figures[title] = _figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
-    if "drift/attention_logit" in series:
-        line = _line("sampled", series["drift/attention_logit"], PALETTE[3])
-        figures["Largest attention logit"] = _figure([line], {"type": "log"}, 180)
+    for key, title in (
+        ("drift/attention_logit", "Largest attention logit"),
+        ("drift/update_size", "Update size"),
+    ):
+        if key in series:
+            figures[title] = _figure([_line("sampled", series[key], PALETTE[3])], {"type": "log"}, 180)
     last = max(run.steps, 1)
     for figure in figures.values():  # so that a step is at the same place in each
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]

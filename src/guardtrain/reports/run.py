@@ -74,6 +74,11 @@ class Run:
         return self.summary.get("status") or ("halted" if halted else "running")
 
     @property
+    def is_degraded(self) -> bool:
+        """Whether it went on to the end, with a model that had got worse."""
+        return self.status == "finished" and self.summary.get("health") == "degraded"
+
+    @property
     def is_guarded(self) -> bool:
         return self.config.get("guards", {}).get("enabled", True)
 
@@ -112,7 +117,7 @@ class Run:
             return "trained on a non-finite loss", step
         if self.summary.get("health") == "degraded":
             found = [event for event in self.events if event["kind"] == "regression"]
-            return "is degraded: it got worse", found[-1]["since"] if found else None
+            return "is degraded: it got worse", found[-1].get("since") if found else None
         return None
 
     def verdict(self) -> str:
