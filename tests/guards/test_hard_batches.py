@@ -62,8 +62,9 @@ def test_a_fault_that_does_not_last_is_retried_exactly(passes, factor):
     assert (result.summary["health"], result.summary["hard_batches"]) == ("recovered", 0)
 
 
-def test_a_fault_that_comes_back_at_each_step_is_not_transient():
-    result = train(spoiling(range(10, 20, 2), math.nan), 20)
+@pytest.mark.parametrize("every", [1, 2])
+def test_a_fault_that_keeps_coming_back_is_not_transient(every):
+    result = train(spoiling(range(5, 50, every + 1)[:5], math.nan), 20)  # a retry is a pass too
     assert [event["cause"] for event in result.events] == ["transient"] * 2 + ["unknown"] * 3
     assert "comes back" in result.events[-1]["message"]
 

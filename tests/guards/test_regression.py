@@ -102,6 +102,26 @@ def test_weights_that_are_wiped_out_for_good_are_no_new_level(offset):
     assert result.summary["health"] == "degraded"
 
 
+@pytest.mark.parametrize("offset", [0, -100, 100])
+def test_a_model_that_fades_away_by_small_steps_stays_degraded_whatever_constant_its_loss_has(offset):
+    def build():
+        training = regression(mlp(8, 32, 1), Curve())
+        plain, optimizer = training.loss, torch.optim.AdamW(training.model.parameters(), 1e-2)
+        training.loss, training.optimizer = lambda batch: plain(batch) + offset, optimizer
+        training.before_step = lambda step: optimizer.param_groups[0].update(
+            weight_decay=max(step - 100, 0) / 10
+        )
+        return training
+
+    result = train(build, 400)
+    assert of_kind(result, "regression") and result.summary["health"] == "degraded"
+
+
+def test_a_run_that_is_ruined_in_its_last_step_is_degraded():
+    result = train(fitting, 66, scaled(65))
+    assert not actions(result) and result.summary["health"] == "degraded"
+
+
 def test_a_model_that_comes_back_by_itself_has_recovered():
     result = train(fitting, 400, scaled(65), RegressionGuard(roll_back=False))
     assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == "recovered"

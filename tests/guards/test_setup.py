@@ -119,6 +119,42 @@ def a_weight_that_is_cast_once(broken):
     return through(model, lambda x: model[2](x @ kept.float() + model[0].bias))
 
 
+@mistake("stale weights", "0.weight", steps=51)
+def copies_that_autograd_does_not_see(broken):
+    model = mlp(8, 16, 1)
+    kept = {
+        name: weight.detach().clone() if broken else weight.detach()
+        for name, weight in model.named_parameters()
+    }
+
+    def forward(x):
+        weights = {name: kept[name] + (weight - weight.detach()) for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, weights, x)
+
+    training = through(model, forward)
+    training.optimizer = adam(model, 1e-6)  # so that the twin's loss is flat too
+    return training
+
+
+@mistake("first loss", steps=1)
+def raw_pixels_with_soft_targets(broken):
+    model = mlp(8, 16, 4)
+
+    def batch(step):
+        return torch.rand(32, 8) * (255 if broken else 1), torch.randn(32, 4).softmax(1)
+
+    return Training(
+        model, adam(model), batch, lambda pair: F.cross_entropy(model(pair[0]), pair[1]), lambda: 0
+    )
+
+
+@mistake("range of momentum", "1", steps=1)
+def batch_norm_momentum(broken):
+    return regression(
+        nn.Sequential(nn.Linear(8, 1), nn.BatchNorm1d(1, momentum=1.9 if broken else 1.0)), Curve()
+    )
+
+
 @mistake("few rows", "0.weight", steps=4)
 def a_row_of_zeros_before_a_norm(broken):
     model = nn.Sequential(nn.Embedding(64, 8), nn.RMSNorm(8, eps=1e-12), nn.Linear(8, 1))
@@ -152,6 +188,15 @@ def test_a_mistake_is_logged_once_and_its_healthy_twin_is_not(name):
         (topic, where, "log")
     ]
     assert not result.differences(train_unguarded(lambda: build(True), steps))
+
+
+def test_a_target_network_in_the_optimizer_is_no_mistake():
+    def build():
+        online = mlp(8, 16, 1)
+        model = nn.ModuleList([online, copy.deepcopy(online)])
+        return through(model, lambda x: online(x) - model[1](x).detach() / 2)
+
+    assert train(build, 22).events == []
 
 
 def test_the_rows_are_named():
@@ -199,13 +244,14 @@ class TestResume:
                 lambda weights, state: state.update({0: state[2], 2: state[0]}),
                 [("resumed optimizer", "0.weight")],
             ),
+            (lambda weights, state: state[1]["step"].zero_(), [("resumed optimizer", "0.bias")]),
             (lambda weights, state: weights["2.bias"][3].add_(1e-6), [("resumed weights", "2.bias")]),
             (
                 lambda weights, state: weights.update({"2.weight": weights["2.weight"].T}),
                 [("resumed weights", "2.weight")],
             ),
         ],
-        ids=["whole", "missing", "in another order", "one element", "transposed"],
+        ids=["whole", "missing", "in another order", "the count", "one element", "transposed"],
     )
     def test_in_a_plain_loop(self, spoil, expected, tmp_path):
         assert self.resumed(tmp_path, spoil) == expected

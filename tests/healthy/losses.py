@@ -141,3 +141,19 @@ def poisson_counts():
         return (model.weight.T - slope).abs().max()
 
     return regression(model, task, loss=loss, error=error, optimizer=adam(model, 0.02), clip=10.0)
+
+
+@run(steps=300, goal=0.5)
+def weight_of_a_term_ramps_up():
+    """A term that nothing can lower gets ever more weight, so every batch, old or new, has a higher loss."""
+    model, task, weight = mlp(8, 32, 2), Curve(), torch.zeros(())
+
+    def loss(batch):
+        output = model(batch[0])
+        return F.mse_loss(output[:, :1], batch[1]) + weight * F.mse_loss(output[:, 1], torch.randn(len(output)))
+
+    def error():
+        x, y = task(1024)
+        return F.mse_loss(model(x)[:, :1], y) / y.var()
+
+    return regression(model, task, loss=loss, error=error, before_step=lambda step: weight.fill_(step / 60))

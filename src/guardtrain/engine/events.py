@@ -38,12 +38,13 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
         sentences.append(f"The forward pass raised {incident.exception.splitlines()[0][:200].rstrip('.')}.")
     if results := incident.experiments:
         details["experiments"] = {name: "passed" if ok else "failed" for name, ok in results.items()}
-        phrases = _EXPERIMENTS | (_OF_SURPRISE if isinstance(incident.finding, Surprise) else {})
+        is_surprise = isinstance(incident.finding, Surprise)
+        phrases = _EXPERIMENTS | (_OF_SURPRISE if is_surprise else {})
         tried = [texts[not results[name]] for name, texts in phrases.items() if name in results]
-        sentences.append(", ".join(tried).capitalize() + ".")
+        sentences.append((", and " if is_surprise else ", ").join(tried).capitalize() + ".")
     if incident.comes_back:
         sentences.append(
-            "It comes back at each step, so it is no accident. Look at what differs in a first pass."
+            "It comes back step after step, so it is no accident. Look at what differs in a first pass."
         )
     if outcome.reason:
         sentences.append(outcome.reason)
@@ -68,7 +69,7 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
 def _headline(incident: Incident) -> str:
     finding, origin = incident.finding, incident.origin
     if origin is None:
-        return finding.message.rstrip(".")
+        return finding.message if finding.message.endswith("...") else finding.message.rstrip(".")
     subject = birthplace(origin, "the training step")
     if finding.kind == "spike":
         return finding.message.rstrip(".") + (f", starting in {subject}" if origin.where else "")

@@ -58,7 +58,9 @@ class Halt:
         except Exception as error:  # torch reports a full disk as a RuntimeError
             return replace(event, message=f"{event.message} The healthy state could not be saved: {error}")
         name = "Healthy checkpoint"
-        if ailments := self._recorder.health.ailments:
+        health = self._recorder.health
+        is_from_before = event.restored_step is not None and event.restored_step <= (health.well_at or 0)
+        if (ailments := health.ailments) and not is_from_before:
             name = f"Checkpoint, which is finite although {' and '.join(ailments.values())}"
         message = f"{event.message} {name}: {path}"
         return replace(event, message=message, details=event.details | {"checkpoint": path})

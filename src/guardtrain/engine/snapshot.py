@@ -101,12 +101,12 @@ class Snapshot:
 
     @contextmanager
     def swapped_in(self, everything: bool) -> Iterator[None]:
-        """Put the trained weights of the copy in place for a while, with no more memory than one of them takes.
+        """For a while, exchange each weight that has a gradient with its copy. That takes no second copy.
 
-        With `everything`, replays also get its frozen weights and its buffers.
+        With `everything`, replays also get the other weights and the buffers.
         """
         state, buffers = self._state, self._state.buffers.saved
-        pairs = [(w, host) for w, host in self.weights() if everything or state.is_trained(w)]
+        pairs = [(w, host) for w, host in self.weights() if everything or w.grad is not None]
 
         def swap() -> None:
             reshard(state.model.module)

@@ -66,9 +66,6 @@ class TrainingState:
         """A much cheaper test than `follow_changes`, for what a forward pass may have added."""
         return sum(len(group["params"]) for group in self.groups()) != self._optimized_count
 
-    def is_trained(self, weight: Tensor) -> bool:
-        return weight.requires_grad and id(weight) in self.optimized
-
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 

@@ -33,7 +33,7 @@ from guardtrain.records.event import Event
 
 _LOGGED_SURPRISES = 3
 _NO_ACCIDENT = 3
-"""A fault that needs a retry in this many steps in a row is not called transient."""
+"""A fault that needs a retry this often in a row, in each step or every other, is not called transient."""
 
 
 class Engine:
@@ -108,8 +108,8 @@ class Engine:
                 incident = passes.retry(incident)
         if incident.cured:
             self._cured = [*self._cured[1 - _NO_ACCIDENT :], (self.step, incident.where)]
-            in_a_row = [(self.step - back, incident.where) for back in reversed(range(_NO_ACCIDENT))]
-            incident = replace(incident, comes_back=self._cured == in_a_row)
+            recent = [where for step, where in self._cured if step > self.step - 2 * _NO_ACCIDENT + 1]
+            incident = replace(incident, comes_back=recent == [incident.where] * _NO_ACCIDENT)
         if incident.cured or isinstance(finding, Surprise):
             self.watchers.call("after_passes", incident.cured or measurement, None)
             return incident
@@ -133,10 +133,14 @@ class Engine:
         event = None
         if self._logs_surprise():
             self.recorder.logged_surprises += 1
+            incident = self.watchers.refine("explain_surprise", incident, self._trials)
             reason = "The step is applied."
+            if incident.cause == "state":
+                reason = (
+                    "The step is applied for now, and the next ones will show whether the model is damaged."
+                )
             if self.recorder.logged_surprises == _LOGGED_SURPRISES:
                 reason += " From here on such steps are only counted, as hard_batches in the summary."
-            incident = self.watchers.refine("explain_surprise", incident, self._trials)
             self.recorder.event(event := build_event(incident, Outcome("log", reason=reason)))
         self.recorder.hard_batches += 1
         self._surprised_at = self.step

@@ -10,6 +10,7 @@ undone. So that takes a sudden loss and a sign that no schedule gives: a weight 
 far above that of the untrained model. Any other regression is reported, and left alone.
 """
 
+import copy
 import math
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,6 +37,7 @@ _BUFFERS = ""
 """Stands for all buffers among the weights' names."""
 _REPORTS = 2
 """After this many, a regression is logged only if it is twice as large as any before."""
+_SAVED = ("start", "before_pruning", "reported", "next_look")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class RegressionGuard(Detector):
         self._curve = RegressionTest(self.rise, self.window)
         self._start: float | None = None
         """The loss before training, or the highest level that was found to be the data's."""
+        self._before_pruning: float | None = None
         self._reported: list[float] = []
         self._next_look = 0
 
@@ -112,8 +115,11 @@ class RegressionGuard(Detector):
         self._start = loss if self._start is None else self._start
         if curve.leaps == 1:
             self._leap = (self._calm, measurement) if self._calm else None
-        elif not curve.leaps:
+        if not curve.leaps:
             self._calm = measurement
+            self.run.health.set("leap", None)
+        elif curve.leaps < _PATIENCE and loss > self._ruin and self._has_learned:
+            self._note_ruin(trials)
 
         if curve.is_well:
             if trials.batch and (curve.is_at_best or self._canary is None):
@@ -153,6 +159,13 @@ class RegressionGuard(Detector):
 
     # Sudden damage
 
+    def _note_ruin(self, trials: Trials) -> None:
+        """It is too soon to act, but the run may end here, and must not then read as a success."""
+        if self._canary and self._canary_is_worse(trials, (self._ruin - self._canary.loss) / _SHARE):
+            self.run.health.set(
+                "leap", f"it has been worse than an untrained model since step {self._curve.since}"
+            )
+
     def _find_damage(self, now: Measurement, trials: Trials) -> Damage | None:
         if self._leap is None or self._start is None:
             return None
@@ -161,12 +174,9 @@ class RegressionGuard(Detector):
         may_go_back = self.roll_back and now.step >= self.window  # the first steps are wild, and worth little
         if (jump := _jump(calm, first)) is None:
             # The run's own updates have done this, as after a hard batch, so it gets time to undo it.
-            jump, progress = _jump(calm, now), self._start - curve.best
-            may_go_back &= curve.leaps > self.window - 2 * _PATIENCE and (
-                bool(jump) or not self._has_shrunk()
-            )
-            ruin = self._start + (-progress / 2 if jump else max(abs(self._start), progress))
-            if level <= ruin:
+            jump, has_waited = _jump(calm, now), curve.leaps > self.window - 2 * _PATIENCE
+            may_go_back &= has_waited and self._has_learned and (bool(jump) or not self._has_shrunk())
+            if level <= ((self._start + curve.best) / 2 if jump else self._ruin):
                 return None
         jumped, norm = jump or (None, 0.0)
         rise = level - curve.leapt_from
@@ -211,13 +221,11 @@ class RegressionGuard(Detector):
 
         if canary_is_worse is None:
             is_excused = level < self._start and not self._is_standing
-        elif earlier is None:
-            is_excused = not canary_is_worse
-        elif earlier.was_pruned or self._has_shrunk():
-            is_excused = level < (self._start + curve.best) / 2  # unless most of what it had learned is gone
         else:
-            is_excused = not _was_pushed_uphill(earlier)
+            is_excused = not canary_is_worse or (earlier is not None and self._is_by_design(earlier))
         if is_excused:
+            is_smaller = earlier is not None and (earlier.was_pruned or self._has_shrunk())
+            self._before_pruning = self._lowest if is_smaller else None
             curve.take_as_new_level()
             self._start = max(self._start, level)
             self._canary = _Canary(trials.batch, now.loss, now.step) if trials.batch else None
@@ -229,6 +237,37 @@ class RegressionGuard(Detector):
         else:
             message += " No earlier batch could be run again, so the data may be the cause."
         self._report(now.step, since, level, message, is_measured=bool(canary_is_worse))
+
+    def _is_by_design(self, earlier: Earlier) -> bool:
+        """Whether a model that is worse on the canary is still doing what it was asked to."""
+        assert self._start is not None
+        level, rise = self._curve.median, self._curve.median - self._curve.best
+        has_lost_progress = self._has_learned and level - self._lowest > _SHARE * (self._start - self._lowest)
+        if earlier.was_pruned or self._has_shrunk():
+            return not has_lost_progress
+        if self._is_standing:  # a ruined model settles, and then its gradient says nothing
+            return earlier.gain < 0 or (earlier.slope < -earlier.gain and not self._has_learned)
+        if earlier.gain < _SHARE / 2 * rise:
+            return True
+        return earlier.slope < (-_SHARE if has_lost_progress else _SHARE) * earlier.gain
+
+    @property
+    def _lowest(self) -> float:
+        """The best loss. Pruning does not start it afresh, or a model could fade away by small steps."""
+        return (
+            self._curve.best if self._before_pruning is None else min(self._curve.best, self._before_pruning)
+        )
+
+    @property
+    def _has_learned(self) -> bool:
+        """Whether the loss has ever fallen. If not, it may be no measure of the model."""
+        return self._start is not None and self._start - self._lowest > self._curve.margin
+
+    @property
+    def _ruin(self) -> float:
+        """A loss far above that of the untrained model."""
+        assert self._start is not None
+        return self._start + max(abs(self._start), self._start - self._curve.best)
 
     def _has_shrunk(self) -> bool:
         """Pruning and resets take something away, in the step before the loss leaps. A bad update adds."""
@@ -243,7 +282,11 @@ class RegressionGuard(Detector):
         if was_standing or (len(self._reported) >= _REPORTS and rise < 2 * max(self._reported)):
             return
         self._reported.append(rise)
-        advice = f" If it lasts, go on from a checkpoint before step {since}, with a lower learning rate."
+        best_at = min(since, self._canary.step + 1) if self._canary else since
+        advice = (
+            f" If that was not meant and lasts, go on from a checkpoint before step {best_at}. A learning rate "
+            "that is too high is the usual cause."
+        )
         self.run.report(
             Event(
                 step=step,
@@ -258,13 +301,12 @@ class RegressionGuard(Detector):
         """The canary is the user's data, and stays out of checkpoints."""
         if not self._curve.history:
             return {}
-        own = {"start": self._start, "reported": list(self._reported), "next_look": self._next_look}
+        own = {name: copy.copy(getattr(self, f"_{name}")) for name in _SAVED}
         return own | {"curve": self._curve.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._curve.load_state_dict(state_dict["curve"])
-        self._start, self._next_look = state_dict["start"], state_dict["next_look"]
-        self._reported = list(state_dict["reported"])
+        vars(self).update({f"_{name}": copy.copy(state_dict[name]) for name in _SAVED})
 
 
 def _norms(measurement: Measurement) -> Mapping[str, float]:

@@ -130,7 +130,10 @@ class RegressionTest(_Curve):
             rise = self.rise if len(self.history) >= _FEW else max(self.rise, 1.0)
             # Near zero a share of the best means nothing, so the progress so far is a yardstick too.
             progress = 0.0 if self._start is None else self._start - median
-            margin = max(rise * abs(median), 2 * self.noise, progress / 20)
+            share = rise * abs(median)
+            if progress > 0:  # nor does it for a loss with a large constant in it
+                share = min(share, max(progress / 2, SPREADS * self.noise))
+            margin = max(share, 2 * self.noise, progress / 20)
             # The first values of a collapse can leave the median where it was, and their noise must not count.
             self.best, self.margin = median, margin if median < self.best else min(margin, self.margin)
         if self._was_low:
@@ -139,7 +142,7 @@ class RegressionTest(_Curve):
         self._was_low = self._is_near_best and value <= self.best + self.margin / 2
 
     def _margin_at(self, level: float) -> float:
-        return max(self.margin, self.rise * abs(level))
+        return self.margin + self.rise * max(level - self.best, 0)
 
     @property
     def is_well(self) -> bool:

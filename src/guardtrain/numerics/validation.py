@@ -50,11 +50,12 @@ class ValidationLosses:
         least_gap = _RISE * abs(nearest) if loss > nearest else 3 * abs(loss)
         if abs(loss - nearest) > max(least_gap, _RISE * progress):
             hint = (
-                "Look for overfitting, and for layers or inputs that differ in eval mode."
+                "look for overfitting, and for layers or inputs that differ in eval mode."
                 if loss > nearest
-                else "Look for validation data that leaks its targets."
+                else "look for validation data that leaks its targets."
             )
-            news = f"{name} is {loss:.3g}, far from the loss of {nearest:.3g} in training. {hint}"
+            news = f"{name} is {loss:.3g}, far from the loss of {nearest:.3g} in training."
+            news += f" If the two are computed alike, {hint}"
             return Verdict(None, self._once("training", news), step)
         return Verdict(None)
 

@@ -1,5 +1,6 @@
 """Runs the checks of the set-up, each when it can tell, and logs what they find."""
 
+import statistics
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,15 +14,15 @@ from guardtrain.engine.watcher import Trials
 from guardtrain.guards.base import Guard, options
 from guardtrain.guards.setup import predictions, resume, settings
 from guardtrain.guards.setup.mistake import Mistake
-from guardtrain.guards.setup.stale import stale_weights
+from guardtrain.guards.setup.stale import stale_weights, unread_weights
 from guardtrain.guards.setup.weights import FewRows, Progress
 from guardtrain.numerics import shards
 from guardtrain.records.event import Event
 
 _AWAKE = 20
 """After this many steps, layers that start at zero have come to life."""
-_FIRST_LEAK_TEST = 50
-"""It takes extra passes, so it falls on a step that is sampled anyway. If it cannot tell, it comes at twice the age."""
+_FIRST_TRIALS = 50
+"""Checks that take extra passes in a healthy run wait for this step, which is sampled for drift anyway."""
 
 
 @options
@@ -46,10 +47,11 @@ class SetupGuard(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._age, self._next_leak_test = 0, _FIRST_LEAK_TEST
+        self._age, self._next_leak_test = 0, _FIRST_TRIALS
         self._stale: Mistake | None = None
         self._rates: list[float] = []
         self._few_rows = FewRows()
+        self._losses: list[float] = []
         self.model_changed()
         saved, self._saved = self._saved, None
         if any(shards.gather(saved is not None)):
@@ -74,15 +76,20 @@ class SetupGuard(Guard):
         self._report(settings.out_of_range(optimizers))
         self._report([self._few_rows.check(measurement, model.parameters)])
         if age == 0:
-            self._report(settings.too_small(optimizers))
+            self._report([*settings.too_small(optimizers), *settings.of_modules(model.module)])
         elif age == 1:
             self._report_from_any_rank([self._stale])
         if measurement.step == 0 and measurement.loss is not None:
             self._report_from_any_rank([predictions.first_loss(measurement.loss, trials)])
         if age == self._next_leak_test:
-            leak, is_settled = predictions.later_tokens(trials)
+            has_fp8 = any(vars(each).get("fp8") for each in model.module.modules())
+            leak, is_settled = predictions.later_tokens(trials, has_fp8)
             self._next_leak_test = -1 if is_settled else 2 * age
             self._report_from_any_rank([leak])
+        if measurement.step < _FIRST_TRIALS and measurement.loss is not None:
+            self._losses.append(measurement.loss)
+        elif measurement.step == len(self._losses) == _FIRST_TRIALS and _is_flat(self._losses):
+            self._report([unread_weights(measurement, model.parameters, trials)])
         if age == self._progress_starts:
             self._progress = Progress(model, measurement)
         if self._progress:
@@ -123,7 +130,7 @@ class SetupGuard(Guard):
                 )
 
     def _checksums(self) -> dict[str, Any]:
-        return resume.checksums(self.run.model().parameters, self.run.optimizers())
+        return resume.checksums(self.run.model(), self.run.optimizers())
 
     def state_dict(self) -> dict[str, Any]:
         """It may be called after the run has ended, as by `Trainer.save_checkpoint`."""
@@ -137,3 +144,9 @@ class SetupGuard(Guard):
         # What a resume loses is news each time.
         self._logged = {topic for topic in state_dict["logged"] if not topic.startswith("resumed")}
         self._saved = state_dict["checksums"]
+
+
+def _is_flat(losses: list[float]) -> bool:
+    """Whether a positive loss, the only kind that is sure to fall, has the same mean in both halves."""
+    first, second = map(statistics.fmean, (losses[: len(losses) // 2], losses[len(losses) // 2 :]))
+    return min(losses) > 0 and abs(second - first) < 3 * statistics.stdev(losses) / (len(losses) / 4) ** 0.5

@@ -23,7 +23,7 @@ from guardtrain.parity.modes import argument
 
 _ROWS = 1024
 """Losses are computed for this many tokens at a time, since a second copy of all logits may not fit."""
-_LEAK = 0.1
+_LEAK, _LEAK_IN_FP32 = 0.05, 1e-3
 """How much of its effect on later tokens a change must have on an earlier one. Rounding has less."""
 
 
@@ -33,30 +33,37 @@ class _Watch(TorchFunctionMode):
     def __init__(self, turned: tuple[int, int] | None = None) -> None:
         """`turned` is the number of a call of `embedding`, and the axis along which its text runs."""
         super().__init__()
-        self._turned, self.classes = turned, 0
+        self._turned, self.classes, self.is_narrow = turned, 0, False
         self.tokens: list[Tensor] = []
+        self.soft_loss: float | None = None
+        """The mean loss, if the targets are probabilities."""
         self._targets: list[Tensor] = []
         self._losses: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.is_narrow |= isinstance(result, Tensor) and result.dtype in (torch.bfloat16, torch.float16)
         if func is F.embedding and args[0].ndim == 2:
             self.tokens.append(args[0])
             if self._turned and self._turned[0] == len(self.tokens) - 1:
                 earlier, later = result.tensor_split([args[0].shape[self._turned[1]] // 2], self._turned[1])
                 return torch.cat([earlier, -later], self._turned[1])
-        elif func in (F.cross_entropy, F.nll_loss):
+        elif func in (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits):
             with torch.no_grad(), suppress(Exception):  # looking must never break a pass
-                self._note(args[0], argument(args, kwargs, 1, "target"), kwargs.get("ignore_index", -100))
+                logits, targets = args[0], argument(args, kwargs, 1, "target")
+                if targets.is_floating_point():
+                    self.classes = logits.shape[1] if func is F.cross_entropy else 2
+                    self.soft_loss = func(logits.float(), targets.float()).item()
+                else:
+                    self._note(logits, targets, kwargs.get("ignore_index", -100))
         return result
 
     def _note(self, logits: Tensor, targets: Tensor, ignored: int) -> None:
-        if not targets.is_floating_point():
-            targets = targets.flatten().masked_fill(targets.flatten() == ignored, -100)
-            rows = zip(logits.movedim(1, -1).flatten(0, -2).split(_ROWS), targets.split(_ROWS), strict=True)
-            self._losses += [F.cross_entropy(each.float(), wanted, reduction="none") for each, wanted in rows]
-            self._targets.append(targets)
-            self.classes = max(self.classes, logits.shape[1])
+        targets = targets.flatten().masked_fill(targets.flatten() == ignored, -100)
+        rows = zip(logits.movedim(1, -1).flatten(0, -2).split(_ROWS), targets.split(_ROWS), strict=True)
+        self._losses += [F.cross_entropy(each.float(), wanted, reduction="none") for each, wanted in rows]
+        self._targets.append(targets)
+        self.classes = max(self.classes, logits.shape[1])
 
     def results(self) -> tuple[Tensor, Tensor]:
         """The targets, which are negative where they are ignored, and their losses."""
@@ -70,11 +77,20 @@ def _watched(trials: Trials, turned: tuple[int, int] | None = None) -> _Watch:
     return watch
 
 
-def _integers(trials: Trials) -> list[Tensor]:
+def _tensors(trials: Trials) -> list[Tensor]:
     batch = trials.batch[0].args[0] if trials.batch else ()
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-    tensors = [each for each in leaves if isinstance(each, Tensor) and is_dense(each) and each.numel()]
-    return [each for each in tensors if each.dtype in (torch.int64, torch.int32)]
+    return [each for each in leaves if isinstance(each, Tensor) and is_dense(each) and each.numel()]
+
+
+def _integers(trials: Trials) -> list[Tensor]:
+    return [each for each in _tensors(trials) if each.dtype in (torch.int64, torch.int32)]
+
+
+def _may_hold_targets(tensor: Tensor) -> bool:
+    return not tensor.is_complex() and not (
+        tensor.is_floating_point() and not 0 <= tensor.min() <= tensor.max() <= 1
+    )
 
 
 def _far_above_guessing(classes: int) -> float:
@@ -83,18 +99,19 @@ def _far_above_guessing(classes: int) -> float:
 
 def first_loss(loss: float, trials: Trials) -> Mistake | None:
     fewest_classes = min((int(each.max()) + 1 for each in _integers(trials) if each.max() > 1), default=2)
-    if not any(shards.gather(bool(_integers(trials)) and loss > _far_above_guessing(fewest_classes))):
+    is_suspect = loss > _far_above_guessing(fewest_classes) and any(map(_may_hold_targets, _tensors(trials)))
+    if not any(shards.gather(is_suspect)):
         return None
     watch = _watched(trials)
     targets, losses = watch.results()
-    if watch.classes < 2 or not (mean := losses[targets >= 0].mean().item()) > _far_above_guessing(
-        watch.classes
-    ):
+    mean = losses[targets >= 0].mean().item() if watch.soft_loss is None else watch.soft_loss
+    if watch.classes < 2 or not mean > _far_above_guessing(watch.classes):
         return None
     message = (
         f"The first loss is {mean:.3g}, where guessing among {watch.classes:,} classes gives "
         f"{math.log(watch.classes):.3g}. Initialise the last layer, and an embedding that is tied to it, with "
-        "small values. If the model is pretrained, check that its weights were loaded and its tokenizer fits."
+        "small values, and scale the inputs. If the model is pretrained, check that its weights were loaded and "
+        "its tokenizer fits."
     )
     return Mistake("first loss", "init", None, message)
 
@@ -115,7 +132,7 @@ def _next_token_layout(watch: _Watch) -> tuple[int, int, tuple[int, ...]] | None
     return None
 
 
-def later_tokens(trials: Trials) -> tuple[Mistake | None, bool]:
+def later_tokens(trials: Trials, has_fp8: bool) -> tuple[Mistake | None, bool]:
     """Change the second half of the text, and see whether the losses in the first half move.
 
     Also returns whether that is settled. A leak that the model has not yet learned to use is as small as rounding.
@@ -135,10 +152,11 @@ def later_tokens(trials: Trials) -> tuple[Mistake | None, bool]:
         by_position = (again - losses).abs().view(shape).mean(1 - axis)
         return by_position[:half].max().item(), by_position[half:].mean().item()
 
+    least = _LEAK if plain.is_narrow or has_fp8 else _LEAK_IN_FP32
     earlier, later = changes(_watched(trials, (call, axis)))
-    if not any(shards.gather(earlier > _LEAK * later > 0)):
+    if not any(shards.gather(earlier > least * later > 0)):
         return None, not any(shards.gather(earlier > 0))
-    if not earlier > max(_LEAK * later, changes(_watched(trials))[0] / _LEAK) or not later:
+    if not earlier > max(least * later, changes(_watched(trials))[0] / _LEAK) or not later:
         return None, True  # the step does not repeat itself
     message = (
         "The model can see later tokens: changing the second half of a text changes its predictions in the first "

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from guardtrain.compat import pytorch
 from guardtrain.engine.optimizers import own_states
+from guardtrain.engine.state import Model
 from guardtrain.guards.setup.mistake import Mistake, some
 from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import is_dense, is_readable, sample
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def checksums(weights: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+def checksums(model: Model, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     """Of this rank's part alone, because often only one rank saves."""
     states = {id(key): state for each in own_states(optimizers).values() for key, state in each.items()}
     found: dict[str, Any] = {}
-    for name, weight in weights.items():
+    for name, weight in (_saved_buffers(model.module) | dict(model.parameters)).items():
         if _can_read(weight):
             state = states.get(id(weight))
             tensors = {str(k): v for k, v in state.items() if _can_read(v)} if isinstance(state, dict) else {}
@@ -27,9 +30,19 @@ def checksums(weights: Mapping[str, Tensor], optimizers: Sequence[Optimizer]) ->
                 "kind": f"{weight.dtype} {list(shards.local(weight).shape)}",
                 "weight": _checksum(weight),
                 # A step count may come back as another type of number.
-                "state": {key: _checksum(value) for key, value in tensors.items() if value.ndim},
+                "state": {key: _checksum(v) if v.ndim else f"{v.item():g}" for key, v in tensors.items()},
             }
     return {"rank": [shards.rank(), shards.world_size()], "weights": found}
+
+
+def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Several ranks may each have their own, and get one rank's back."""
+    return {
+        f"{prefix}.{name}".lstrip("."): pytorch.own_buffers(module)[name]
+        for prefix, module in named_modules(model).items()
+        for name in sorted(pytorch.persistent_buffer_names(module))
+        if shards.world_size() == 1
+    }
 
 
 def _can_read(value: Any) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from guardtrain.guards.setup.mistake import Mistake
+from guardtrain.numerics.blocks import named_modules
 
 _UPPER_BOUNDS = {"lr": torch.inf, "eps": torch.inf, "weight_decay": torch.inf, "betas": 1.0, "momentum": 1.0}
 _ROUNDING = 1e-15
@@ -24,11 +26,24 @@ def _values(optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, str, float, 
 
 
 def out_of_range(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
-    for where, key, value, _ in _values(optimizers):
+    for where, key, value, group in _values(optimizers):
+        if key == "weight_decay" and isinstance(rate := group.get("lr"), float) and rate * value >= 1:
+            message = (
+                f"{where} times the learning rate is {rate * value:.3g}, so each step wipes the weights out."
+            )
+            yield Mistake("range of weight_decay", "optimizer", where, f"{message} Keep it far below 1.")
         if value < -_ROUNDING or value >= _UPPER_BOUNDS[key]:
             valid = "from 0 to below 1" if _UPPER_BOUNDS[key] == 1 else "0 or more"
             message = f"{where} is {value:.4g}, and must be {valid}. Check the optimizer and its schedule."
             yield Mistake(f"range of {key}", "optimizer", where, message)
+
+
+def of_modules(model: nn.Module) -> Iterator[Mistake]:
+    for name, module in named_modules(model).items():
+        momentum = getattr(module, "momentum", None)
+        if hasattr(module, "running_mean") and isinstance(momentum, float) and not 0 <= momentum <= 1:
+            message = f"The momentum of {name} is {momentum:.4g}. It must be from 0 to 1, or its statistics run away."
+            yield Mistake("range of momentum", "init", name, message)
 
 
 def too_small(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:

@@ -1,6 +1,6 @@
 """Trainable weights that do not train, and gradients that a few rows have taken over."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ from guardtrain.numerics.norms import LISTED, is_dense, is_readable, sample
 
 _SWALLOWED = 1 / 20
 """The share of Adam's usual update below which its epsilon counts as swallowing it."""
+_SQUARES = {"exp_avg_sq", "square_avg", "sum"}
+"""Where Adam, RMSprop and Adagrad keep the gradient's squares."""
 _ALMOST_ALL = 0.99
 """Of the gradient's squared norm."""
 _MANY_ROWS, _HITS, _LOOKS = 32, 3, 10
@@ -58,10 +60,15 @@ class Progress:
         if not self._idle or len(self._idle) == len(self._start):
             return None
         optimized = _groups_by_weight(optimizers)
+        # A copy of a weight that does train is a target or a teacher.
+        originals = {
+            (weights[n].shape, self._first.weight_norms[n]) for n in self._start.keys() - set(self._idle)
+        }
         suspects = [
             name
             for name in self._idle
             if id(weights[name]) in optimized and weights[name].requires_grad
+            if (weights[name].shape, self._first.weight_norms[name]) not in originals
             if getattr(modules.get(name.rpartition(".")[0]), "training", False)
         ]
         if not suspects or not (plain := trials.run(trials.batch[:1])):
@@ -76,7 +83,7 @@ class Progress:
         while len(found) > 1:
             half = len(found) // 2
             found = found[:half] if matter(found[:half]) else found[half:]
-        others = f", and neither do {len(suspects) - 1} other trainable weights" if suspects[1:] else ""
+        others = f" (trainable weights without one: {len(suspects)})" if suspects[1:] else ""
         message = (
             f"The loss depends on {found[0]}, but it gets no gradient{others}. Look for detach, no_grad or rounding "
             "on the way, or for reentrant checkpointing of a block whose input needs no gradient. If it is meant "
@@ -139,9 +146,10 @@ def _swallowed_by_epsilon(
     states = {id(w): state for each in optimizers for w, state in getattr(each, "state", {}).items()}
     for name, weight in weights.items():
         state, group = states.get(id(weight), {}), groups[id(weight)]
-        if weight.ndim > 1 and "exp_avg_sq" in state and shards.local(weight).numel():
-            correction = 1 - float(group["betas"][1]) ** float(state["step"])
-            sizes[name] = (shards.local(state["exp_avg_sq"]).abs().max().item() / correction) ** 0.5
+        for key in _SQUARES & state.keys() if weight.ndim > 1 and shards.local(weight).numel() else ():
+            decay = group["betas"][1] if key == "exp_avg_sq" else 0
+            correction = 1 - float(decay) ** float(state["step"])
+            sizes[name] = (shards.local(state[key]).abs().max().item() / correction) ** 0.5
     largest: dict[str, float] = {}
     for name, size in (item for each in shards.gather(sizes) for item in each.items()):
         largest[name] = max(size, largest.get(name, 0))
@@ -177,8 +185,9 @@ class FewRows:
         of_whole = norms[name] ** 2 / whole
         if sum(shares.values()) * of_whole < _ALMOST_ALL or len(shares) > len(weight) / 10:
             return None
+        empty = _empty_rows(weight, shares)  # its first update fills such a row, and the harm is done by then
         for row in shares:
-            self._hits[name, row] = self._hits.get((name, row), 0) + 1
+            self._hits[name, row] = self._hits.get((name, row), 0) + (_HITS if row in empty else 1)
         if max(self._hits.values()) < _HITS:
             return None
         self._looks, rows = _LOOKS, sorted(shares)
@@ -188,6 +197,14 @@ class FewRows:
             "little. Look for rows that are near zero before a norm layer, or for padding that is not masked."
         )
         return Mistake("few rows", "backward", name, message, {"rows": rows})
+
+
+def _empty_rows(weight: Tensor, rows: Iterable[int]) -> set[int]:
+    sizes, first = shards.local(weight).detach().flatten(1).float().norm(dim=1), shards.offset(weight)[0]
+    mine = {
+        row for row in rows if 0 <= row - first < len(sizes) and sizes[row - first] < sizes.median() / 1e3
+    }
+    return mine.union(*shards.gather(mine))
 
 
 def _shares_of_rows(weight: Tensor) -> dict[int, float]:
