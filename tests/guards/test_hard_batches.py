@@ -1,5 +1,6 @@
 """A spike that repeats is the data, and is applied. One that does not is a fault. Extra passes leave no trace."""
 
+import copy
 import itertools
 import math
 import random
@@ -126,6 +127,23 @@ def test_extra_passes_leave_no_trace_in_the_modules_state():
     def build():
         model = Stateful()
         return with_hard_batches(model, optimizer=torch.optim.SGD(model.parameters(), 0.01))
+
+    result = train(build, 60)
+    assert result.summary["hard_batches"] == 2 and not result.differences(train_unguarded(build, 60))
+
+
+def test_extra_passes_leave_the_weights_that_a_forward_pass_writes():
+    def build():
+        net, table = mlp(8, 16, 1), nn.Embedding(64, 8, max_norm=0.1)
+        average = copy.deepcopy(net).requires_grad_(False)
+
+        def loss(batch):
+            for old, new in zip(average.parameters(), net.parameters(), strict=True):
+                old.data = old.data.lerp(new.data, 0.1)
+            x = batch[0] + table((batch[0][0, 0].abs() * 20).long() % 64)
+            return F.mse_loss(net(x), batch[1]) + F.mse_loss(net(x), average(x))
+
+        return with_hard_batches(nn.ModuleList([net, table, average]), loss=loss, error=lambda: 0)
 
     result = train(build, 60)
     assert result.summary["hard_batches"] == 2 and not result.differences(train_unguarded(build, 60))

@@ -122,6 +122,28 @@ def test_a_run_that_is_ruined_in_its_last_step_is_degraded():
     assert not actions(result) and result.summary["health"] == "degraded"
 
 
+@pytest.mark.parametrize(
+    "guard", [Recovery(replay=False), SpikeGuard(skip=True)], ids=["no replays", "skipping"]
+)
+def test_other_settings_do_not_hide_a_climb(guard):
+    assert train(climbing(200), 350, guard).summary["health"] == "degraded"
+
+
+def test_a_slightly_higher_level_does_not_hold_an_old_snapshot_for_ever():
+    def build():
+        training, extra = regression(mlp(8, 32, 1), Curve(noise=0.3)), torch.zeros(())
+        batches = [training.batch(0), training.batch(1)]
+        training.loss = lambda batch: training.model(batch[0]).square().mean() * 1e-6 + 1 + batch[1]
+        training.batch = lambda step: (batches[step % 2][0], extra + 0.12 * (step >= 40))
+        return training
+
+    faults = [Fault(target="weight", where="2.weight", step=step) for step in (225, 228)]
+    assert [event["restored_step"] for event in of_kind(train(build, 230, *faults), "nonfinite")] == [
+        220,
+        200,
+    ]
+
+
 def test_a_model_that_comes_back_by_itself_has_recovered():
     result = train(fitting, 400, scaled(65), RegressionGuard(roll_back=False))
     assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == "recovered"

@@ -2,13 +2,15 @@
 
 A failed step needs none of this, since its results are thrown away. But a step that is run again only to answer
 a question must go on exactly as if it had not been. The loop hides what is logged, and `Passes.replay` the global
-random streams. This file covers the rest: gradients, buffers, a GradScaler and the modules' own attributes.
+random streams. This file covers the rest: gradients, buffers, a GradScaler, the modules' own attributes, and the
+few weights that a forward pass writes to.
 """
 
 import copy
 import pickle
 import random
 from collections import deque
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,13 +27,17 @@ from guardtrain.numerics.shards import local
 
 _SMALL = 2**20
 """A tensor attribute with more elements is taken for a dataset, which no pass writes to, and is not copied."""
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class Aside:
     """Closing `undo` puts everything back. To keep the new results, empty it first."""
 
-    def __init__(self, state: TrainingState, scaler: torch.amp.GradScaler | None) -> None:
+    def __init__(
+        self, state: TrainingState, scaler: torch.amp.GradScaler | None, written: Iterable[str]
+    ) -> None:
+        """`written` names the weights that a forward pass may change. Copying all would take too much memory."""
         self.undo = ExitStack()
         self._known = set(state.names)
         self._generators: list[tuple[Any, bytes]] = []
@@ -44,6 +50,13 @@ class Aside:
             self.undo.callback(pytorch.remember_step(scaler))
         for weight in state.model.parameters.values():
             self._keep_gradient(weight)
+        renormed = [
+            m.weight
+            for m in state.model.module.modules()
+            if getattr(m, "max_norm", None) and isinstance(m, _TABLES)
+        ]
+        for weight in [*map(state.model.parameters.__getitem__, written), *renormed]:
+            self.undo.callback(_restore_weight, weight, local(weight).detach().to("cpu", copy=True))
 
     def protect(self, loss: Tensor) -> None:
         """Before a backward pass. It may also reach tensors outside the model, whose gradients nothing clears."""
@@ -60,7 +73,10 @@ class Aside:
     def _keep_gradient(self, weight: Tensor) -> None:
         """The copy is on the host, so that a device never holds two sets of gradients."""
         grad = weight.grad
-        if grad is not None and is_dense(grad):
+        if grad is not None and grad.requires_grad:  # the optimizer needs its graph
+            self.undo.callback(setattr, weight, "grad", grad)
+            weight.grad = None
+        elif grad is not None and is_dense(grad):
             self.undo.callback(_restore_gradient, weight, local(grad).detach().to("cpu", copy=True))
         elif weight.is_leaf:
             self.undo.callback(setattr, weight, "grad", None if grad is None else grad.clone())
@@ -85,6 +101,10 @@ def _restore_gradient(weight: Tensor, saved: Tensor) -> None:
     if weight.grad is None or not is_dense(weight.grad):
         weight.grad = torch.empty_like(weight, dtype=saved.dtype)
     local(weight.grad).copy_(saved)
+
+
+def _restore_weight(weight: Tensor, saved: Tensor) -> None:
+    local(weight).data.copy_(saved)
 
 
 def _restore_values(tensor: Tensor, saved: Tensor) -> None:

@@ -18,11 +18,18 @@ class Health:
         else:
             self.ailments[check], self.was_ill = ailment, True
 
-    def verdict(self, has_acted: bool) -> Literal["healthy", "recovered", "degraded"]:
-        return "degraded" if self.ailments else "recovered" if has_acted or self.was_ill else "healthy"
+    def verdict(self, has_acted: bool) -> Literal["healthy", "recovered", "degraded"] | None:
+        """None if there is nothing against the model, and no guard has followed its loss."""
+        if self.ailments:
+            return "degraded"
+        return "recovered" if has_acted or self.was_ill else None if self.well_at is None else "healthy"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ailments": dict(self.ailments), "was_ill": self.was_ill}
+        return {"ailments": dict(self.ailments), "was_ill": self.was_ill, "well_at": self.well_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.ailments, self.was_ill = dict(state["ailments"]), state["was_ill"]
+        self.ailments, self.was_ill, self.well_at = (
+            dict(state["ailments"]),
+            state["was_ill"],
+            state["well_at"],
+        )

@@ -175,7 +175,11 @@ class Meter:
             frozen = [(index, name, part) for index, ((name, p), part) in named if not p.requires_grad]
             self._frozen = (
                 self.parameters,
-                {index: name for index, name, part in frozen if self._is_mask(name, part)},
+                {
+                    index: name
+                    for index, name, part in frozen
+                    if self._is_mask(name, part) and peak(part) != math.inf
+                },
             )
         for index, name in self._frozen[1].items():
             weights[index] = self._without_mask(name, weights[index])

@@ -57,10 +57,10 @@ def _agree(one: Measurement, other: Measurement) -> bool:
 
 
 @contextmanager
-def _fresh_casts(purpose: Purpose) -> Iterator[None]:
+def _fresh_casts(purpose: Purpose, device: torch.device) -> Iterator[None]:
     """Autocast keeps copies of the weights. A replay must not use those, and a trial must not drop them either."""
     was_enabled = torch.is_autocast_cache_enabled()
-    if purpose == "trial":
+    if purpose == "trial" and torch.is_autocast_enabled(device.type):
         torch.set_autocast_cache_enabled(False)
     else:
         torch.clear_autocast_cache()
@@ -93,6 +93,8 @@ class Passes:
         self._raised: dict[int, tuple[type, str]] = {}
         self._watching = ExitStack()
         self._aside: Aside | None = None
+        self._measured: tuple[Measurement | None, Measurement | None] = None, None
+        """The step before this one, and this one."""
         self._stand_in = StandIn(state.model, loop.device)
 
     def begin_step(self) -> None:
@@ -197,6 +199,8 @@ class Passes:
         measurement = self.meter.measure(
             loop.step(), self._losses if losses is None else losses, scale, signals
         )
+        if losses is None:
+            self._measured = self._measured[1], measurement
         return replace(measurement, scaler_overflowed=True) if self._overflowed(measurement) else measurement
 
     def measure_state(self) -> Measurement:
@@ -242,7 +246,7 @@ class Passes:
         # A pass that raised drew too few random numbers, so from there on the streams follow the retry.
         cut_short = min(self._raised) if self._raised and purpose == "retry" else math.inf
         streams = rng.forked(loop.device) if cut_short == math.inf else nullcontext()
-        with streams, _fresh_casts(purpose), loop.replaying(purpose), torch.enable_grad():
+        with streams, _fresh_casts(purpose, loop.device), loop.replaying(purpose), torch.enable_grad():
             for index, micro_batch in enumerate(micro_batches):
                 args = micro_batch.fresh_args()
                 if index <= cut_short:
@@ -295,21 +299,20 @@ class Passes:
         One replay is not enough, since a step that keeps state of its own gives other numbers each time. And one
         that repeats the surprise is not enough to blame the batch, when the verdict is to be `thorough`.
         """
-        first, clean, failures = incident.measurement, None, 0
+        first = incident.measurement
         with self._shield("Running an unusual step again"), self.aside() as aside:
-            for purpose in ("experiment", "retry", "retry"):
-                passed, again = self.attempt(self.current, purpose, strict=True)
-                if again is None or any(shards.gather(aside.has_drawn_privately())):
-                    break
-                if passed and clean:
-                    # No gradient twice is what a sparse reward gives whenever it is sampled anew.
-                    if _agree(clean, again) and not _agree(first, again) and again.grad_norm:
-                        aside.undo.pop_all()
-                        return replace(incident.tried("same batch", True), cured=again)
-                    break
-                clean, failures = again if passed else None, failures + (not passed)
-                if failures == 2 or (failures and _agree(first, again) and not thorough):
-                    return incident.tried("same batch", False)
+            passed, second = self.attempt(self.current, "experiment", strict=True)
+            if passed is False and second and (thorough or not _agree(first, second)):
+                passed, second = self.attempt(self.current, "retry", strict=True)
+            if second is None or any(shards.gather(aside.has_drawn_privately())):
+                return incident
+            if not passed:
+                return incident.tried("same batch", False)
+            passed, third = self.attempt(self.current, "retry", strict=True)
+            # No gradient twice is what a sparse reward gives whenever it is sampled anew.
+            if passed and third and third.grad_norm and _agree(second, third) and not _agree(first, third):
+                aside.undo.pop_all()
+                return replace(incident.tried("same batch", True), cured=third)
         return incident
 
     @contextmanager
@@ -318,12 +321,24 @@ class Passes:
         if self._aside:
             yield self._aside
             return
-        self._aside = Aside(self._state, self._loop.scaler)
+        self._aside = Aside(self._state, self._loop.scaler, self._written_weights())
         with self._aside.undo:
             try:
                 yield self._aside
             finally:
                 self._aside = None
+
+    def _written_weights(self) -> list[str]:
+        """Those that move with no gradient, as an average or a codebook does. The forward pass may move them."""
+        before, now = self._measured
+        if before is None or now is None:
+            return []
+        norms = now.weight_norms
+        return [
+            n
+            for n, norm in norms.items()
+            if not now.grad_norms[n] and norm != before.weight_norms.get(n, norm)
+        ]
 
     def batch_holds_nan(self) -> bool:
         is_mine = holds_nan([each.args for each in self.current]) and not self._may_hold_nan_by_design(0)

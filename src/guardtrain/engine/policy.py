@@ -75,9 +75,10 @@ class Policy:
 
     def trust(self, step: int, capacity: int) -> None:
         """The state at the start of `step` measured healthy, and is kept if there is room."""
-        steps = sorted({*self.snapshots, step})
-        held = self.held if capacity > 1 else None
-        self.snapshots = sorted(sorted(steps, key=lambda kept: (kept != held, -kept))[:capacity])
+        steps, held = sorted({*self.snapshots, step}), self.held
+        self.snapshots = steps[max(0, len(steps) - capacity) :]
+        if capacity > 1 and held is not None and held not in self.snapshots:
+            self.snapshots[0] = held
         self._next_snapshot = step + self.snapshot_every
 
     @property

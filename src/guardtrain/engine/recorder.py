@@ -22,7 +22,7 @@ class Recorder:
         self.outcome: dict[str, Any] = {}
         self.shield = Shield()
         self._counts: dict[str, Any] = dict.fromkeys([*COUNTERS.values(), "events"], 0)
-        self.health, self.measures_health = Health(), False
+        self.health = Health()
         self.hard_batches = self.logged_surprises = 0
         """How many unusual steps were applied, and how many of those are events."""
         self._first_divergence: int | None = None
@@ -140,7 +140,7 @@ class Recorder:
     def _health(self, status: str) -> dict[str, Any]:
         verdict = self.health.verdict(has_acted=any(self._counts[name] for name in COUNTERS.values()))
         return {
-            "health": "degraded" if status == "halted" else verdict if self.measures_health else None,
+            "health": "degraded" if status == "halted" else verdict,
             "ailments": list(self.health.ailments.values()),
             "hard_batches": self.hard_batches,
         }

@@ -108,7 +108,7 @@ class Snapshot:
         state, buffers = self._state, self._state.buffers.saved
         pairs = [(w, host) for w, host in self.weights() if everything or w.grad is not None]
 
-        def swap() -> None:
+        def swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
             reshard(state.model.module)
             for weight, host in pairs:
                 live = local(weight).data
@@ -116,13 +116,13 @@ class Snapshot:
                 live.copy_(host)
                 host.copy_(now)
 
-        swap()
+        swap(pairs)
         state.buffers.saved = self._saved_buffers if everything else buffers
         try:
             yield
         finally:
             state.buffers.saved = buffers
-            swap()
+            swap(pairs[::-1])  # in case two weights share their memory
 
     def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
         state = self._state

@@ -1,4 +1,4 @@
-"""The step that all guards share. `Engine.judge` is the whole of it:
+"""The step that all guards share. `Engine.judge` leads through it:
 
     measure -> detect -> investigate -> decide -> act -> record
 
@@ -57,7 +57,6 @@ class Engine:
         self._policy = saved.policy if saved else None
         self._rollbacks = Rollbacks(saved, loop, self.state, self.passes, recorder.notice) if saved else None
         self._trials = StepTrials(loop, self.passes, saved)
-        recorder.measures_health = bool(self.watchers.detectors)
         self._cured: list[tuple[int, str | None]] = []
         self._surprised_at: int | None = None
         self.step = loop.step()
@@ -74,13 +73,23 @@ class Engine:
 
         measurement = self.passes.measure()
         finding = detect(self.watchers.detectors, measurement)
-        incident, event = self.investigate(finding, measurement) if finding else None, None
-        if incident is None:
+        if finding is None:
             self.watchers.call("after_passes", measurement, None)
-        elif isinstance(finding, Surprise) and not incident.cured:
-            event, incident = self._note_hard_batch(incident), None
-        if (incident := incident or self._review(measurement)) is None:
-            return self._let_through(measurement, event)
+            return self._review(measurement)
+        incident = self.investigate(finding, measurement)
+        if isinstance(finding, Surprise) and not incident.cured:
+            return self._review(measurement, self._note_hard_batch(incident))
+        return self._deal_with(incident)
+
+    def _review(self, measurement: Measurement, event: Event | None = None) -> StepResult:
+        """The step itself is fine. The guards that follow the run over many steps may still find damage."""
+        if measurement.loss is not None and not measurement.scaler_overflowed:
+            for damage in filter(None, self.watchers.call("review", measurement, self._trials)):
+                return self._deal_with(Incident(self.step, damage, measurement))
+        return self._let_through(measurement, event)
+
+    def _deal_with(self, incident: Incident) -> StepResult:
+        measurement = incident.measurement
         decision = self._decide(incident)
         outcome = self._act(incident, decision)
         event = self._record(incident, outcome)
@@ -145,13 +154,6 @@ class Engine:
         self.recorder.hard_batches += 1
         self._surprised_at = self.step
         return event
-
-    def _review(self, measurement: Measurement) -> Incident | None:
-        """Let the guards that follow the run over many steps have their say."""
-        if measurement.loss is None or measurement.scaler_overflowed:
-            return None
-        finding = next(filter(None, self.watchers.call("review", measurement, self._trials)), None)
-        return Incident(self.step, finding, measurement) if finding else None
 
     def _decide(self, incident: Incident) -> Decision:
         policy, rollbacks, finding = self._policy, self._rollbacks, incident.finding

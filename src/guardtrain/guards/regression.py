@@ -33,7 +33,7 @@ _SHARE = 1 / 3
 """An experiment bears out a rise in the loss if it shows at least this share of it."""
 _JUMP, _UNTRAINED_JUMP = 2.0, 10.0
 """How many times larger a norm must get. Frozen weights and buffers may be replaced by design, so they have room."""
-_BUFFERS = ""
+_BUFFERS = "the buffers"
 """Stands for all buffers among the weights' names."""
 _REPORTS = 2
 """After this many, a regression is logged only if it is twice as large as any before."""
@@ -80,7 +80,8 @@ class RegressionGuard(Detector):
         """The last step whose loss did not leap."""
         self._leap: tuple[Measurement, Measurement] | None = None
         """The steps before and at the latest leap of the loss."""
-        self._trials: list[Earlier] = []
+        self._samples: list[Earlier] = []
+        """What earlier weights gave in the last few steps, while a level is being judged."""
         try:
             yield
         finally:
@@ -89,19 +90,16 @@ class RegressionGuard(Detector):
     def check(self, measurement: Measurement) -> None:
         """No single step shows a regression."""
 
-    def adapt(self) -> None:
-        if not self._is_standing:
-            self._curve.reset()
-        self._canary = self._calm = self._leap = None
-
     def rewind(self) -> None:
         if getattr(self, "_calm", None):  # or else the run is only starting
             self._curve.forget_since(self._curve.since, self.run.step())
-            self._leap, self._trials, self._next_look = None, [], 0
+            self._leap, self._samples, self._next_look = None, [], 0
 
     def model_changed(self) -> None:
         """Only its user changes a model's structure, as to prune it."""
-        self.adapt()
+        if not self._is_standing:
+            self._curve.reset()
+        self._canary = self._calm = self._leap = None
 
     def explain_surprise(self, incident: Incident, trials: Trials) -> Incident:
         rise = max((incident.measurement.loss or 0) - self._curve.median, self._curve.margin / _SHARE)
@@ -133,7 +131,8 @@ class RegressionGuard(Detector):
             and (damage := self._find_damage(measurement, trials))
         ):
             return damage
-        if curve.is_worse and step >= self._next_look:
+        has_settled = step > curve.since + 5 * self.window and not curve.leaps  # too near the best to report
+        if (curve.is_worse or has_settled) and step >= self._next_look:
             self._judge_level(measurement, trials)
         return None
 
@@ -147,7 +146,7 @@ class RegressionGuard(Detector):
 
     def _set_well(self, step: int, trials: Trials) -> None:
         self.run.health.set("regression", None)
-        self.run.health.well_at, self._next_look, self._trials = step, 0, []
+        self.run.health.well_at, self._next_look, self._samples = step, 0, []
         trials.hold(None)
 
     def _canary_is_worse(self, trials: Trials, rise: float) -> bool | None:
@@ -176,7 +175,8 @@ class RegressionGuard(Detector):
             # The run's own updates have done this, as after a hard batch, so it gets time to undo it.
             jump, has_waited = _jump(calm, now), curve.leaps > self.window - 2 * _PATIENCE
             may_go_back &= has_waited and self._has_learned and (bool(jump) or not self._has_shrunk())
-            if level <= ((self._start + curve.best) / 2 if jump else self._ruin):
+            halfway = (self._start + curve.best) / 2  # to the loss of the untrained model
+            if level <= (halfway if jump else self._ruin):
                 return None
         jumped, norm = jump or (None, 0.0)
         rise = level - curve.leapt_from
@@ -192,14 +192,19 @@ class RegressionGuard(Detector):
             f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed."
         )
         if jumped is not None:
-            message += f" The norm of {jumped or 'the buffers'} jumped from {_norms(calm)[jumped]:.3g} to {norm:.3g}."
+            message += f" The norm of {jumped} jumped from {_norms(calm)[jumped]:.3g} to {norm:.3g}."
         message += _evidence(self._canary if canary_is_worse else None, earlier)
         if not (may_go_back and trials.can_go_back(calm.step)):
             self._report(now.step, first.step, level, message, is_measured=True)
             return None
         details = {"since": first.step}
         return Damage(
-            message, "regression", "state", where=jumped or None, details=details, sound_step=calm.step
+            message,
+            "regression",
+            "state",
+            where=None if jumped == _BUFFERS else jumped,
+            details=details,
+            sound_step=calm.step,
         )
 
     # A level that stays above the best
@@ -208,19 +213,19 @@ class RegressionGuard(Detector):
         curve = self._curve
         assert self._start is not None and now.loss is not None
         since, level = curve.since, curve.median
-        canary_is_worse = bool(self._trials) or self._canary_is_worse(trials, level - curve.best)
+        canary_is_worse = True if self._samples else self._canary_is_worse(trials, level - curve.best)
         if earlier := trials.earlier(self._last_well, now, everything=False) if canary_is_worse else None:
-            self._trials.append(earlier)
-            if len(self._trials) < _PATIENCE:  # one batch is too noisy a witness of a slow climb
+            self._samples.append(earlier)
+            if len(self._samples) < _PATIENCE:  # one batch is too noisy a witness of a slow climb
                 return
             gain, slope = (
-                statistics.fmean(getattr(each, name) for each in self._trials) for name in ("gain", "slope")
+                statistics.fmean(getattr(each, name) for each in self._samples) for name in ("gain", "slope")
             )
             earlier = Earlier(gain, slope, earlier.was_pruned)
-        self._trials, self._next_look = [], now.step + max(now.step - since, self.window)
+        self._samples, self._next_look = [], now.step + max(now.step - since, self.window)
 
         if canary_is_worse is None:
-            is_excused = level < self._start and not self._is_standing
+            is_excused = level < (self._start + self._lowest) / 2 and not self._is_standing
         else:
             is_excused = not canary_is_worse or (earlier is not None and self._is_by_design(earlier))
         if is_excused:
@@ -230,6 +235,7 @@ class RegressionGuard(Detector):
             self._start = max(self._start, level)
             self._canary = _Canary(trials.batch, now.loss, now.step) if trials.batch else None
             self._set_well(now.step, trials)
+        if is_excused or not curve.is_worse:
             return
         message = f"The loss has risen from its best of {curve.best:.3g} to {level:.3g} since step {since}."
         if canary_is_worse:

@@ -99,11 +99,11 @@ class GuardsConfig(Section):
     recovery: Spec
     blowup: Spec
     spike: Spec
-    regression: Spec
+    regression: Spec = Field(default_factory=dict)  # an older copy of this config lacks it, and `setup`
     diagnosis: Spec
     validation: Spec
     drift: Spec
-    setup: Spec
+    setup: Spec = Field(default_factory=dict)
     probe: Spec
     extra: list[Spec]
 
