@@ -199,6 +199,22 @@ def test_a_target_network_in_the_optimizer_is_no_mistake():
     assert train(build, 22).events == []
 
 
+@pytest.mark.parametrize("first_reward", [19, 20, 21])
+def test_a_first_gradient_that_has_not_been_applied_yet_is_no_mistake(first_reward):
+    def build():
+        model = nn.Linear(1, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return Training(
+            model,
+            torch.optim.SGD(model.parameters(), 0.1),
+            lambda step: torch.tensor(float(step >= first_reward)),
+            lambda reward: (model(torch.ones(1)) - reward).square().sum(),
+            lambda: 0,
+        )
+
+    assert of_kind(train(build, 24), "setup") == []
+
+
 def test_the_rows_are_named():
     (event,) = train(lambda: a_row_of_zeros_before_a_norm(True), 10).events
     assert event["rows"] == [5] and "row 5 of 0.weight" in event["message"]

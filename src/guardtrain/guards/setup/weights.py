@@ -31,10 +31,11 @@ class Progress:
         trainable = {
             n: w for n, w in model.parameters.items() if w.requires_grad and not nn.parameter.is_lazy(w)
         }
-        self._idle = list(trainable)
+        self._idle = self._idle_before_this_step = list(trainable)
         self._start = {name: _sample(weight) for name, weight in trainable.items()}
 
     def note(self, measurement: Measurement) -> None:
+        self._idle_before_this_step = self._idle
         self._idle = [name for name in self._idle if not measurement.grad_norms.get(name)]
 
     def may_be_stuck(self, now: Measurement, optimizers: Sequence[Optimizer]) -> bool:
@@ -106,7 +107,8 @@ class Progress:
         groups = _groups_by_weight(
             [each for each in optimizers if type(each).__module__.startswith("torch.")]
         )
-        active = [name for name in self._start if name not in self._idle and id(weights[name]) in groups]
+        waiting = set(self._idle_before_this_step)  # this step's gradient has not been applied yet
+        active = [name for name in self._start if name not in waiting and id(weights[name]) in groups]
         stuck = [name for name in unmoved if name in active]
         # In fp32 a weight or two may rest, such as a bias that a norm cancels. A rate of zero freezes on purpose.
         if len(stuck) < len(active):
