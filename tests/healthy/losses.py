@@ -150,7 +150,9 @@ def weight_of_a_term_ramps_up():
 
     def loss(batch):
         output = model(batch[0])
-        return F.mse_loss(output[:, :1], batch[1]) + weight * F.mse_loss(output[:, 1], torch.randn(len(output)))
+        return F.mse_loss(output[:, :1], batch[1]) + weight * F.mse_loss(
+            output[:, 1], torch.randn(len(output))
+        )
 
     def error():
         x, y = task(1024)
