@@ -1,6 +1,6 @@
 """How the model is doing, as far as the guards have measured it. The summary and the checkpoints read this."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 
@@ -25,7 +25,7 @@ class Health:
         return "recovered" if has_acted or self.was_ill else None if self.well_at is None else "healthy"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ailments": dict(self.ailments), "was_ill": self.was_ill, "well_at": self.well_at}
+        return asdict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ailments, self.was_ill, self.well_at = (

@@ -50,13 +50,13 @@ def own_states(optimizers: Sequence[Optimizer]) -> dict[Optimizer, dict[Any, Any
     return dict(states.values())
 
 
-def _is_foreign(optimizer: Optimizer) -> bool:
+def is_foreign(optimizer: Optimizer) -> bool:
     return not type(optimizer).__module__.startswith("torch.")
 
 
 def extras(optimizer: Optimizer) -> dict[Place, Any]:
     """The numbers, tensors and empty places outside `state`, but for the well-known hyperparameters."""
-    if not _is_foreign(optimizer):
+    if not is_foreign(optimizer):
         return {}
     return {
         (index, key): value
@@ -84,7 +84,7 @@ class MovingNumbers:
 
     def follow(self, optimizers: Sequence[Optimizer]) -> None:
         """torch's own optimizers have no such numbers, so a run with only those gets no hooks."""
-        if not self._hooks and any(map(_is_foreign, optimizers)):
+        if not self._hooks and any(map(is_foreign, optimizers)):
             self._hooks = [
                 register_optimizer_step_pre_hook(Hook(self._note_before)),
                 register_optimizer_step_post_hook(Hook(self._note_after)),

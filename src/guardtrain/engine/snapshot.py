@@ -78,9 +78,8 @@ class Snapshot:
 
         So is a weight or an optimizer that is newer than the copy.
         """
-        for parameter, host in zip(self._parameters, self._host, strict=False):
-            if local(parameter).shape == host.shape:
-                local(parameter).copy_(host, non_blocking=is_asynchronous(parameter.device))
+        for parameter, host in self.weights():
+            local(parameter).copy_(host, non_blocking=is_asynchronous(parameter.device))
         for optimizer, (state, others) in self._layouts.items():
             if state is not None:
                 self._fill(state, optimizer.state)

@@ -69,9 +69,8 @@ class ValidationGuard(Guard):
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         self._look_for_nan()
         step = self.run.step()
-        for name, loss in shards.gather(metrics)[
-            0
-        ].items():  # a metric that is not synced differs between ranks
+        of_first_rank = shards.gather(metrics)[0]  # a metric that is not synced differs between ranks
+        for name, loss in of_first_rank.items():
             if "loss" in name.lower() and math.isfinite(loss):
                 verdict = self._losses.validated(name, step, loss)
                 self.run.health.set(name, verdict.ailment)

@@ -138,9 +138,8 @@ class Checkpointer(Callback):
 
     def _delete_old(self) -> None:
         if self._trainer.is_global_zero:
-            for step, old in list(list_checkpoints(self._folder.checkpoints).items())[
-                : -self._config.checkpoint.keep
-            ]:
+            saved = list(list_checkpoints(self._folder.checkpoints).items())
+            for step, old in saved[: -self._config.checkpoint.keep]:
                 if step != self._healthy:
                     shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))
 

@@ -52,5 +52,6 @@ def changes_since(stored: dict[str, Any], config: RunConfig) -> dict[str, str]:
     found = changes(*(stored_config(values).model_dump(mode="json") for values in both))
     if "regression" in stored.get("guards", {}):
         return found
-    unchosen = {key for key, value in _FORMER_DEFAULTS.items() if settings_of(stored).get(key) == value}
+    settings = settings_of(stored)
+    unchosen = {key for key, value in _FORMER_DEFAULTS.items() if settings.get(key) == value}
     return {key: phrase for key, phrase in found.items() if key not in unchosen}

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from guardtrain.engine.optimizers import is_foreign
 from guardtrain.guards.setup.mistake import Mistake
 from guardtrain.numerics.blocks import named_modules
 
@@ -48,9 +49,7 @@ def of_modules(model: nn.Module) -> Iterator[Mistake]:
 
 def too_small(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
     """torch's optimizers compute in the dtype of the weights. Others may keep wider state."""
-    for where, key, value, group in _values(
-        [o for o in optimizers if type(o).__module__.startswith("torch.")]
-    ):
+    for where, key, value, group in _values([each for each in optimizers if not is_foreign(each)]):
         dtypes = {weight.dtype for weight in group["params"] if weight.is_floating_point()}
         for dtype in dtypes if key == "eps" and value > 0 and not group.get("fused") else ():
             if torch.tensor(value, dtype=dtype) == 0:

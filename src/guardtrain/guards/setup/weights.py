@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.engine.measurement import Measurement
+from guardtrain.engine.optimizers import is_foreign
 from guardtrain.engine.state import Model
 from guardtrain.engine.watcher import Trials
 from guardtrain.guards.setup.mistake import Mistake, some
@@ -104,9 +105,7 @@ class Progress:
             yield Mistake("not optimized", "optimizer", left_out[0], message)
 
         # Other optimizers may collect small updates in wider copies of their own.
-        groups = _groups_by_weight(
-            [each for each in optimizers if type(each).__module__.startswith("torch.")]
-        )
+        groups = _groups_by_weight([each for each in optimizers if not is_foreign(each)])
         waiting = set(self._idle_before_this_step)  # this step's gradient has not been applied yet
         active = [name for name in self._start if name not in waiting and id(weights[name]) in groups]
         stuck = [name for name in unmoved if name in active]
