@@ -17,7 +17,7 @@ from guardtrain.compat import pytorch
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.engine.aside import Aside
 from guardtrain.engine.detection import detect, first_beyond
-from guardtrain.engine.findings import BadValue, Finding, Incident, Surprise
+from guardtrain.engine.findings import Finding, Incident, Surprise
 from guardtrain.engine.loop import Loop, Purpose
 from guardtrain.engine.measurement import Measurement, Meter
 from guardtrain.engine.raising import NEVER_NUMERICAL, StandIn, bad_tensors_in, holds_nan
@@ -47,13 +47,6 @@ class MicroBatch:
 def loss_of(output: Any) -> Tensor | None:
     loss = output.get("loss") if isinstance(output, Mapping) else output
     return loss if isinstance(loss, Tensor) else None
-
-
-def _agree(one: Measurement, other: Measurement) -> bool:
-    """A GPU's forward pass repeats itself almost exactly, and its backward pass less so."""
-    return math.isclose(one.loss or 0, other.loss or 0, rel_tol=1e-5) and math.isclose(
-        one.grad_norm, other.grad_norm, rel_tol=1e-2
-    )
 
 
 @contextmanager
@@ -281,39 +274,6 @@ class Passes:
             return None, None
         finding = detect(self._watchers.detectors, measurement)
         return finding is None or (isinstance(finding, Surprise) and not strict), measurement
-
-    def retry(self, incident: Incident) -> Incident:
-        """If the step passes, its new gradients are in place. A faulty device can spoil the first retry too."""
-        for _ in range(2 if isinstance(incident.finding, BadValue) else 1):
-            passed, measurement = self.attempt(self.current, "retry")
-            if passed is None:
-                break
-            incident = incident.tried("same batch", passed)
-            if passed:
-                return replace(incident, cured=measurement)
-        return incident
-
-    def retry_surprise(self, incident: Incident, thorough: bool) -> Incident:
-        """Cure a step only if two replays agree that it was a fault. Otherwise leave it just as it was.
-
-        One replay is not enough, since a step that keeps state of its own gives other numbers each time. And one
-        that repeats the surprise is not enough to blame the batch, when the verdict is to be `thorough`.
-        """
-        first = incident.measurement
-        with self._shield("Running an unusual step again"), self.aside() as aside:
-            passed, second = self.attempt(self.current, "experiment", strict=True)
-            if passed is False and second and (thorough or not _agree(first, second)):
-                passed, second = self.attempt(self.current, "retry", strict=True)
-            if second is None or any(shards.gather(aside.has_drawn_privately())):
-                return incident
-            if not passed:
-                return incident.tried("same batch", False)
-            passed, third = self.attempt(self.current, "retry", strict=True)
-            # No gradient twice is what a sparse reward gives whenever it is sampled anew.
-            if passed and third and third.grad_norm and _agree(second, third) and not _agree(first, third):
-                aside.undo.pop_all()
-                return replace(incident.tried("same batch", True), cured=third)
-        return incident
 
     @contextmanager
     def aside(self) -> Iterator[Aside]:

@@ -24,6 +24,7 @@ from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Decision, Trouble
 from guardtrain.engine.recorder import Recorder
+from guardtrain.engine.retries import retry, retry_surprise
 from guardtrain.engine.rollback import Rollbacks, SavedStates
 from guardtrain.engine.state import TrainingState
 from guardtrain.engine.trials import StepTrials
@@ -112,9 +113,11 @@ class Engine:
         incident = self.watchers.refine("gather_evidence", incident)
         if policy and finding.scope == "pass" and passes.can_replay:
             if isinstance(finding, Surprise):
-                incident = passes.retry_surprise(incident, thorough=self._logs_surprise())
+                incident = retry_surprise(
+                    passes, self.recorder.shield, incident, thorough=self._logs_surprise()
+                )
             elif policy.allows("retry", self.step):
-                incident = passes.retry(incident)
+                incident = retry(passes, incident)
         if incident.cured:
             self._cured = [*self._cured[1 - _NO_ACCIDENT :], (self.step, incident.where)]
             recent = [where for step, where in self._cured if step > self.step - 2 * _NO_ACCIDENT + 1]
