@@ -144,9 +144,27 @@ def test_a_slightly_higher_level_does_not_hold_an_old_snapshot_for_ever():
     ]
 
 
-def test_a_model_that_comes_back_by_itself_has_recovered():
-    result = train(fitting, 400, scaled(65), RegressionGuard(roll_back=False))
-    assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == "recovered"
+@pytest.mark.parametrize(("factor", "health"), [(4, "recovered"), (30, "degraded")])
+def test_a_model_has_recovered_only_if_it_comes_all_the_way_back(factor, health):
+    result = train(fitting, 400, scaled(65, factor), RegressionGuard(roll_back=False))
+    assert (result.error < 1.5 * train_unguarded(fitting, 65).error) == (health == "recovered")
+    assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == health
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_run_that_explodes_before_it_has_learned_is_degraded_wherever_it_ends(seed):
+    def build():
+        training = fitting()
+        training.optimizer = torch.optim.SGD(training.model.parameters(), lr=0.001)
+        training.before_step = at(12, lambda: training.optimizer.param_groups[0].update(lr=1.0))
+        return training
+
+    untrained = train_unguarded(build, 0, seed).error
+    # A run sees what an update has done only in the step after it.
+    ruined = [n + 1 for n in range(13, 18) if train_unguarded(build, n, seed).error > 5 * untrained]
+    assert ruined
+    for result in (train(build, steps, seed=seed) for steps in ruined):
+        assert result.summary["health"] == "degraded" or result.error < 2 * untrained
 
 
 def test_a_regression_outlasts_a_resume(tmp_path):

@@ -116,8 +116,8 @@ class RegressionGuard(Detector):
         if not curve.leaps:
             self._calm = measurement
             self.run.health.set("leap", None)
-        elif curve.leaps < _PATIENCE and loss > self._ruin and self._has_learned:
-            self._note_ruin(trials)
+        elif loss > self._ruin and not self.run.health.ailments:
+            self._note_ruin(measurement, trials)
 
         if curve.is_well:
             if trials.batch and (curve.is_at_best or self._canary is None):
@@ -150,20 +150,27 @@ class RegressionGuard(Detector):
         trials.hold(None)
 
     def _canary_is_worse(self, trials: Trials, rise: float) -> bool | None:
-        """None if it cannot be run."""
+        """Whether it bears out the `rise`, or is ruined, however large the rise. None if it cannot be run."""
         again = self._canary and trials.run(self._canary.batch)
         if not self._canary or not again or again.loss is None:
             return None
-        return not again.loss - self._canary.loss <= _SHARE * rise
+        is_ruined = self._canary.loss < self._ruin < again.loss
+        return is_ruined or not again.loss - self._canary.loss <= _SHARE * rise
 
     # Sudden damage
 
-    def _note_ruin(self, trials: Trials) -> None:
+    def _note_ruin(self, now: Measurement, trials: Trials) -> None:
         """It is too soon to act, but the run may end here, and must not then read as a success."""
-        if self._canary and self._canary_is_worse(trials, (self._ruin - self._canary.loss) / _SHARE):
-            self.run.health.set(
-                "leap", f"it has been worse than an untrained model since step {self._curve.since}"
-            )
+        if not self._canary_is_worse(trials, math.inf):
+            return
+        # A loss that has never fallen may be rising by design, unless this run has been harmed before.
+        if not (self._has_learned or self._reported):
+            earlier = trials.earlier(self._last_well, now, everything=False)
+            if not (earlier and _was_pushed_uphill(earlier)):
+                return
+        self.run.health.set(
+            "leap", f"it has been worse than an untrained model since step {self._curve.since}"
+        )
 
     def _find_damage(self, now: Measurement, trials: Trials) -> Damage | None:
         if self._leap is None or self._start is None:
@@ -251,8 +258,9 @@ class RegressionGuard(Detector):
         has_lost_progress = self._has_learned and level - self._lowest > _SHARE * (self._start - self._lowest)
         if earlier.was_pruned or self._has_shrunk():
             return not has_lost_progress
-        if self._is_standing:  # a ruined model settles, and then its gradient says nothing
-            return earlier.gain < 0 or (earlier.slope < -earlier.gain and not self._has_learned)
+        if self._is_standing:  # the gradient of a ruined model says nothing, whether it settles or explodes
+            is_following = earlier.slope < -earlier.gain and not (self._has_learned or self._curve.leaps)
+            return earlier.gain < 0 or is_following
         if earlier.gain < _SHARE / 2 * rise:
             return True
         return earlier.slope < (-_SHARE if has_lost_progress else _SHARE) * earlier.gain
