@@ -35,12 +35,19 @@ def test_health_the_exit_code_and_the_checkpoints(overrides, health, code, kept)
     assert ("got worse at step 25" in Run.load(done.folder.path).verdict()) == (health == "degraded")
 
 
-@pytest.mark.parametrize("steps", [33, 56])
-def test_a_run_that_keeps_exploding_does_not_end_as_a_success_in_mid_explosion(steps):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_run_that_keeps_exploding_is_judged_by_the_weights_that_it_ends_with(seed):
     sgd = "optimizer._target_=torch.optim.SGD ~optimizer.betas ~optimizer.eps ++optimizer.momentum=0.9 optimizer.lr=1"
     unclipped = "trainer.gradient_clip_val=null", "schedule.warmup_fraction=0", "trainer.max_steps=1000"
-    summary = run(*JOB, *sgd.split(), *unclipped, f"trainer.stop_after_step={steps}").summary
-    assert summary["health"] == ("recovered" if summary["val_loss"] < 12 else "degraded")
+
+    def until(step):
+        return run(*JOB, *sgd.split(), *unclipped, f"seed={seed}", f"trainer.stop_after_step={step}")
+
+    # The run is chaotic, so the step of its first rollback differs between processors.
+    back = next(event["step"] for event in until(100).events if event["action"] == "rollback")
+    during, after = until(back - 2).summary, until(back).summary
+    assert during["val_loss"] > 12 and during["health"] == "degraded"
+    assert after["val_loss"] < 12 and (after["health"], after["ailments"]) == ("recovered", [])
 
 
 def test_a_run_without_guards_is_not_called_healthy():

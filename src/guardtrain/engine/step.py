@@ -189,8 +189,10 @@ class Engine:
         for details in self.watchers.call("conclude", incident, decision.action == "halt", bundle):
             outcome = replace(outcome, details={**outcome.details, **(details or {})})
         if decision.restore is not None:
-            return self._rollbacks.go_back(decision.restore, outcome)
-        if decision.action in ("skip", "halt") and self.passes.current:
+            outcome = self._rollbacks.go_back(decision.restore, outcome)
+            if outcome.restored_step is not None:
+                self.watchers.call("rolled_back", outcome.restored_step)
+        elif decision.action in ("skip", "halt") and self.passes.current:
             self._rollbacks.undo(incident.step)
         return outcome
 

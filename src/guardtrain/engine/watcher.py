@@ -166,6 +166,9 @@ class Watcher:
         """The action is chosen, and the state is still the one that failed. Returns fields for the event."""
         return {}
 
+    def rolled_back(self, step: int) -> None:
+        """The state is again the one from before `step`."""
+
     def after_update(self) -> None:
         """The step is over and recorded, whether its update was applied or not."""
 

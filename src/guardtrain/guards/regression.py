@@ -95,6 +95,13 @@ class RegressionGuard(Detector):
             self._curve.forget_since(self._curve.since, self.run.step())
             self._leap, self._samples, self._next_look = None, [], 0
 
+    def rolled_back(self, step: int) -> None:
+        """The run may end before another step can show that the model is well again."""
+        health = self.run.health
+        if health.well_at is not None and step <= health.well_at:
+            health.set("regression", None)
+            health.set("leap", None)
+
     def model_changed(self) -> None:
         """Only its user changes a model's structure, as to prune it."""
         if not self._is_standing:
