@@ -136,7 +136,7 @@ def test_nan_in_every_gap_is_not_taken_for_a_failure(read):
         "\n\nStep; Loss\n5.0; 3\n\n;\n1e1; 2",
         "loss\tstep\n2\t10\nN/A\t7\n3\t5\n",
         "step,loss\n5,3\nstep,loss\n10,2,\n",
-        gzip.compress(b"step,loss\n5,3\n10,2\n"),
+        gzip.compress(b"step,loss\n5,3\n10,2\n", mtime=0),
         '\ufeff{"step": 5, "loss": 3}\r\n\r\n{"step": 10, "loss": 2}',
     ],
 )
