@@ -59,7 +59,7 @@ class Halt:
             return replace(event, message=f"{event.message} The healthy state could not be saved: {error}")
         name = "Healthy checkpoint"
         health = self._recorder.health
-        is_from_before = event.restored_step is not None and event.restored_step <= (health.well_at or 0)
+        is_from_before = event.restored_step is not None and health.was_well_before(event.restored_step)
         if (ailments := health.ailments) and not is_from_before:
             name = f"Checkpoint, which is finite although {' and '.join(ailments.values())}"
         message = f"{event.message} {name}: {path}"

@@ -18,6 +18,10 @@ class Health:
         else:
             self.ailments[check], self.was_ill = ailment, True
 
+    def was_well_before(self, step: int) -> bool:
+        """Whether the state from before `step` is older than the present rise in the loss."""
+        return step <= (self.well_at or 0)
+
     def verdict(self, has_acted: bool) -> Literal["healthy", "recovered", "degraded"] | None:
         """None if there is nothing against the model, and no guard has followed its loss."""
         if self.ailments:

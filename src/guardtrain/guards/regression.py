@@ -98,7 +98,7 @@ class RegressionGuard(Detector):
     def rolled_back(self, step: int) -> None:
         """The run may end before another step can show that the model is well again."""
         health = self.run.health
-        if health.well_at is not None and step <= health.well_at:
+        if health.was_well_before(step):
             health.set("regression", None)
             health.set("leap", None)
 
