@@ -1,4 +1,4 @@
-# Each section holds the arguments of one guard; docs/guards.md and docs/divergence.md explain them.
+# Each section holds the arguments of one guard; docs/guards.md, remedies.md and divergence.md explain them.
 enabled: true
 
 recovery:
@@ -51,6 +51,15 @@ drift:
 setup:
   enabled: true
   ignore: []
+
+remedies:  # guards=heal turns them on
+  enabled: false
+  max_remedies: 8
+  probation: 100
+  reach: 100
+  attention_logit: 100.0
+  exclude: []
+  start_with: []
 
 probe:
   enabled: true

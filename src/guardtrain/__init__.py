@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from guardtrain.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
     from guardtrain.guards.recovery import Recovery as Recovery
     from guardtrain.guards.regression import RegressionGuard as RegressionGuard
+    from guardtrain.guards.remedies.guard import Remedies as Remedies
     from guardtrain.guards.setup.guard import SetupGuard as SetupGuard
     from guardtrain.guards.spike import SpikeGuard as SpikeGuard
     from guardtrain.guards.validation import ValidationGuard as ValidationGuard
@@ -42,6 +43,7 @@ _HOMES = {
     "NonFiniteGuard": "guards.nonfinite",
     "Recovery": "guards.recovery",
     "RegressionGuard": "guards.regression",
+    "Remedies": "guards.remedies.guard",
     "SetupGuard": "guards.setup.guard",
     "SpikeGuard": "guards.spike",
     "ValidationGuard": "guards.validation",

@@ -37,6 +37,7 @@ def bisect_run(path: Path) -> int:
     values["checkpoint"] |= {"resume_from": start, "every_n_steps": None}
     values["trainer"]["stop_after_step"] = seen
     values["guards"]["probe"] |= {"every_n_steps": 1, "halt": True, "from_step": (agreed or 0) + 1}
+    values["guards"]["remedies"]["max_remedies"] = 0  # a cure would hide what is looked for
     say(f"Seen at step {seen}, last agreed at step {agreed}. Running again from {start or 'the start'}.")
     code = launch.run(prepare(values), show=False)
     if code not in (exits.FINISHED, exits.HALTED):

@@ -6,18 +6,21 @@ from functools import partial
 from typing import Any
 
 
+def replace(owner: Any, name: str, value: Any) -> Callable[[], object]:
+    """Returns a function that undoes it."""
+    own = vars(owner)
+    undo = partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name, None)
+    own[name] = value
+    return undo
+
+
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = vars(owner)
-    had, old = name in own, own.get(name)
-    own[name] = value
+    undo = replace(owner, name, value)
     try:
         yield
     finally:
-        if had:
-            own[name] = old
-        else:
-            own.pop(name, None)
+        undo()
 
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:

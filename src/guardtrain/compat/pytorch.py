@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._dynamo import OptimizedModule as OptimizedModule
+from torch._dynamo.eval_frame import DisableContext
 from torch._dynamo.utils import counters
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _world
@@ -142,6 +143,19 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 def forget_compiled_call(module: nn.Module) -> None:
     vars(module).pop("_compiled_call_impl", None)
+
+
+def call_uncompiled(module: nn.Module) -> Callable[[], None]:
+    """Take back `torch.compile(module)` and `module.compile()`. Returns a function that undoes that."""
+    own = vars(module)
+    before: dict[str, Any] = {
+        name: own[name] for name in ("_compiled_call_impl", "dynamo_ctx") if name in own
+    }
+    forget_compiled_call(module)
+    if isinstance(module, OptimizedModule):
+        before["forward"], own["dynamo_ctx"] = module.forward, DisableContext()
+        module._initialize()
+    return lambda: own.update(before)
 
 
 def has_compiled_forward(module: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from guardtrain.records.event import Event
 _EXPERIMENTS = {
     "same batch": ("passes when run again", "fails again on this batch"),
     "uncompiled": ("passes uncompiled", "fails uncompiled"),
+    "no FP8": ("passes without FP8", "fails without FP8"),
     "fp32": ("passes in fp32", "fails in fp32"),
     "reference": ("passes on the reference", "fails on the reference"),
     "last good batch": ("passes on the last good batch", "fails on the last good batch too"),
@@ -41,16 +42,22 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
         is_surprise = isinstance(incident.finding, Surprise)
         phrases = _EXPERIMENTS | (_OF_SURPRISE if is_surprise else {})
         tried = [texts[not results[name]] for name, texts in phrases.items() if name in results]
-        sentences.append((", and " if is_surprise else ", ").join(tried).capitalize() + ".")
+        text = (", and " if is_surprise else ", ").join(tried)
+        sentences.append(f"{text[:1].upper()}{text[1:]}.")
     if incident.comes_back:
         sentences.append(
             "It comes back step after step, so it is no accident. Look at what differs in a first pass."
         )
+    if incident.cure:
+        details |= {"remedy": incident.cure.change, "permanent": incident.cure.permanent}
+        sentences.append(f"From here on, {incident.cure.change}.")
     if outcome.reason:
         sentences.append(outcome.reason)
+    if incident.advice:
+        sentences.append(incident.advice)
     if outcome.restored_step is not None:
         sentences.append(f"Back to the state before step {outcome.restored_step}.")
-    if outcome.details.get("replay") and outcome.action != "retry":
+    if outcome.details.get("replay") and outcome.action not in ("retry", "remedy"):
         sentences.append(f"Inspect: {outcome.details['replay']}")
     return Event(
         step=incident.step,

@@ -42,6 +42,28 @@ class Damage(Finding):
     sound_step: int
 
 
+class Instability(Damage):
+    """The run's own updates are doing harm, so going back is no use unless something is changed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Divergence(Finding):
+    """A module's results are finite, and not those of its reference."""
+
+    agrees_in_fp32: bool
+
+
+@dataclass(frozen=True)
+class Cure:
+    """A remedy has been put in force. Unless the step passes with it, the state goes back."""
+
+    change: str
+    permanent: str
+    """The override or the line of code that makes the change from the start."""
+    sound_step: int | None = None
+    """The trouble began after this step. Without it, the newest snapshot will do."""
+
+
 @dataclass(frozen=True)
 class Incident:
     """A finding, and what has been learned about it so far."""
@@ -56,7 +78,12 @@ class Incident:
     exception: str | None = None
     """What the forward pass raised on meeting the bad values."""
     cured: Measurement | None = None
-    """The measurement of a retry that passed."""
+    """The measurement of a retry that passed, by itself or with a `cure`."""
+    cure: Cure | None = None
+    advice: str = ""
+    """For a halt: the remedy that the evidence points to, or why none was found."""
+    has_true_reference: bool = False
+    """Whether the module at fault is known to be the same function as its reference."""
     may_halt: bool = False
     """Whether this could be the run's last incident, which no rate limit should leave unexplained."""
 
@@ -92,7 +119,7 @@ class Incident:
             return "unknown" if self.comes_back else "transient"
         if passed.get("uncompiled"):
             return "implementation"
-        if passed.get("fp32"):
+        if passed.get("fp32") or passed.get("no FP8"):
             return "precision"
         if passed.get("reference"):
             return "implementation"

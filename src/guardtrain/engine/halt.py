@@ -6,7 +6,7 @@ from typing import Any
 
 from guardtrain.engine.loop import Checkpoints
 from guardtrain.engine.recorder import Recorder
-from guardtrain.records.event import Event
+from guardtrain.records.event import Event, Kind
 
 
 class GuardHalt(RuntimeError):
@@ -37,9 +37,21 @@ class Halt:
 
     def ask(self, event: Event, save: bool = True) -> None:
         """Of two requests in one step, the first is only logged."""
+        self.call_off()
+        self._event, self._save = replace(event, action="halt"), save
+
+    def is_about(self, kind: Kind) -> bool:
+        return self._event is not None and self._event.kind == kind
+
+    def add(self, advice: str) -> None:
+        if self._event is not None and advice:
+            self._event = replace(self._event, message=f"{self._event.message} {advice}")
+
+    def call_off(self) -> None:
+        """Only log the request, if there is one."""
         if self._event is not None:
             self._recorder.event(replace(self._event, action="log"))
-        self._event, self._save = replace(event, action="halt"), save
+        self._event = None
 
     def carry_out(self) -> None:
         if (event := self._event) is None:

@@ -1,6 +1,6 @@
 """How the model is doing, as far as the guards have measured it. The summary and the checkpoints read this."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 
@@ -11,6 +11,8 @@ class Health:
     was_ill: bool = False
     well_at: int | None = None
     """The last step whose loss was measured to be as good as it has been."""
+    remedies: list[dict[str, Any]] = field(default_factory=list)
+    """Those in force, for the summary. The guard that applies them is the one to save them."""
 
     def set(self, check: str, ailment: str | None) -> None:
         if ailment is None:
@@ -29,7 +31,7 @@ class Health:
         return "recovered" if has_acted or self.was_ill else None if self.well_at is None else "healthy"
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"ailments": dict(self.ailments), "was_ill": self.was_ill, "well_at": self.well_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.ailments, self.was_ill, self.well_at = (

@@ -1,5 +1,6 @@
 """Chooses among retry, skip, rollback and halt, and keeps their budgets. It is a state machine with no tensors."""
 
+import copy
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -113,6 +114,17 @@ class Policy:
         self._spent["skip"].append(step)
         self._streak += 1
         return Decision("skip")
+
+    def would_halt(self, step: int, trouble: Trouble, checkpoint: int | None = None) -> bool:
+        return copy.deepcopy(self).decide(step, trouble, checkpoint).action == "halt"
+
+    def remedied(self, restore: int | None) -> None:
+        """The cause of the failures so far is gone, so they no longer count. Remedies have a budget of their own."""
+        self.passed()
+        self._spent["skip"], self._spent["rollback"], self._last_rollback = [], [], None
+        if restore is not None:
+            self.snapshots = [kept for kept in self.snapshots if kept <= restore]
+            self.last_well, self._next_snapshot = None, 0
 
     def _roll_back(self, step: int, trouble: Trouble, target: int | None, reason: str) -> Decision:
         if target is None:

@@ -78,6 +78,7 @@ class Recorder:
             self.topics.add(topic)
         if event.action in COUNTERS:
             self._counts[COUNTERS[event.action]] += 1
+        self.health.was_ill |= event.action == "remedy"
         is_first_divergence = event.kind == "divergence" and self._first_divergence is None
         if is_first_divergence:
             self._first_divergence = event.step
@@ -111,6 +112,7 @@ class Recorder:
     def _show(self, row: dict[str, float], step: int) -> None:
         counts = {f"guards/{name}": count for name, count in self._counts.items()}
         counts["guards/hard_batches"] = self.hard_batches
+        counts["guards/remedies"] = len(self.health.remedies)
         for view in self._views:
             with self.shield(f"Logging to {view.name}"):
                 view.metrics(row | counts, step)
@@ -143,6 +145,7 @@ class Recorder:
             "health": "degraded" if status == "halted" else verdict,
             "ailments": list(self.health.ailments.values()),
             "hard_batches": self.hard_batches,
+            "remedies": list(self.health.remedies),
         }
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Putting state back: undoing a failed step, and going back to a snapshot or else to the last checkpoint."""
+"""Putting state back: undoing a failed step, and going back to a snapshot, in memory or on disk, or a checkpoint."""
 
 import math
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import nn
 
+from guardtrain.engine.archive import Archive
 from guardtrain.engine.findings import Outcome
 from guardtrain.engine.loop import Loop
 from guardtrain.engine.passes import Passes
@@ -50,6 +51,7 @@ class Rollbacks:
         self._sized_with_state = False
         self._start_of_step: Snapshot | None = None
         self._start_is_kept = self._is_repeat = False
+        self.archive: Archive | None = None
 
     def release(self) -> None:
         self._saved.slots, self._saved.taken, self._policy.snapshots, self._start_of_step = [], {}, [], None
@@ -61,8 +63,10 @@ class Rollbacks:
         saved, state = self._saved, self._state
         if self._is_repeat:
             return
+        if self.archive and (self.archive.steps or not self._is_lazy()):
+            self.archive.keep(step, self._policy.last_well)
         if self._is_due(step):
-            if any(map(nn.parameter.is_lazy, state.model.parameters.values())):
+            if self._is_lazy():
                 return
             if self._generation != state.generation:  # the older ones lack a part of today's state
                 self._generation, self._policy.snapshots = state.generation, []
@@ -80,6 +84,9 @@ class Rollbacks:
             if saved.slots[0].bytes_needed() * len(saved.slots) <= self._budget:
                 for slot in saved.slots:
                     slot.reserve()
+
+    def _is_lazy(self) -> bool:
+        return any(map(nn.parameter.is_lazy, self._state.model.parameters.values()))
 
     def _is_due(self, step: int) -> bool:
         is_outdated = self._generation != self._state.generation
@@ -100,6 +107,21 @@ class Rollbacks:
             f"({self._budget / 1e9:.3g}). {'Only one is kept.' if room else f'A rollback {fallback}.'}"
         )
 
+    def state_before(self, sound_step: int | None) -> int | None:
+        """The step of the state that a remedy goes back to: the newest up to `sound_step`, or else the oldest.
+
+        Those on disk come first. Trouble starts before it shows, and they are the same in a resumed run.
+        """
+        in_memory = self._policy.snapshots
+        if sound_step is None:
+            return in_memory[-1] if in_memory else self._loop.checkpoints.latest_step()
+        on_disk = self.archive.readable() if self.archive else []
+        for steps in (on_disk, in_memory):
+            if early := [step for step in steps if step <= sound_step]:
+                return early[-1]
+        checkpoint = self._loop.checkpoints.latest_step()
+        return min([*on_disk, *in_memory, *([] if checkpoint is None else [checkpoint])], default=None)
+
     def go_back(self, step: int, outcome: Outcome) -> Outcome:
         """Go back to `step`, or further if what comes back does not measure healthy."""
         while True:
@@ -108,6 +130,10 @@ class Rollbacks:
                 return replace(outcome, action="halt", restored_step=None, reason=reason)
             finding = self._passes.check_new_state()
             if finding is None or finding.scope != "state":
+                if self.archive:
+                    self.archive.forget_after(step)
+                if outcome.action == "remedy":  # or the next rollback might find only what has been given up
+                    self.keep(step)
                 return replace(outcome, restored_step=step)
             self._policy.snapshots = [kept for kept in self._policy.snapshots if kept < step]
             if not self._policy.snapshots:
@@ -121,6 +147,8 @@ class Rollbacks:
         try:
             if step in self._saved.taken:
                 self._saved.taken[step].restore()
+            elif self.archive and step in self.archive.steps:
+                self.archive.load(step).restore()
             else:
                 self._loop.checkpoints.restore_latest()
         except Exception as error:

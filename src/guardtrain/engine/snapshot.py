@@ -1,10 +1,11 @@
 """A copy of this rank's weights, optimizer state and buffers in host memory."""
 
 import copy
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ from guardtrain.numerics.shards import local, reshard
 
 _Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
 """An optimizer's `state` and its extras, with a `_Stored` in the place of each tensor."""
+_WEIGHT, _STORED = "guardtrain.weight", "guardtrain.stored"
+"""In an exported layout, the first item of a tuple that stands for a live weight or for a `_Stored`."""
 
 
 @dataclass
@@ -29,6 +32,12 @@ class _Stored:
     index: int
     device: torch.device
     sharding: Any
+
+
+def _sharding(tensor: Any) -> Any:
+    if not isinstance(tensor, DTensor):
+        return None
+    return tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
 
 
 def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
@@ -123,6 +132,53 @@ class Snapshot:
             state.buffers.saved = buffers
             swap(pairs[::-1])  # in case two weights share their memory
 
+    def export(self) -> dict[str, Any]:
+        """The live state, not copied, in containers that another process can load without running code."""
+        state, (tensors, layouts) = self._state, self._collect()
+
+        def encode(value: Any) -> Any:
+            if id(value) in state.names:
+                return _WEIGHT, state.names[id(value)]
+            if isinstance(value, _Stored):
+                return _STORED, value.index, value.device, value.sharding is not None
+            if isinstance(value, dict):
+                return {encode(key): encode(item) for key, item in value.items()}
+            return type(value)(map(encode, value)) if type(value) in (list, tuple) else value
+
+        return {
+            "weights": list(state.model.parameters),
+            "buffers": list(state.buffers.saved),
+            "layouts": encode(list(layouts.values())),
+            "tensors": [tensor.detach() for tensor in tensors],
+        }
+
+    def adopt(self, exported: dict[str, Any]) -> Self:
+        """Hold the tensors of an `export`, wherever they are."""
+        state = self._state
+        weights, live = state.model.parameters, state.buffers.live()
+
+        def decode(value: Any, owner: Any) -> Any:
+            match value:
+                case (str(tag), name) if tag == _WEIGHT:
+                    return weights[name]
+                case (str(tag), index, device, is_sharded) if tag == _STORED:
+                    return _Stored(index, device, _sharding(owner) if is_sharded else None)
+                case dict():
+                    keys = [decode(key, owner) for key in value]
+                    return {
+                        key: decode(item, key if isinstance(key, Tensor) else owner)
+                        for key, item in zip(keys, value.values(), strict=True)
+                    }
+            return type(value)(decode(v, owner) for v in value) if type(value) in (list, tuple) else value
+
+        self._host, self._parameters = exported["tensors"], list(weights.values())
+        if exported["weights"] != list(weights) or len(list(self.weights())) < len(weights):
+            raise ValueError("it holds other weights than the model has now")
+        self._layouts = dict(zip(state.all_optimizers, decode(exported["layouts"], None), strict=True))
+        buffers = zip(reversed(exported["buffers"]), reversed(self._host), strict=False)
+        self._saved_buffers = {n: Saved(v, weakref.ref(live[n])) for n, v in buffers if n in live}
+        return self
+
     def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
         state = self._state
         tensors = [local(parameter) for parameter in state.model.parameters.values()]
@@ -132,10 +188,7 @@ class Snapshot:
                 return value
             if isinstance(value, Tensor) and is_dense(value):
                 tensors.append(local(value))
-                sharding = None
-                if isinstance(value, DTensor):
-                    sharding = value.device_mesh, value.placements, value.shape, value.stride()
-                return _Stored(len(tensors) - 1, value.device, sharding)
+                return _Stored(len(tensors) - 1, value.device, _sharding(value))
             if isinstance(value, dict):
                 return {key: layout(item) for key, item in value.items()}
             if type(value) in (list, tuple):

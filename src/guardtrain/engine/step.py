@@ -14,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
+from guardtrain.engine.archive import Archive
 from guardtrain.engine.bundles import write_bundle
 from guardtrain.engine.detection import detect, locate
 from guardtrain.engine.events import build_event
@@ -27,6 +28,7 @@ from guardtrain.engine.recorder import Recorder
 from guardtrain.engine.retries import retry, retry_surprise
 from guardtrain.engine.rollback import Rollbacks, SavedStates
 from guardtrain.engine.state import TrainingState
+from guardtrain.engine.treatment import Treatment
 from guardtrain.engine.trials import StepTrials
 from guardtrain.engine.watcher import Context, Watcher, Watchers
 from guardtrain.numerics import shards
@@ -58,6 +60,7 @@ class Engine:
         self._policy = saved.policy if saved else None
         self._rollbacks = Rollbacks(saved, loop, self.state, self.passes, recorder.notice) if saved else None
         self._trials = StepTrials(loop, self.passes, saved)
+        self._treatment = Treatment(loop, self.passes, self.watchers, self.halt, saved) if saved else None
         self._cured: list[tuple[int, str | None]] = []
         self._surprised_at: int | None = None
         self.step = loop.step()
@@ -85,17 +88,19 @@ class Engine:
     def _review(self, measurement: Measurement, event: Event | None = None) -> StepResult:
         """The step itself is fine. The guards that follow the run over many steps may still find damage."""
         if measurement.loss is not None and not measurement.scaler_overflowed:
+            if self._treatment and (incident := self._treatment.answer_complaint(measurement)):
+                return self._deal_with(incident)
             for damage in filter(None, self.watchers.call("review", measurement, self._trials)):
                 return self._deal_with(Incident(self.step, damage, measurement))
         return self._let_through(measurement, event)
 
     def _deal_with(self, incident: Incident) -> StepResult:
-        measurement = incident.measurement
+        incident, measurement = self._treat(incident), incident.measurement
         decision = self._decide(incident)
         outcome = self._act(incident, decision)
         event = self._record(incident, outcome)
 
-        if incident.cured and outcome.action == "retry":
+        if incident.cured and outcome.action in ("retry", "remedy"):
             return self._let_through(incident.cured, event)
         if outcome.action == "log" and self._policy:
             return self._let_through(self._adopt_new_level(measurement), event)
@@ -158,13 +163,28 @@ class Engine:
         self._surprised_at = self.step
         return event
 
+    def _treat(self, incident: Incident) -> Incident:
+        if not self._policy or not self._treatment or incident.cured:
+            return incident
+        return self._treatment.seek(incident, self._policy.would_halt(incident.step, *self._weigh(incident)))
+
     def _decide(self, incident: Incident) -> Decision:
-        policy, rollbacks, finding = self._policy, self._rollbacks, incident.finding
+        policy, rollbacks = self._policy, self._rollbacks
         if not policy or not rollbacks:
             return Decision("log")
+        if incident.cure:
+            restore = None if incident.cured else rollbacks.state_before(incident.cure.sound_step)
+            policy.remedied(restore)
+            return Decision("remedy", restore)
         if incident.cured and policy.allows("retry", incident.step):
             policy.retried(incident.step)
             return Decision("retry")
+        return policy.decide(incident.step, *self._weigh(incident))
+
+    def _weigh(self, incident: Incident) -> tuple[Trouble, int | None]:
+        """What the policy is told of an incident, and the step of a checkpoint if it has no snapshot."""
+        policy, rollbacks, finding = self._policy, self._rollbacks, incident.finding
+        assert policy and rollbacks
         sound_step = finding.sound_step if isinstance(finding, Damage) else None
         if sound_step is None and finding.scope == "state" and self.recorder.health.ailments:
             sound_step = policy.held  # the newer snapshot is finite, and of a model that had got worse
@@ -176,8 +196,7 @@ class Engine:
             batch_is_culprit=isinstance(finding, BadValue) and incident.cause == "batch",
             sound_step=sound_step,
         )
-        checkpoint = None if policy.snapshots else self.loop.checkpoints.latest_step()
-        return policy.decide(incident.step, trouble, checkpoint)
+        return trouble, None if policy.snapshots else self.loop.checkpoints.latest_step()
 
     def _act(self, incident: Incident, decision: Decision) -> Outcome:
         outcome = Outcome(decision.action, decision.restore, decision.reason)
@@ -191,10 +210,18 @@ class Engine:
         if decision.restore is not None:
             outcome = self._rollbacks.go_back(decision.restore, outcome)
             if outcome.restored_step is not None:
-                self.watchers.call("rolled_back", outcome.restored_step)
+                self._went_back(outcome.restored_step, incident.cure.sound_step if incident.cure else None)
         elif decision.action in ("skip", "halt") and self.passes.current:
             self._rollbacks.undo(incident.step)
         return outcome
+
+    def _went_back(self, step: int, sound_step: int | None) -> None:
+        if sound_step is not None and step <= sound_step:
+            self.recorder.health.ailments.clear()
+            for detector in self.watchers.detectors:
+                detector.adapt()
+            self.watchers.call("started_over")
+        self.watchers.call("rolled_back", step)
 
     def _record(self, incident: Incident, outcome: Outcome) -> Event:
         event, self.last_failed_step = build_event(incident, outcome), incident.step
@@ -258,6 +285,7 @@ class Engine:
             halt=self.halt.ask,
             notice=recorder.notice,
             shield=recorder.shield,
+            reference_of=lambda *named: next(filter(None, self.watchers.call("reference_of", *named)), None),
         )
         with ExitStack() as stack:
             stack.callback(self.state.moving_numbers.release)
@@ -267,9 +295,18 @@ class Engine:
                 stack.enter_context(watcher.joined(context))
             if self._rollbacks and trains:
                 self._refuse_bad_start()
+                if plan := next((watcher.archive for watcher in self.watchers.all if watcher.archive), None):
+                    archive = Archive(plan, self.state, recorder.folder.snapshots, recorder.shield)
+                    self._rollbacks.archive = archive
+                    archive.open(self.step)
                 self._rollbacks.keep(self.step)
             stack.callback(self.passes.release)
             yield
+
+    def come_to_end(self) -> None:
+        """The run has finished or halted, and was not merely cut short."""
+        if self._rollbacks and self._rollbacks.archive:
+            self._rollbacks.archive.close()
 
     def _refuse_bad_start(self) -> None:
         if finding := self.passes.check_new_state():
@@ -332,7 +369,8 @@ class Engine:
         finding = detect(self.watchers.detectors, measurement)
         if finding is None or finding.scope != "state":
             return measurement
-        incident = Incident(self.step, locate(finding, measurement, self.passes.meter), measurement)
+        finding = locate(finding, measurement, self.passes.meter)
+        incident = self._treat(Incident(self.step, finding, measurement))
         self._record(incident, self._act(incident, self._decide(incident)))
         self._is_void = bool(self.passes.current)
         self.halt.carry_out()

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.diagnosis.tracing import Tracer
-from guardtrain.engine.findings import Finding, Incident
+from guardtrain.engine.archive import ArchivePlan
+from guardtrain.engine.findings import Divergence, Finding, Incident
 from guardtrain.engine.health import Health
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.state import Model
+from guardtrain.parity.compare import WeightMap
 from guardtrain.records.event import Event
 from guardtrain.shield import Shield
 
@@ -23,9 +25,13 @@ class Log(Protocol):
     def __call__(self, metrics: Mapping[str, float], is_rare: bool = False) -> None: ...
 
 
+Reference = tuple[nn.Module, WeightMap]
+"""A trusted twin of a module, and the mapping from the module's weights to the twin's."""
+
+
 @dataclass(frozen=True)
 class Context:
-    """All that a guard can do to a run. It can look at the model and report, but never change the state."""
+    """All that a guard can do to a run. It looks at the model and reports. Only a remedy changes anything."""
 
     device: torch.device
     model: Callable[[], Model]
@@ -45,6 +51,7 @@ class Context:
     notice: Callable[[str], None]
     """Tell the user, once, of a limit on what the guards can do."""
     shield: Shield
+    reference_of: Callable[[str, nn.Module], Reference | None]
 
 
 class Experiments(Protocol):
@@ -95,6 +102,26 @@ class Trials(Protocol):
         """Try this step on the trained weights, or `everything`, from before `step`. None if that cannot be done."""
 
 
+class Clinic(Protocol):
+    """Runs a failed step with whatever remedies are in force at the moment. All ranks call these together."""
+
+    @property
+    def can_replay(self) -> bool: ...
+
+    def can_go_back(self) -> bool: ...
+
+    def run_step(self, keep: bool = False) -> Measurement | None:
+        """None if it fails. With `keep`, its gradients and logged values are meant to be the step's."""
+
+    def run_last_good_batch(self) -> float | None:
+        """Its loss, which is infinite if it fails. None if no step has been good yet."""
+
+    def examine(self) -> Incident | None:
+        """Find out anew what is wrong with the step, if anything."""
+
+    def passes_on_earlier_weights(self) -> bool: ...
+
+
 class BundleWriter(Protocol):
     def __call__(self, budget: float, notes: Mapping[str, Any]) -> dict[str, Any]:
         """Write the incident's bundle, with `notes` in its manifest. Returns the fields for its event."""
@@ -112,6 +139,8 @@ class Watcher:
     """The engine calls these hooks on all ranks together. One that raises is reported, and training goes on."""
 
     needs_recovery = False
+    archive: ArchivePlan | None = None
+    """Asks for snapshots on disk."""
     run: Context
 
     def signals(self, pl_module: Any) -> Mapping[str, Tensor | float]:
@@ -162,12 +191,33 @@ class Watcher:
         """The step has passed the detectors. Return a finding only if the state itself is damaged."""
         return None
 
+    def complaint(self) -> Divergence | None:
+        """Whether the latest pass was computed wrongly, although the detectors let it through."""
+        return None
+
+    def reference_of(self, name: str, module: nn.Module) -> Reference | None:
+        return None
+
+    def treat(self, incident: Incident, halts: bool, clinic: Clinic) -> Incident:
+        """Nothing is decided yet. `halts` tells whether the run ends here unless the incident gets a `cure`."""
+        return incident
+
+    def after_cure(self, measurement: Measurement) -> None:
+        """The step has passed with a remedy, and these results take the place of those that `after_passes` got."""
+
+    def advise(self, incident: Incident) -> str | None:
+        """Sentences for the event of a halt."""
+        return None
+
     def conclude(self, incident: Incident, halts: bool, write_bundle: BundleWriter) -> Mapping[str, Any]:
         """The action is chosen, and the state is still the one that failed. Returns fields for the event."""
         return {}
 
     def rolled_back(self, step: int) -> None:
         """The state is again the one from before `step`."""
+
+    def started_over(self) -> None:
+        """A remedy has gone back to before the trouble, perhaps far. The loss since then is no yardstick."""
 
     def after_update(self) -> None:
         """The step is over and recorded, whether its update was applied or not."""

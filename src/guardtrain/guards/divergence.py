@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -10,13 +11,13 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from guardtrain.engine.findings import Incident
+from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Experiments
+from guardtrain.engine.watcher import Experiments, Reference
 from guardtrain.errors import InputError, choices
 from guardtrain.guards.base import Guard, options
-from guardtrain.numerics import shards
+from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
 from guardtrain.parity.capture import Call, capturing
@@ -61,6 +62,8 @@ class DivergenceProbe(Guard):
 
     def forget(self) -> None:
         self._reported: set[str] = set()
+        self._only_rounding: set[str] = set()
+        """Those of the reported modules that agree with their reference in fp32."""
         self._last_agreed: dict[str, int] = {}
 
     @property
@@ -91,14 +94,20 @@ class DivergenceProbe(Guard):
         self._settings = Settings(
             self.threshold,
             int(self.memory_budget_gb * 1e9),
-            _renaming(self.mapping) if isinstance(self.mapping, Mapping) else self.mapping or dict,
+            self._weight_map,
             torch.device(self.device) if self.device else None,
             self.matmul,
         )
         self._verdicts: dict[str, Verdict] | None = None
         self._of_failed_step: list[dict[str, Verdict]] = []
         self._is_first = True
+        self._news: dict[str, Verdict] = {}
+        """The modules that were reported in this step, for which a remedy may be sought."""
         yield
+
+    @property
+    def _weight_map(self) -> WeightMap:
+        return _renaming(self.mapping) if isinstance(self.mapping, Mapping) else self.mapping or dict
 
     @property
     def _patterns(self) -> Sequence[str]:
@@ -134,8 +143,13 @@ class DivergenceProbe(Guard):
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
         comparison = Comparison(live, self._twin_of(live), call, self._settings)
-        is_known = name in self._reported or (worst is not None and worst.cause is not None)
-        verdict = comparison.verdict(thorough=self._is_first or self.fp32_every_probe, explain=not is_known)
+        is_on_trial = name in self._news
+        is_known = (name in self._reported and not is_on_trial) or (
+            worst is not None and worst.cause is not None
+        )
+        verdict = comparison.verdict(
+            self._is_first or self.fp32_every_probe or is_on_trial, explain=not is_known
+        )
         if worst is None or (verdict.cause is not None, verdict.ratio) > (
             worst.cause is not None,
             worst.ratio,
@@ -188,7 +202,46 @@ class DivergenceProbe(Guard):
         block = block_of(incident.where or "", self._live)
         verdicts = [each[block] for each in self._of_failed_step if block in each]
         failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
-        return incident.tried("reference", all(v.reference_is_sound for v in failed)) if failed else incident
+        if block is None or not failed:
+            return incident
+        incident = incident.tried("reference", all(v.reference_is_sound for v in failed))
+        return replace(incident, has_true_reference=self._is_same_function(block, failed))
+
+    def _is_same_function(self, name: str, failed: list[Verdict]) -> bool:
+        """Values that are not finite cannot be compared, so it takes other evidence, and none against."""
+        if self._reported - self._only_rounding or (self.audit and any(map(self.audit, self._live.values()))):
+            return False
+        if any(v.cause == "implementation" and (not v.live_is_unsound or v.other_dropout) for v in failed):
+            return False
+        agrees_forward = all(v.cause == "precision" or v.direction == "backward" for v in failed)
+        return name in self._last_agreed or agrees_forward or self.audit is not None
+
+    def reference_of(self, name: str, module: nn.Module) -> Reference | None:
+        if self.reference is None or not any(matches(pattern, name) for pattern in self._patterns):
+            return None
+        with rng.forked(
+            next(module.parameters(), torch.empty(0)).device
+        ):  # building one may draw its weights
+            return self._twin_of(module), self._weight_map
+
+    def complaint(self) -> Divergence | None:
+        """After a trial's replay, whether any of the reported modules still differs."""
+        news, mine, self._verdicts = self._news, self._verdicts, None
+        if news and mine is not None:
+            news = {n: v for each in shards.gather(mine) for n, v in each.items() if n in news and v.cause}
+        for name, verdict in news.items():
+            message = f"{name} differs from its reference"
+            is_rounding = verdict.cause == "precision"
+            return Divergence(
+                message, "divergence", phase=verdict.direction, where=name, agrees_in_fp32=is_rounding
+            )
+        return None
+
+    def after_cure(self, measurement: Measurement) -> None:
+        self._reported -= self._news.keys()
+
+    def after_update(self) -> None:
+        self._news, self._verdicts = {}, None
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
         fresh = {name: bad for name, bad in diverged.items() if name not in self._reported}
@@ -217,19 +270,26 @@ class DivergenceProbe(Guard):
                 "last_agreed_step": agreed,
             },
         )
+        causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
+        if not (
+            self.audit and any(self.audit(self._live[n]) for n in fresh)
+        ):  # no remedy is for a wrong argument
+            harmful = {"implementation", "precision"} if self.halt else {"implementation"}
+            self._news = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
         if self.halt:
             self.run.halt(event)
         else:
-            self._reported |= {
-                n for n, each in fresh.items() if any(v.cause != "transient" for v in each.values())
-            }
+            self._only_rounding |= {n for n in fresh if "implementation" not in causes[n]}
+            self._reported |= {n for n in fresh if causes[n] != {"transient"}}
             self.run.report(event)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"reported": sorted(self._reported), "last_agreed": dict(self._last_agreed)}
+        names = {"reported": sorted(self._reported), "only_rounding": sorted(self._only_rounding)}
+        return names | {"last_agreed": dict(self._last_agreed)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._last_agreed = dict(state_dict["last_agreed"])
+        self._only_rounding = set(state_dict.get("only_rounding", ()))
         # A probe that halts does so for an old divergence too.
         self._reported = set() if self.halt else set(state_dict["reported"])
 

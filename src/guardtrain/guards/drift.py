@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from guardtrain.engine.findings import Incident
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
+from guardtrain.guards.attention import AttentionLogits
 from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import Hook, has_fused_path
+from guardtrain.numerics.blocks import Hook
 from guardtrain.numerics.norms import floats, is_dense, norms, sample
-from guardtrain.parity.modes import AttentionWatch
 from guardtrain.records.event import Event, Phase
 
 _UPDATES = 8
@@ -57,12 +57,11 @@ class DriftGuard(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._logits: list[tuple[str | None, Tensor]] = []
+        self._logits = AttentionLogits(self.run.shield)
         self._outputs: list[tuple[str, torch.dtype, int, Tensor]] = []
         self._before: dict[str, tuple[Tensor, Tensor]] = {}
         self._sampled: Measurement | None = None
         self._is_sampling = False
-        self._block: str | None = None
         yield
 
     def watching(self, micro_batch: int, purpose: Purpose) -> AbstractContextManager[None]:
@@ -72,32 +71,18 @@ class DriftGuard(Guard):
     @contextmanager
     def _sampling(self) -> Iterator[None]:
         self._is_sampling = True
-        watch = AttentionWatch(lambda logit: self._logits.append((self._block, logit)))
         model, shielded = self.run.model(), partial(self.run.shield.wrap, "A hook that samples drift")
         allowed = model.hookable()
         with ExitStack() as stack:
             for name, block in model.blocks.items():
-                if block not in allowed:
-                    continue
-                stack.enter_context(
-                    block.register_forward_pre_hook(Hook(shielded(partial(self._enter, name))))
-                )
-                stack.enter_context(block.register_forward_hook(Hook(shielded(partial(self._leave, name)))))
-            for module in allowed:
-                if type(module).__name__ == "DotProductAttention":  # TE's, whose fused kernels are opaque
+                if block in allowed:
                     stack.enter_context(
-                        module.register_forward_pre_hook(Hook(shielded(partial(_show_te_attention, watch))))
+                        block.register_forward_hook(Hook(shielded(partial(self._leave, name))))
                     )
-            # The mode would make a graph compile again, and a fused path be left.
-            if not model.is_compiled() and not any(map(has_fused_path, model.module.modules())):
-                stack.enter_context(watch)
+            stack.enter_context(self._logits.sampling(model))
             yield
 
-    def _enter(self, name: str, module: nn.Module, args: Any) -> None:
-        self._block = name
-
     def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
-        self._block = None
         for tensor in floats(output)[:1]:
             part = shards.local(tensor).detach()
             if part.numel():
@@ -120,7 +105,7 @@ class DriftGuard(Guard):
                 for name, p in self.run.model().parameters.items()
                 if p.grad is not None and is_dense(p.grad) and p.is_floating_point()
             }
-        self._logits, self._outputs = [], []
+        self._logits, self._outputs = AttentionLogits(self.run.shield), []
 
     def after_update(self) -> None:
         before, sampled, self._before, self._sampled = self._before, self._sampled, {}, None
@@ -171,9 +156,9 @@ class DriftGuard(Guard):
             yield "updates", "optimizer", worst, message
 
     def _check_logits(self) -> Iterator[_Warning]:
-        if not self._logits:
+        if (largest := self._logits.largest()) is None:
             return
-        logit, block = max(((value.item(), block) for block, value in self._logits), key=lambda pair: pair[0])
+        logit, block = largest
         self.run.log({"drift/attention_logit": logit})
         first = self._first_logit = logit if self._first_logit is None else self._first_logit
         if logit > max(self.attention_logit, 2 * first):
@@ -246,11 +231,3 @@ class DriftGuard(Guard):
 
 def _sample(tensor: Tensor) -> Tensor:
     return sample(shards.local(tensor))
-
-
-@torch.no_grad()
-def _show_te_attention(watch: AttentionWatch, module: Any, args: Any) -> None:
-    # With packed QKV, TE passes None for these.
-    if len(args) >= 2 and args[0] is not None and args[0].ndim == 4 and args[0].is_cuda:
-        order = (1, 2, 0, 3) if module.qkv_format == "sbhd" else (0, 2, 1, 3)
-        watch.look_at(args[0].permute(order), args[1].permute(order))

@@ -27,13 +27,19 @@ class GradNormMonitor(Guard):
             self._members.setdefault(f"grad_norm/{block_of(name, model.blocks) or name}", []).append(name)
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+        self._log_results(measurement)
+        if isinstance(rate := self.run.learning_rate(), int | float):
+            self.run.log({"train/lr": rate})
+        before, self._clock = self._clock, time.perf_counter()
+        self.run.log({"train/step_seconds": self._clock - before})
+
+    def after_cure(self, measurement: Measurement) -> None:
+        self._log_results(measurement)
+
+    def _log_results(self, measurement: Measurement) -> None:
         row, norms = {}, measurement.grad_norms
         if measurement.loss is not None:
             row["train/loss"] = measurement.loss
-        if isinstance(rate := self.run.learning_rate(), int | float):
-            row["train/lr"] = rate
-        before, self._clock = self._clock, time.perf_counter()
-        row["train/step_seconds"] = self._clock - before
         row["grad_norm/total"] = measurement.grad_norm
         for key, names in self._members.items():
             row[key] = math.hypot(*map(norms.__getitem__, names))

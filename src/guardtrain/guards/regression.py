@@ -102,6 +102,10 @@ class RegressionGuard(Detector):
             health.set("regression", None)
             health.set("leap", None)
 
+    def started_over(self) -> None:
+        self._curve.reset()
+        self._canary = self._calm = self._before_pruning = None
+
     def model_changed(self) -> None:
         """Only its user changes a model's structure, as to prune it."""
         if not self._is_standing:

@@ -58,6 +58,9 @@ class ValidationGuard(Guard):
         if incident is None and measurement.loss is not None:
             self._losses.trained(measurement.loss)
 
+    def started_over(self) -> None:
+        self.forget()
+
     def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
         bad = _bad(results)
         self._bad_batches += bool(bad)

@@ -125,7 +125,8 @@ class LightningLoop(Loop):
         if not self.coverage.judges_steps:
             return
         has_raised, result = self.engine.passes.exception is not None, self.engine.judge()
-        is_cured = bool(result.event and result.event["action"] == "retry")
+        action = result.event and result.event["action"]
+        is_cured = action == "retry" or (action == "remedy" and result.ok)
         self._is_left_out = not result.ok
         if is_cured or not result.ok:
             self._mend_logs(is_cured, has_raised)

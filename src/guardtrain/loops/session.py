@@ -21,6 +21,8 @@ from guardtrain.guards.defaults import default_guards
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
 from guardtrain.guards.regression import RegressionGuard
+from guardtrain.guards.remedies.catalogue import Advice
+from guardtrain.guards.remedies.guard import Remedies
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.records.journal import FORMAT_VERSION, check_version
@@ -59,8 +61,10 @@ class Session:
         recovery = next((guard for guard in guards if isinstance(guard, Recovery)), self._implied_recovery)
         if recovers := any(guard.needs_recovery for guard in guards):
             implied: list[Guard] = [NonFiniteGuard(), recovery]
-            if any(isinstance(guard, SpikeGuard) for guard in guards):
+            if any(isinstance(guard, SpikeGuard | Remedies) for guard in guards):
                 implied.append(self._implied_regression)
+            if not any(isinstance(guard, Remedies) for guard in guards):
+                implied.append(Advice())
             guards = [
                 *guards,
                 *(each for each in implied if not any(isinstance(g, type(each)) for g in guards)),
@@ -80,6 +84,8 @@ class Session:
         engine, self.engine = self.engine, None
         self._running.close()
         if engine is not None:
+            if _status(error) in ("finished", "halted"):
+                engine.come_to_end()
             self.recorder.finish(_status(error), engine.loop.step())
 
     def state_dict(self) -> dict[str, Any]:

@@ -51,6 +51,7 @@ class Verdict:
     fp32_ratio: float | None = None
     reference_is_sound: bool = False
     live_is_unsound: bool = False
+    other_dropout: bool = False
     notes: list[str] = field(default_factory=list)
 
 
@@ -67,6 +68,22 @@ def _ratio(name: str, subject: Tensor, reference: Tensor, noise: Tensor, eps: fl
     return noise_ratio(
         subject, reference, noise, eps, is_activation=name.startswith(("output", "gradient of input"))
     )
+
+
+def shared_buffers(live: nn.Module, reference: nn.Module, dtype: torch.dtype | None) -> Named:
+    """The live buffers that the reference expects to load, and its own others in the precision of the live ones."""
+    ours = {plain_name(name): buffer for name, buffer in live.named_buffers()}
+    # Not by state_dict(): on a sharded module it would free the weights that backward still needs.
+    loaded = {
+        plain_name(f"{prefix}.{name}".lstrip("."))
+        for prefix, module in reference.named_modules()
+        for name in pytorch.persistent_buffer_names(module)
+    }
+    return {
+        name: ours[name] if name in loaded else buffer.to(ours[name].device, dtype or ours[name].dtype)
+        for name, buffer in ((plain_name(n), b) for n, b in reference.named_buffers())
+        if name in ours and (name in loaded or buffer.is_floating_point())
+    }
 
 
 class Comparison:
@@ -88,7 +105,7 @@ class Comparison:
         ratios, sound = self._judge_live()
         verdict = Verdict(max(ratios.values(), default=0.0), reference_is_sound=sound, notes=self._notes)
         verdict.live_is_unsound = not all_sound(vars(self._call.results))
-        other_rates = self._rates.get("live", set()) != self._rates["reference"]
+        other_rates = verdict.other_dropout = self._rates.get("live", set()) != self._rates["reference"]
         if not explain or not (thorough or other_rates or verdict.ratio > SUSPECT * threshold):
             return verdict
 
@@ -170,20 +187,7 @@ class Comparison:
         return self._named(results, self._settings.mapping if ours else dict)
 
     def _reference_state(self, state: Named, dtype: torch.dtype | None) -> Named:
-        """The mapped weights, and the buffers that the reference expects to load."""
-        ours = {plain_name(name): buffer for name, buffer in self._live.named_buffers()}
-        # Not by state_dict(): on a sharded module it would free the weights that backward still needs.
-        loaded = {
-            plain_name(f"{prefix}.{name}".lstrip("."))
-            for prefix, module in self._reference.named_modules()
-            for name in pytorch.persistent_buffer_names(module)
-        }
-        buffers = {
-            name: ours[name] if name in loaded else buffer.to(dtype or ours[name].dtype)
-            for name, buffer in ((plain_name(n), b) for n, b in self._reference.named_buffers())
-            if name in ours and (name in loaded or buffer.is_floating_point())
-        }
-        return buffers | dict(self._settings.mapping(state))
+        return shared_buffers(self._live, self._reference, dtype) | dict(self._settings.mapping(state))
 
     def _named(self, results: Results, mapping: WeightMap) -> Named:
         def number(index: int) -> str:

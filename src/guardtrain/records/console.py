@@ -9,7 +9,14 @@ from rich.text import Text
 
 from guardtrain.records.event import label
 
-_STYLES = {"retry": "cyan", "skip": "yellow", "rollback": "magenta", "halt": "bold red", "log": "bold yellow"}
+_STYLES = {
+    "retry": "cyan",
+    "skip": "yellow",
+    "rollback": "magenta",
+    "remedy": "bold green",
+    "halt": "bold red",
+    "log": "bold yellow",
+}
 
 
 def plain(text: object, style: str = "") -> Text:

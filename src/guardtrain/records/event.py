@@ -6,9 +6,15 @@ from typing import Any, Literal
 Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence", "regression", "setup"]
 Phase = Literal["init", "data", "forward", "loss", "backward", "optimizer", "validation"]
 Cause = Literal["transient", "batch", "state", "precision", "implementation", "unknown"]
-Action = Literal["log", "retry", "skip", "rollback", "halt"]
+Action = Literal["log", "retry", "skip", "rollback", "remedy", "halt"]
 
-DONE: dict[str, str] = {"retry": "retried", "skip": "skipped", "rollback": "rolled back", "halt": "halted"}
+DONE: dict[str, str] = {
+    "retry": "retried",
+    "skip": "skipped",
+    "rollback": "rolled back",
+    "remedy": "remedied",
+    "halt": "halted",
+}
 EVENTS_TABLE = "guards/event_table"
 """The key under which W&B gets the events."""
 COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
@@ -43,4 +49,6 @@ def label(record: dict[str, Any]) -> str:
     """One word or two for an event record: what was done, or else what was seen."""
     if (record["kind"], record["action"], record.get("cause")) == ("spike", "log", "batch"):
         return "hard batch"
+    if "undone" in record:
+        return "undone"
     return DONE.get(record["action"], record["kind"])

@@ -34,6 +34,7 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.checkpoints = self.path / "checkpoints"
         self.incidents = self.path / "incidents"
+        self.snapshots = self.path / "remedy_snapshots"
 
     def records(self) -> list[Path]:
         """The small files that the guards keep up to date."""

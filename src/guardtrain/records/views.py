@@ -52,7 +52,7 @@ class WandbView(View):
 
         title, now = f"guardtrain: {label(record)}", time.monotonic()
         is_quiet = now - self._alerted.get(title, -_SECONDS_BETWEEN_ALERTS) >= _SECONDS_BETWEEN_ALERTS
-        if is_quiet and (is_first_divergence or record["action"] in ("rollback", "halt")):
+        if is_quiet and (is_first_divergence or record["action"] in ("rollback", "remedy", "halt")):
             self._alerted[title] = now
             level = "ERROR" if record["action"] == "halt" else "WARN"
             run.alert(title=title, text=f"Step {record['step']}: {record['message']}"[:4000], level=level)

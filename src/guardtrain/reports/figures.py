@@ -20,6 +20,7 @@ ACTION_COLOURS = {
     "retry": "#0891b2",
     "skip": "#d97706",
     "rollback": "#9333ea",
+    "remedy": "#059669",
     "halt": "#dc2626",
     "log": "#475569",
 }

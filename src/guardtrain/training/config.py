@@ -99,11 +99,12 @@ class GuardsConfig(Section):
     recovery: Spec
     blowup: Spec
     spike: Spec
-    regression: Spec = Field(default_factory=dict)  # an older copy of this config lacks it, and `setup`
+    regression: Spec = Field(default_factory=dict)  # an older copy of this config lacks those with a default
     diagnosis: Spec
     validation: Spec
     drift: Spec
     setup: Spec = Field(default_factory=dict)
+    remedies: Spec = Field(default_factory=lambda: {"enabled": False})
     probe: Spec
     extra: list[Spec]
 

@@ -17,6 +17,7 @@ from guardtrain.guards.monitor import GradNormMonitor
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
 from guardtrain.guards.regression import RegressionGuard
+from guardtrain.guards.remedies.guard import Remedies
 from guardtrain.guards.setup.guard import SetupGuard
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
@@ -25,6 +26,7 @@ from guardtrain.models.llama import Head, build_block
 from guardtrain.models.te_loading import load_te
 from guardtrain.training.config import RunConfig
 from guardtrain.training.objects import construct, instantiate
+from guardtrain.training.overrides import Overrides
 
 GUARDS: dict[str, type[Callback]] = {
     "recovery": Recovery,
@@ -35,6 +37,7 @@ GUARDS: dict[str, type[Callback]] = {
     "validation": ValidationGuard,
     "drift": DriftGuard,
     "setup": SetupGuard,
+    "remedies": Remedies,
 }
 _BUNDLED = {"name", "seed", "model", "trainer", "compile", "faults", "callbacks"}
 """The parts of a config that a replay needs. The others may hold private paths and names."""
@@ -55,6 +58,8 @@ def guards(config: RunConfig, device_type: str) -> list[Callback]:
             built.append(construct(f"guards.{key}", kind, **options))
     for diagnosis in (guard for guard in built if isinstance(guard, Diagnosis)):
         diagnosis.config = _bundled(config)
+    for remedies in (guard for guard in built if isinstance(guard, Remedies)):
+        remedies.wording = Overrides(config)
     built += probes(config, device_type)
     built += [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
     return [*built, GradNormMonitor()]

@@ -1,0 +1,7 @@
+# The default guards, and remedies before a halt. docs/remedies.md explains them.
+defaults:
+  - default
+  - _self_
+
+remedies:
+  enabled: true

@@ -1,0 +1,61 @@
+"""All remedies, the mildest first, and the advice that a halt gives when none may be applied."""
+
+from collections.abc import Container, Iterator
+
+from guardtrain.engine.findings import Damage, Divergence, Incident
+from guardtrain.engine.watcher import Context
+from guardtrain.errors import InputError, choices
+from guardtrain.guards.base import Guard
+from guardtrain.guards.remedies.precision import InFp32, WithoutFp8
+from guardtrain.guards.remedies.rate import LowerRate
+from guardtrain.guards.remedies.reference import OnReference
+from guardtrain.guards.remedies.remedy import Case, Remedy
+from guardtrain.guards.remedies.rows import MendRows
+from guardtrain.guards.remedies.uncompiled import Uncompiled
+from guardtrain.numerics.blocks import is_compiled, named_modules
+
+KINDS: dict[str, type[Remedy]] = {
+    kind.name: kind for kind in (Uncompiled, WithoutFp8, InFp32, OnReference, MendRows, LowerRate)
+}
+
+
+def kind_named(name: str) -> type[Remedy]:
+    if name not in KINDS:
+        raise InputError(f"{name!r} is not a remedy. {choices(name, KINDS)}")
+    return KINDS[name]
+
+
+def from_spec(spec: str) -> Remedy:
+    name, _, target = spec.partition(":")
+    return kind_named(name)(target)
+
+
+def candidates(case: Case, run: Context, exclude: Container[str] = ()) -> Iterator[Remedy]:
+    """All ranks call this together."""
+    for name, kind in KINDS.items():
+        if name not in exclude:
+            yield from (each for each in kind.candidates(case, run) if each not in case.in_force)
+
+
+class Advice(Guard):
+    """Stands in for `Remedies` in a run without it. It tries nothing, and goes by the diagnosis."""
+
+    def advise(self, incident: Incident) -> str | None:
+        finding, passed = incident.finding, incident.experiments
+        if isinstance(finding, Divergence):
+            module = named_modules(self.run.model().module)[finding.where or ""]
+            passed = {
+                "fp32": finding.agrees_in_fp32,
+                "uncompiled": is_compiled(module) and not finding.agrees_in_fp32,
+            }
+        is_widespread = finding.details.get("tensors", 1) > len(self.run.model().parameters) / 2
+        case = Case(
+            incident, is_unstable=isinstance(finding, Damage) or (incident.cause == "state" and is_widespread)
+        )
+        for remedy in candidates(case, self.run):
+            if remedy.proof is None or passed.get(remedy.proof):
+                return (
+                    f"The evidence points to a remedy: {remedy.change}. "
+                    "To have it tried, add Remedies() to the guards, or guards=heal to the command."
+                )
+        return None

@@ -1,0 +1,46 @@
+"""The override of the trainer's command that makes a remedy permanent."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from guardtrain.guards.remedies.rate import LowerRate
+from guardtrain.guards.remedies.remedy import Remedy
+from guardtrain.guards.remedies.wording import Wording
+from guardtrain.training.config import RunConfig
+
+_SETTINGS = {
+    "uncompiled:head": "compile.head=false",
+    "uncompiled:blocks.*": "compile.blocks=false",
+    "uncompiled": "compile.blocks=false compile.head=false",
+    "no_fp8:blocks.*": "model.fp8=null",
+    "no_fp8": "model.fp8=null",
+    "fp32": "trainer.precision=fp32",
+}
+
+
+@dataclass
+class Overrides(Wording):
+    config: RunConfig
+
+    def permanent(self, remedy: Remedy, in_force: Sequence[Remedy]) -> str:
+        if setting := self._setting(remedy):
+            return setting
+        specs = ",".join(each.spec for each in in_force if not self._setting(each))
+        return "guards=heal " + shlex.quote(f"guards.remedies.start_with=[{specs}]")
+
+    def _setting(self, remedy: Remedy) -> str | None:
+        """One of the trainer's own that does the same."""
+        rate = self.config.optimizer.get("lr")
+        if isinstance(remedy, LowerRate) and isinstance(rate, int | float):
+            return _rate_override(rate * remedy.factor)
+        return _SETTINGS.get(remedy.spec)
+
+    def is_adopted(self, permanent: str) -> bool:
+        """The other remedies do nothing once their setting is made."""
+        rate = self.config.optimizer.get("lr")
+        return isinstance(rate, int | float) and permanent == _rate_override(rate)
+
+
+def _rate_override(rate: float) -> str:
+    return f"optimizer.lr={rate:.3g}"
