@@ -28,6 +28,10 @@ def show_outcome(folder: RunFolder) -> None:
     say("\n" + run.verdict(), "bold red" if run.failure() else _STYLES.get(run.status, "yellow"))
     for name, value in (rows | {"run folder": str(folder.path)}).items():
         say(f"  {name:<17}{value}")
+    for remedy in run.remedies:
+        say(f"  {'remedy':<17}{remedy['remedy']}")
+        if remedy["step"] is not None:
+            say(f"  {'':<17}to make it permanent: {remedy['permanent']}")
 
 
 def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
@@ -42,6 +46,7 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
         "retries",
         "skips",
         "rollbacks",
+        *(["remedies"] if any(run.remedies for run in comparison.runs.values()) else []),
         "first_divergence_step",
     ]
     for name in columns:

@@ -33,7 +33,9 @@ class Treatment:
             self._halt.call_off()
             self._watchers.call("after_cure", incident.cured)
         if halts and not incident.cure:
-            return replace(incident, advice=" ".join(filter(None, self._watchers.call("advise", incident))))
+            return replace(
+                incident, advice=" ".join(filter(None, self._watchers.call("advise", incident, self)))
+            )
         return incident
 
     def answer_complaint(self, measurement: Measurement) -> Incident | None:

@@ -205,7 +205,7 @@ class Watcher:
     def after_cure(self, measurement: Measurement) -> None:
         """The step has passed with a remedy, and these results take the place of those that `after_passes` got."""
 
-    def advise(self, incident: Incident) -> str | None:
+    def advise(self, incident: Incident, clinic: Clinic) -> str | None:
         """Sentences for the event of a halt."""
         return None
 

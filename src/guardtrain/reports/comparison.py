@@ -92,6 +92,7 @@ class Comparison:
                     "tokens_per_second": run.summary.get("tokens_per_second"),
                     "failure": failure,
                     "failure_step": step,
+                    "remedies": " ".join(remedy["name"] for remedy in run.remedies) or None,
                 }
             )
         return rows

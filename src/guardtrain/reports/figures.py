@@ -167,9 +167,10 @@ def run_figures(run: Run) -> dict[str, Figure]:
     for key, title in (
         ("drift/attention_logit", "Largest attention logit"),
         ("drift/update_size", "Update size"),
+        ("guards/lr_factor", "The remedy's factor on the learning rate"),
     ):
         if key in series:
-            figures[title] = _figure([_line("sampled", series[key], PALETTE[3])], {"type": "log"}, 180)
+            figures[title] = _figure([_line(key, series[key], PALETTE[3])], {"type": "log"}, 180)
     last = max(run.steps, 1)
     for figure in figures.values():  # so that a step is at the same place in each
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]

@@ -33,8 +33,8 @@ def _render(template: str, path: Path, **context: Any) -> Path:
 
 
 def write_report(run: Run) -> Path:
-    # The halt comes first, since it is what the reader came for.
-    cards = sorted(run.events, key=lambda event: event["action"] != "halt")[:_MAX_CARDS]
+    # The halt comes first, since it is what the reader came for, and then the remedies.
+    cards = sorted(run.events, key=lambda e: (e["action"] != "halt", e["action"] != "remedy"))[:_MAX_CARDS]
     return _render(
         "report.html",
         run.folder.report,

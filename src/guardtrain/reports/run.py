@@ -135,6 +135,8 @@ class Run:
             for action, name in COUNTERS.items()
             if self.summary[name]
         ]
+        if remedies := sum(event["action"] == "remedy" for event in self.events):
+            actions.append(counted(remedies, "remedy", "remedies"))
         clauses = [f"survived with {', '.join(actions)}"] if actions else []
         if divergence := next((event for event in self.events if event["kind"] == "divergence"), None):
             clauses.append(f"{divergence['where']} left its reference at step {divergence['step']}")
@@ -148,6 +150,11 @@ class Run:
             else " with the guards off"
         )
         return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}."
+
+    @property
+    def remedies(self) -> list[Record]:
+        """Those in force when the summary was written."""
+        return self.summary.get("remedies", [])
 
     def facts(self) -> dict[str, str]:
         summary, facts = self.summary, {}

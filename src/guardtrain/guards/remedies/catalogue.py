@@ -3,13 +3,13 @@
 from collections.abc import Container, Iterator
 
 from guardtrain.engine.findings import Damage, Divergence, Incident
-from guardtrain.engine.watcher import Context
+from guardtrain.engine.watcher import Clinic, Context
 from guardtrain.errors import InputError, choices
 from guardtrain.guards.base import Guard
 from guardtrain.guards.remedies.precision import InFp32, WithoutFp8
 from guardtrain.guards.remedies.rate import LowerRate
 from guardtrain.guards.remedies.reference import OnReference
-from guardtrain.guards.remedies.remedy import Case, Remedy
+from guardtrain.guards.remedies.remedy import Case, Remedy, is_widespread
 from guardtrain.guards.remedies.rows import MendRows
 from guardtrain.guards.remedies.uncompiled import Uncompiled
 from guardtrain.numerics.blocks import is_compiled, named_modules
@@ -25,9 +25,9 @@ def kind_named(name: str) -> type[Remedy]:
     return KINDS[name]
 
 
-def from_spec(spec: str) -> Remedy:
+def from_spec(spec: str, found_at: int | None = None) -> Remedy:
     name, _, target = spec.partition(":")
-    return kind_named(name)(target)
+    return kind_named(name)(target, found_at)
 
 
 def candidates(case: Case, run: Context, exclude: Container[str] = ()) -> Iterator[Remedy]:
@@ -40,18 +40,16 @@ def candidates(case: Case, run: Context, exclude: Container[str] = ()) -> Iterat
 class Advice(Guard):
     """Stands in for `Remedies` in a run without it. It tries nothing, and goes by the diagnosis."""
 
-    def advise(self, incident: Incident) -> str | None:
+    def advise(self, incident: Incident, clinic: Clinic) -> str | None:
         finding, passed = incident.finding, incident.experiments
         if isinstance(finding, Divergence):
             module = named_modules(self.run.model().module)[finding.where or ""]
-            passed = {
-                "fp32": finding.agrees_in_fp32,
-                "uncompiled": is_compiled(module) and not finding.agrees_in_fp32,
-            }
-        is_widespread = finding.details.get("tensors", 1) > len(self.run.model().parameters) / 2
-        case = Case(
-            incident, is_unstable=isinstance(finding, Damage) or (incident.cause == "state" and is_widespread)
-        )
+            passed = {"fp32": True} if finding.agrees_in_fp32 else {"uncompiled": is_compiled(module)}
+        if finding.scope == "pass":
+            is_unstable = incident.cause == "state" and clinic.passes_on_earlier_weights()
+        else:
+            is_unstable = isinstance(finding, Damage) or is_widespread(incident)
+        case = Case(incident, is_unstable=is_unstable)
         for remedy in candidates(case, self.run):
             if remedy.proof is None or passed.get(remedy.proof):
                 return (

@@ -19,7 +19,7 @@ class Entry:
     """When it was found. None if the user asked for it."""
     on_probation_until: int = 0
     level: float | None = None
-    """The loss that a run which went back for it has to regain. None once it has."""
+    """The loss that a run which went back for it has to get below. None once it has."""
     permanent: str = ""
 
 
@@ -36,7 +36,7 @@ class Chart:
         return list(zip(self.entries, self._of_entries, strict=True))
 
     def set(self, entries: Sequence[Entry]) -> None:
-        remedies = [from_spec(entry.spec) for entry in entries]
+        remedies = [from_spec(entry.spec, entry.step) for entry in entries]
         self._apply(remedies)
         self.entries, self._of_entries = list(entries), remedies
         for entry, remedy in self.items():

@@ -25,11 +25,17 @@ class Course:
     """The step and the largest logit of the latest looks."""
     worse_for: int = 0
     """For how many steps a regression has stood."""
+    first: float | None = None
+    lowest: float | None = None
+    """The loss of the first step, and the lowest level since."""
 
     def add(self, loss: float, grad_norm: float, is_worse: bool) -> None:
         self.losses = [*self.losses[1 - _KEPT :], loss]
         self.grad_norms = [*self.grad_norms[1 - _KEPT :], grad_norm]
         self.worse_for = self.worse_for + 1 if is_worse else 0
+        self.first = loss if self.first is None else self.first
+        if len(self.losses) >= _LEVEL:
+            self.lowest = self.level() if self.lowest is None else min(self.lowest, self.level())
 
     def add_logit(self, step: int, logit: float) -> None:
         older = [look for look in self.logits if look[0] <= step - _FAST]
@@ -54,6 +60,7 @@ class Course:
         if not self.logits or not self.logits[-1][1] > limit:
             return None
         calm = [look for look in self.logits if _SURGE * look[1] < self.logits[-1][1]]
+        calm = [look for look in calm if look[1] <= limit] or calm[:1]
         return (int(calm[-1][0]), calm[-1][1]) if calm else None
 
     def runaway(self, limit: float) -> tuple[int, float] | None:
@@ -62,6 +69,15 @@ class Course:
             return None
         before = self.level(ago=_LEVEL)
         return None if before - self.level() > abs(before) / 4 else self.has_surged(limit)
+
+    @property
+    def has_slipped(self) -> bool:
+        """Whether half of all that was learned is lost again. A model whose units have died shows no other sign."""
+        if self.first is None or self.lowest is None:
+            return False
+        return self.level() - self.lowest > max(
+            (self.first - self.lowest) / 2, abs(self.lowest) / 2, 2 * self.noise
+        )
 
     def is_stuck(self, best: float) -> bool:
         """Whether a regression has lasted, and the loss is not on its way back, as it is after a warm restart."""

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from guardtrain.engine.archive import ArchivePlan
 from guardtrain.engine.events import build_event
-from guardtrain.engine.findings import Cure, Finding, Incident, Outcome
+from guardtrain.engine.findings import Cure, Finding, Incident, Instability, Outcome
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import Clinic, Trials
@@ -70,7 +70,7 @@ class Remedies(Guard):
     @contextmanager
     def attached(self) -> Iterator[None]:
         self._chart, self._tried = Chart(self.run, self.wording), list[Remedy]()
-        self._treated_at: int | None = None
+        self._going_back: Entry | None = None
         self._signs.join(self.run)
         try:
             self._take_up()
@@ -119,12 +119,20 @@ class Remedies(Guard):
         self.run.log({key: measurement.signals[key] for key in self.signals(None)})
         self._signs.follow(measurement)
         for entry, remedy in self._chart.items():
-            if reason := remedy.failure(measurement) or self._has_not_caught_up(entry, measurement.step):
+            if reason := remedy.failure(measurement) or self._has_not_helped(entry, measurement.step):
                 self._undo(entry, "regression", reason)
         if self.archive:
             self.archive.held = self._signs.calm_at
             self.archive.outlasts_run = any(e.on_probation_until > measurement.step for e in self._entries)
-        return self._signs.find(measurement, trials) if self._may_lower_rate() else None
+        return self._signs.find(measurement, trials, self._is_prone()) if self._may_lower_rate() else None
+
+    def _is_prone(self) -> bool:
+        """Whether the rate has been lowered not long ago. Instability takes its time to come back."""
+        return any(
+            isinstance(remedy, LowerRate) and self.run.step() < entry.on_probation_until + self.probation
+            for entry, remedy in self._chart.items()
+            if entry.step is not None
+        )
 
     def _may_lower_rate(self) -> bool:
         """If not, instability is left to the guards that only report it."""
@@ -132,13 +140,10 @@ class Remedies(Guard):
             return False
         return LowerRate.after(self._chart.applied, self.run) is not None
 
-    def _has_not_caught_up(self, entry: Entry, step: int) -> str | None:
-        """Going back gives up what was learned since. Until that is made up for, the run is not well."""
-        if entry.level is None:
-            return None
-        if self._signs.has_regained(entry.level):
+    def _has_not_helped(self, entry: Entry, step: int) -> str | None:
+        """A run that went back must at least get to where it was."""
+        if entry.level is None or self._signs.has_reached(entry.level):
             entry.level = None
-            self.run.health.set("remedy", None)
         elif step >= entry.on_probation_until:
             self._hopeless["rate"] = step
             return f"The loss is still above the {entry.level:.3g} that it was before."
@@ -147,26 +152,20 @@ class Remedies(Guard):
     def _undo(self, entry: Entry, kind: Kind, reason: str) -> None:
         change = from_spec(entry.spec).change
         self._set([other for other in self._entries if other is not entry])
-        if entry.level is not None:
-            self.run.health.set("remedy", None)
         message = f"A remedy did not help, and is undone: {change}. {reason}"
         self.run.report(Event(step=self.run.step(), kind=kind, message=message, details={"undone": change}))
 
     def rolled_back(self, step: int) -> None:
         self._set(self._entries)  # or a remedy would go on from its memory of the state that is gone
-        self._signs.rolled_back()
-        for entry in self._entries:
-            if entry.level is not None and entry.step == self._treated_at:
-                entry.on_probation_until += self.run.step() - step
-                self.run.health.set("remedy", f"it has not yet made up for going back to step {step}")
-
-    def started_over(self) -> None:
-        self._signs.start_over()
+        self._signs.rolled_back(step, is_for_remedy=self._going_back is not None)
+        if self._going_back:  # it has that much to make up for
+            self._going_back.on_probation_until += self.run.step() - step
+        self._going_back = None
 
     # An incident
 
     def treat(self, incident: Incident, halts: bool, clinic: Clinic) -> Incident:
-        case, self._tried, self._treated_at = self._case(incident, halts, clinic), [], None
+        case, self._tried = self._case(incident, halts, clinic), []
         suspect = [
             entry
             for entry, remedy in self._chart.items()
@@ -187,7 +186,13 @@ class Remedies(Guard):
         step = incident.step
         self._failed_at = {place: at for place, at in self._failed_at.items() if at > step - self.probation}
         is_repeat, self._failed_at[_place(incident)] = _place(incident) in self._failed_at, step
-        is_unstable = self._signs.explain(incident, halts, clinic, self.probation)
+        # A first failure gets an ordinary rollback.
+        is_again = (
+            isinstance(incident.finding, Instability)
+            or self._is_prone()
+            or self._signs.steps_since_going_back() < self.probation
+        )
+        is_unstable = (halts or is_again) and self._signs.explain(incident, is_again, clinic)
         return Case(incident, halts, is_repeat, is_unstable, tuple(self._chart.applied))
 
     def _cure_step(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:
@@ -230,7 +235,8 @@ class Remedies(Guard):
         incident = self._prescribe(remedy, case.incident)
         if not case.is_unstable or incident.cure is None:
             return incident
-        self._entries[-1].level, self._treated_at = self._signs.level_to_regain(), incident.step
+        self._going_back = self._entries[-1]
+        self._going_back.level = self._signs.level_with_margin()
         return replace(incident, cure=replace(incident.cure, sound_step=self._signs.onset(incident)))
 
     def _prescribe(self, remedy: Remedy, incident: Incident) -> Incident:
@@ -240,7 +246,7 @@ class Remedies(Guard):
         self._failed_at = {}
         return replace(incident, cure=Cure(remedy.change, entry.permanent))
 
-    def advise(self, incident: Incident) -> str | None:
+    def advise(self, incident: Incident, clinic: Clinic) -> str | None:
         if self._used >= self.max_remedies:
             return f"The budget of remedies is spent (max_remedies={self.max_remedies})."
         if self._tried:
@@ -269,4 +275,6 @@ class Remedies(Guard):
 
 
 def _place(incident: Incident) -> str:
-    return f"{incident.finding.scope} in {with_siblings(incident.where or '')}"
+    """All layers run the same code, and each has state of its own."""
+    scope, where = incident.finding.scope, incident.where or ""
+    return f"{scope} in {with_siblings(where) if scope == 'pass' else where}"

@@ -1,15 +1,15 @@
 """Tells when a run's own updates are harming it, and since when."""
 
-import copy
 import math
 from contextlib import AbstractContextManager
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from guardtrain.engine.findings import BadValue, Damage, Incident, Instability
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import Clinic, Context, Trials
 from guardtrain.guards.remedies.course import Course
+from guardtrain.guards.remedies.remedy import is_widespread
 from guardtrain.guards.remedies.runaway import LogitWatch, Looks
 
 _AT_ONCE = 3
@@ -18,14 +18,21 @@ _MARGIN = 0.1
 """A loss within this share of another is as good."""
 
 
+@dataclass
+class _Marks:
+    well: float | None = None
+    """The loss's level when the run was last well, with a margin."""
+    owed: float | None = None
+    """The same from before a remedy went back, until the run has got there again."""
+    went_back_at: int | None = None
+
+
 class Instabilities:
     """All ranks call its methods together."""
 
     def __init__(self, attention_logit: float) -> None:
         self._limit = attention_logit
-        self._course, self._looks = Course(), Looks()
-        self._best: float | None = None
-        self._went_back_at: int | None = None
+        self._course, self._looks, self._marks = Course(), Looks(), _Marks()
 
     def join(self, run: Context) -> None:
         self._run, self._logits = run, LogitWatch(run, self._looks)
@@ -38,13 +45,19 @@ class Instabilities:
 
     def follow(self, measurement: Measurement) -> None:
         assert measurement.loss is not None
-        health, course = self._run.health, self._course
+        health, course, marks = self._run.health, self._course, self._marks
         course.add(measurement.loss, measurement.grad_norm, "regression" in health.ailments)
         if health.well_at == measurement.step:
-            self._best = course.level()
+            marks.well = self.level_with_margin()
+        if marks.owed is not None and self.has_reached(marks.owed):
+            marks.owed = None
+            health.set("remedy", None)
 
-    def find(self, measurement: Measurement, trials: Trials) -> Instability | None:
-        """Trouble that no detector acts on, since going back alone would not help."""
+    def find(self, measurement: Measurement, trials: Trials, is_on_probation: bool) -> Instability | None:
+        """Trouble that no detector acts on, since going back alone would not help.
+
+        A run whose lower rate `is_on_probation` is known to be unstable, and gets no time to mend by itself.
+        """
         course, step = self._course, measurement.step
         is_high = course.has_surged(self._limit) is not None
         if look := self._logits.look(measurement, trials, is_urgent=is_high):
@@ -60,33 +73,38 @@ class Instabilities:
                 return Instability(
                     message, "drift", "state", "forward", block, details=details, sound_step=calm[0]
                 )
-        since = self._run.health.well_at
-        if since is None or self._best is None or not course.is_stuck(self._best):
+        if is_on_probation and course.has_slipped:
+            message = f"The loss has risen again, from {course.lowest:.3g} to {course.level():.3g}"
+            since = self._marks.went_back_at or 0
+            return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
+        since, well = self._run.health.well_at, self._marks.well
+        if (
+            since is None
+            or well is None
+            or not (course.is_stuck(well) or (is_on_probation and course.worse_for))
+        ):
             return None
         # The data may be to blame, unless earlier weights do better on it.
         earlier = trials.earlier(since, measurement, everything=False)
-        if earlier is None or earlier.was_pruned or earlier.gain < (course.level() - self._best) / 3:
+        if earlier is None or earlier.was_pruned or earlier.gain < (course.level() - well) / 3:
             course.worse_for = 0
             return None
         message = (
-            f"The loss has risen from {self._best:.3g} to {course.level():.3g} since step {since}, and is not "
-            f"coming back. Earlier weights do better on today's batch, by {earlier.gain:.3g}"
+            f"The loss has risen to {course.level():.3g} since step {since}, and stayed. "
+            f"Earlier weights do better on today's batch, by {earlier.gain:.3g}"
         )
         return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
 
-    def explain(self, incident: Incident, halts: bool, clinic: Clinic, recently: int) -> bool:
-        """Whether instability has led to an incident. A first one gets an ordinary rollback."""
-        finding = incident.finding
-        if isinstance(finding, Instability):
-            return True
-        waited = math.inf if self._went_back_at is None else incident.step - self._went_back_at
-        if not (halts or waited < recently) or not isinstance(finding, BadValue | Damage):
-            return False
-        if isinstance(finding, Damage):
-            return waited < recently
-        is_everywhere = finding.details.get("tensors", 0) > len(incident.measurement.weight_norms) / 4
+    def steps_since_going_back(self) -> float:
+        return math.inf if self._marks.went_back_at is None else self._run.step() - self._marks.went_back_at
+
+    def explain(self, incident: Incident, is_again: bool, clinic: Clinic) -> bool:
+        """Whether instability has led to an incident."""
+        finding, waited = incident.finding, self.steps_since_going_back()
+        if not isinstance(finding, BadValue):
+            return is_again and isinstance(finding, Damage)
         if finding.scope == "state":
-            is_whole = is_everywhere and finding.kind == "blowup"
+            is_whole = is_widespread(incident) and finding.kind == "blowup"
             return finding.phase == "optimizer" and (
                 self._course.is_surging or (waited <= _AT_ONCE and is_whole)
             )
@@ -111,24 +129,25 @@ class Instabilities:
             min(step for step in (calm, self.calm_at, self._run.health.well_at) if step is not None), 0
         )
 
-    def level_to_regain(self) -> float | None:
+    def level_with_margin(self) -> float | None:
         level = self._course.level()
         return level + max(_MARGIN * abs(level), self.noise) if math.isfinite(level) else None
 
-    def has_regained(self, level: float) -> bool:
+    def has_reached(self, level: float) -> bool:
         return self._course.level() <= level
 
-    def rolled_back(self) -> None:
-        self._went_back_at, self._course = self._run.step(), Course()
+    def rolled_back(self, step: int, is_for_remedy: bool) -> None:
+        """What was learned since `step` is given up. Until it has been learned again, the run is not well."""
+        marks = self._marks
+        if is_for_remedy and (levels := [each for each in (marks.owed, marks.well) if each is not None]):
+            marks.owed, marks.well = min(levels), None
+            self._run.health.set("remedy", f"it has not made up for going back to step {step}")
+        marks.went_back_at, self._course = self._run.step(), Course()
         self._looks.is_due = self._looks.has_attention
 
-    def start_over(self) -> None:
-        self._best = None
-
     def state_dict(self) -> dict[str, Any]:
-        parts = {"course": asdict(self._course), "looks": asdict(self._looks)}
-        return parts | {"best": self._best, "went_back_at": self._went_back_at}
+        return {"course": asdict(self._course), "looks": asdict(self._looks), "marks": asdict(self._marks)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._course, self._looks = Course(**state["course"]), Looks(**copy.deepcopy(state["looks"]))
-        self._best, self._went_back_at = state["best"], state["went_back_at"]
+        self._course, self._looks = Course(**state["course"]), Looks(**state["looks"])
+        self._marks = _Marks(**state["marks"])

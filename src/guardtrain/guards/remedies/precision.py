@@ -30,7 +30,9 @@ class InFp32(ModuleRemedy):
 
     @classmethod
     def targets(cls, incident: Incident, run: Context) -> list[str]:
-        if isinstance(incident.finding, Divergence) and not incident.finding.agrees_in_fp32:
+        is_wrong = isinstance(incident.finding, Divergence) and not incident.finding.agrees_in_fp32
+        # The module would leave its compiled graph too, and that would be the real cure.
+        if is_wrong or incident.experiments.get("uncompiled"):
             return []
         return [*around(incident.where, run.model()), ""]
 

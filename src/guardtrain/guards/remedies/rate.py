@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, Self
 
 from torch.optim import Optimizer
@@ -14,7 +14,10 @@ from guardtrain.guards.remedies.updates import around_updates
 
 _CUT = 4
 """Halving takes twice as many tries, and each try costs the steps that it goes back."""
-_LOWEST = _CUT**-5
+_LOWEST = 1e-5
+_WARMUP = 50
+"""Steps over which a new factor rises from zero. The run may have gone back to before the schedule's own
+warm-up, which does not come again."""
 
 
 class LowerRate(Remedy):
@@ -38,11 +41,11 @@ class LowerRate(Remedy):
     @classmethod
     def after(cls, in_force: Sequence[Remedy], run: Context) -> Self | None:
         """The next lower one, if there is any."""
-        now = min((remedy.factor for remedy in in_force if isinstance(remedy, cls)), default=1.0)
+        now = min((each.factor_at(run.step()) for each in in_force if isinstance(each, cls)), default=1.0)
         has_rate = any(
             group.get("lr") is not None for each in run.optimizers() for group in each.param_groups
         )
-        return cls(repr(now / _CUT)) if has_rate and now / _CUT >= _LOWEST else None
+        return cls(f"{now / _CUT:.3g}") if has_rate and now / _CUT >= _LOWEST else None
 
     def replaces(self, other: Remedy) -> bool:
         return isinstance(other, LowerRate)
@@ -56,6 +59,7 @@ class LowerRate(Remedy):
                 raise ValueError
         except ValueError:
             raise InputError("it needs a positive factor, as in rate:0.25.") from None
+        self._run, self._step = run, run.step()
         lowered: list[tuple[dict[str, Any], Any, Any]] = []
 
         def lower(optimizer: Optimizer) -> None:
@@ -63,7 +67,7 @@ class LowerRate(Remedy):
                 return
             for group in optimizer.param_groups:
                 if (rate := group.get("lr")) is not None:
-                    group["lr"] = rate * self.factor
+                    group["lr"] = rate * self.factor_at(self._step)
                     lowered.append((group, rate, group["lr"]))
 
         def restore() -> None:
@@ -76,4 +80,12 @@ class LowerRate(Remedy):
         undo.enter_context(around_updates(run, after=restore, before=lower))
 
     def signals(self) -> Mapping[str, float]:
-        return {"guards/lr_factor": self.factor}
+        return {"guards/lr_factor": self.factor_at(self._step)}
+
+    def watching(self) -> AbstractContextManager[object]:
+        """Loops differ in whether they count a step before its update or after."""
+        self._step = self._run.step()
+        return nullcontext()
+
+    def factor_at(self, step: int) -> float:
+        return self.factor * (1 if self.found_at is None else min(max(step - self.found_at, 1) / _WARMUP, 1))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
 from torch import Tensor
@@ -26,10 +26,17 @@ class Case:
     in_force: tuple["Remedy", ...] = ()
 
 
+def is_widespread(incident: Incident) -> bool:
+    """Whether bad state is in many weights, as after an update that was too large, and not in a few."""
+    return incident.finding.details.get("tensors", 1) > max(len(incident.measurement.weight_norms) // 4, 1)
+
+
 @dataclass
 class Remedy(ABC):
     target: str = ""
-    """What it applies to. With its name, that is all that a checkpoint keeps of it."""
+    """What it applies to. With its name, it is the `spec` by which summaries and checkpoints know it."""
+    found_at: int | None = field(default=None, compare=False)
+    """The step at which it was put in force. None if the user asked for it, or while it is tried."""
 
     name: ClassVar[str]
     proof: ClassVar[str | None] = None

@@ -12,7 +12,7 @@ from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.optimizers import own_states
 from guardtrain.engine.watcher import Context
 from guardtrain.errors import InputError, choices
-from guardtrain.guards.remedies.remedy import Case, Remedy
+from guardtrain.guards.remedies.remedy import Case, Remedy, is_widespread
 from guardtrain.guards.remedies.updates import around_updates
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import matches
@@ -41,9 +41,8 @@ class MendRows(Remedy):
         finding, weights = case.incident.finding, run.model().parameters
         if not isinstance(finding, BadValue) or finding.scope != "state" or finding.where not in weights:
             return
-        is_local = finding.details.get("tensors", 1) <= max(len(weights) // 4, 1)
         is_known = case.is_repeat or any(isinstance(remedy, cls) for remedy in case.in_force)
-        if is_local and (is_known or case.halts) and not case.is_unstable:
+        if (is_known or case.halts) and not (case.is_unstable or is_widespread(case.incident)):
             yield cls(str(finding.where))
 
     def should_have_prevented(self, case: Case) -> bool:

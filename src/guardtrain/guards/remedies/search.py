@@ -15,6 +15,7 @@ _SAME_LOSS = 0.1
 
 Plan = list[tuple[Remedy, Incident]]
 """Remedies, each with the incident that it is for."""
+Found = tuple[Plan, Measurement] | None
 
 
 @dataclass
@@ -27,17 +28,27 @@ class Search:
     """How far the loss moves from step to step."""
     tried: list[Remedy] = field(default_factory=list)
 
-    def run(self, case: Case, most: int, earlier: Plan | None = None) -> tuple[Plan, Measurement] | None:
-        """If a cure is found, the gradients that it gave are in place."""
+    def run(self, case: Case, most: int, earlier: Plan | None = None) -> Found:
+        """If a cure is found, the gradients that it gave are in place. It has at `most` so many remedies."""
         earlier, fitting = earlier or [], [each for each in self.candidates(case) if each.proof]
-        for remedy in fitting:
+        return (
+            self._first_of([each for each in fitting if each.target], case, earlier)
+            or (self._look_behind(fitting, case, most, earlier) if len(earlier) + 1 < most else None)
+            or self._first_of([each for each in fitting if not each.target], case, earlier)
+        )
+
+    def _first_of(self, remedies: list[Remedy], case: Case, earlier: Plan) -> Found:
+        for remedy in remedies:
             self.tried.append(remedy)
             plan = [*earlier, (remedy, case.incident)]
             if measurement := self._test([each for each, _ in plan]):
                 return plan, measurement
-        # One fault can hide another. Look behind the one that the diagnosis has proved.
-        proved = next((each for each in fitting if case.incident.experiments.get(each.proof or "")), None)
-        if proved is None or len(earlier) + 1 >= most:
+        return None
+
+    def _look_behind(self, remedies: list[Remedy], case: Case, most: int, earlier: Plan) -> Found:
+        """One fault can hide another. Cure the one that the diagnosis has proved, and see what fails then."""
+        proved = next((each for each in remedies if case.incident.experiments.get(each.proof or "")), None)
+        if proved is None:
             return None
         plan = [*earlier, (proved, case.incident)]
         with self.trying([each for each, _ in plan]):
