@@ -1,4 +1,4 @@
-"""The first promise: the guards leave a healthy run alone, and say little about it."""
+"""The first promise: the guards leave a healthy run alone, with remedies on too, and say little about it."""
 
 import pytest
 
@@ -12,7 +12,7 @@ def test_a_healthy_run_is_untouched(run, tmp_path):
     assert twin.learned, f"the run is not healthy: its error is {twin.error:.3g}, and its goal {run.goal}"
     assert run.untrained_error() > run.goal, "the goal is met without training"
 
-    guarded = run.train(guardtrain.default_guards(), tmp_path)
+    guarded = run.train(guardtrain.default_guards(guardtrain.Remedies()), tmp_path)
     story = "\n".join(
         [
             f"{run.why} Its error is {twin.error:.3g} without guards, and {guarded.error:.3g} with.",

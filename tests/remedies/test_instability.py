@@ -80,7 +80,7 @@ def test_a_rate_that_blows_up_is_lowered_until_it_does_not(rate):
 
 
 def climbing(step):
-    return min(1 + max(step - 150, 0) / 2, 70)
+    return min(1 + max(step - 150, 0), 200)
 
 
 def test_a_slow_regression_goes_back_further_than_memory_reaches():
@@ -91,12 +91,12 @@ def test_a_slow_regression_goes_back_further_than_memory_reaches():
             return training
 
         recovery, held = Recovery(), []
-        return train(build, 450, recovery, *guards), max(held)
+        return train(build, 340, recovery, *guards), max(held)
 
     (sick, usual_bytes), (healed, held_bytes) = run(), run(Remedies())
     first = remedies(healed)[0]
     assert first["kind"] == "regression" and first["step"] - first["restored_step"] >= 100
-    assert healed.summary["health"] == "recovered" and healed.error < 0.15 < sick.error
+    assert sick.summary["health"] == "degraded" and healed.error < sick.error / 1.5
     assert held_bytes == usual_bytes
 
 
@@ -126,9 +126,21 @@ def test_the_run_equals_one_with_the_logged_updates_and_rates(tmp_path):
         training.update = update
         return training
 
-    factors = {step: row.get("guards/lr_factor") for step, row in rows.items()}
+    factor, later = float(in_force(healed)[0].removeprefix("rate:")), range(start["step"] + 1, 150)
+    factors = {step: factor * min((step - start["step"]) / 50, 1) for step in later}
+    assert {step: rows[step]["guards/lr_factor"] for step in later} == pytest.approx(factors)
     assert not healed.differences(train_unguarded(oracle, 150))
-    assert not (tmp_path / "remedy_snapshots").exists()
+
+
+def test_at_most_three_snapshots_are_on_disk_and_none_after_a_healthy_run(tmp_path):
+    def build():
+        training = regression(0.02)
+        training.before_step = lambda step: counts.append(len(list(tmp_path.glob("remedy_snapshots/*"))))
+        return training
+
+    counts = []
+    Run("", "", "", 100, math.inf, build).train(default_guards(Remedies(reach=10)), tmp_path)
+    assert 2 <= max(counts) <= 3 and not (tmp_path / "remedy_snapshots").exists()
 
 
 def test_faults_from_outside_are_no_reason_to_lower_the_rate():

@@ -75,14 +75,14 @@ def test_a_wrong_function_still_stops_and_names_the_arguments():
 
 @pytest.fixture
 def broken_te(te, monkeypatch):
-    """From the given call on, TE's MLP gives NaN, under the conditions in `when`."""
+    """Makes TE's MLP give NaN, `when` a function of the module says so."""
 
     def apply(when):
         forward = te.LayerNormMLP.forward
 
         def broken(self, *args, **kwargs):
-            output = forward(self, *args, **kwargs)
-            return output * math.nan if when(self) else output
+            output, *rest = forward(self, *args, **kwargs)
+            return output * math.nan if when(self) else output, *rest
 
         monkeypatch.setattr(te.LayerNormMLP, "forward", broken)
 
@@ -118,11 +118,12 @@ def test_what_fails_in_fp8_runs_without_it(broken_te, scaling):
     assert healed.last("val/loss") == pytest.approx(run(*TE_JOB).last("val/loss"), rel=0.01)
 
 
-HIGH_RATE = ("recipe=native_llama", *SMALL, "guards=heal", "optimizer.lr=0.3", "trainer.max_steps=90")
+HIGH_RATE = ("recipe=native_llama", *SMALL, "guards=heal", "optimizer.lr=0.3", "trainer.max_steps=400")
 
 
 def test_two_fsdp_ranks_killed_after_a_remedy_resume_to_the_same_weights(tmp_path):
     job = [*HIGH_RATE, "trainer.accelerator=cpu", "trainer.devices=2", "trainer.val_batches=1"]
+    job += ["trainer.stop_after_step=130"]
     whole, killed = tmp_path / "whole", tmp_path / "killed"
     output = cli.guardtrain(*job, f"output_dir={whole}").stdout
     first, second, *_ = (event for event in cli.events(whole) if event["action"] == "remedy")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from guardtrain.engine.archive import ArchivePlan
 from guardtrain.engine.events import build_event
-from guardtrain.engine.findings import Cure, Finding, Incident, Instability, Outcome
+from guardtrain.engine.findings import Cure, Finding, Incident, Outcome
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import Clinic, Trials
@@ -64,7 +64,7 @@ class Remedies(Guard):
         """When each place last failed."""
         self._hopeless: dict[str, int] = {}
         """When a search for each place last found nothing."""
-        self._signs = Instabilities(self.attention_logit)
+        self._signs = Instabilities(self.attention_logit, self.probation)
         self.archive = ArchivePlan(self.reach) if self.reach and "rate" not in self.exclude else None
 
     @contextmanager
@@ -123,7 +123,7 @@ class Remedies(Guard):
                 self._undo(entry, "regression", reason)
         if self.archive:
             self.archive.held = self._signs.calm_at
-            self.archive.outlasts_run = any(e.on_probation_until > measurement.step for e in self._entries)
+            self.archive.outlasts_run = self._is_prone()
         return self._signs.find(measurement, trials, self._is_prone()) if self._may_lower_rate() else None
 
     def _is_prone(self) -> bool:
@@ -186,13 +186,7 @@ class Remedies(Guard):
         step = incident.step
         self._failed_at = {place: at for place, at in self._failed_at.items() if at > step - self.probation}
         is_repeat, self._failed_at[_place(incident)] = _place(incident) in self._failed_at, step
-        # A first failure gets an ordinary rollback.
-        is_again = (
-            isinstance(incident.finding, Instability)
-            or self._is_prone()
-            or self._signs.steps_since_going_back() < self.probation
-        )
-        is_unstable = (halts or is_again) and self._signs.explain(incident, is_again, clinic)
+        is_unstable = self._signs.explain(incident, halts, self._is_prone(), clinic)
         return Case(incident, halts, is_repeat, is_unstable, tuple(self._chart.applied))
 
     def _cure_step(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:

@@ -30,8 +30,9 @@ class _Marks:
 class Instabilities:
     """All ranks call its methods together."""
 
-    def __init__(self, attention_logit: float) -> None:
-        self._limit = attention_logit
+    def __init__(self, attention_logit: float, recently: int) -> None:
+        """A failure is a repeat if the run went back for another as `recently`, in steps."""
+        self._limit, self._recently = attention_logit, recently
         self._course, self._looks, self._marks = Course(), Looks(), _Marks()
 
     def join(self, run: Context) -> None:
@@ -75,8 +76,8 @@ class Instabilities:
                 )
         if is_on_probation and course.has_slipped:
             message = f"The loss has risen again, from {course.lowest:.3g} to {course.level():.3g}"
-            since = self._marks.went_back_at or 0
-            return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
+            start = self._marks.went_back_at or 0
+            return Instability(message, "regression", "state", details={"since": start}, sound_step=start)
         since, well = self._run.health.well_at, self._marks.well
         if (
             since is None
@@ -95,21 +96,25 @@ class Instabilities:
         )
         return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
 
-    def steps_since_going_back(self) -> float:
-        return math.inf if self._marks.went_back_at is None else self._run.step() - self._marks.went_back_at
-
-    def explain(self, incident: Incident, is_again: bool, clinic: Clinic) -> bool:
-        """Whether instability has led to an incident."""
-        finding, waited = incident.finding, self.steps_since_going_back()
+    def explain(self, incident: Incident, halts: bool, is_on_probation: bool, clinic: Clinic) -> bool:
+        """Whether instability has led to an incident. A first one that does not halt gets an ordinary rollback."""
+        finding, course, went_back_at = incident.finding, self._course, self._marks.went_back_at
+        is_again = is_on_probation or (
+            went_back_at is not None and incident.step - went_back_at < self._recently
+        )
         if not isinstance(finding, BadValue):
-            return is_again and isinstance(finding, Damage)
-        if finding.scope == "state":
-            is_whole = is_widespread(incident) and finding.kind == "blowup"
-            return finding.phase == "optimizer" and (
-                self._course.is_surging or (waited <= _AT_ONCE and is_whole)
-            )
-        has_built_up = self._course.is_surging or len(self._course.losses) <= _AT_ONCE
-        return incident.cause == "state" and has_built_up and clinic.passes_on_earlier_weights()
+            return isinstance(finding, Instability) or (is_again and isinstance(finding, Damage))
+        if not (is_again or halts) or incident.phase == "data" or incident.batch_holds_nan:
+            return False
+        is_at_once = len(course.losses) <= _AT_ONCE
+        if finding.scope == "pass":
+            if not (course.is_surging or is_at_once):
+                return False
+            return is_on_probation or (incident.cause == "state" and clinic.passes_on_earlier_weights())
+        is_too_large = is_at_once and finding.kind == "blowup" and is_widespread(incident)
+        return (
+            finding.scope == "state" and finding.phase == "optimizer" and (course.is_surging or is_too_large)
+        )
 
     @property
     def noise(self) -> float:
