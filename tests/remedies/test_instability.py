@@ -205,15 +205,41 @@ def test_without_snapshots_on_disk_it_goes_back_as_far_as_memory_reaches(tmp_pat
     [
         ([(0, 1), (20, 30), (40, 200)], [3.0] * 40, True),
         ([(0, 1), (20, 30), (40, 200)], [3.0] * 30 + [1.0] * 10, False),  # it is solving its task
+        ([(0, 1), (20, 30), (40, 200)], [0.01] * 40, False),  # it has solved it
         ([(step, 1 + step / 10) for step in range(0, 3000, 100)], [3.0] * 40, False),
         ([(0, 5000), (20, 6000), (40, 5500)], [3.0] * 40, False),  # it came pretrained with them
     ],
 )
 def test_which_logits_are_running_away(logits, losses, runs_away):
-    course = Course(losses)
+    course = Course(losses, first=3.0)
     for look in logits:
         course.add_logit(*look)
     assert (course.runaway(100) is not None) == runs_away
+
+
+def test_logits_that_come_with_the_data_are_left_alone():
+    def build():
+        model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), nn.Linear(16, 1))
+
+        def batch(step):
+            return torch.randn(8, 6, 16) * (30 if step >= 60 else 1), torch.randn(8, 6, 1)
+
+        def loss(batch):
+            return F.mse_loss(model(batch[0]), batch[1])
+
+        return Training(
+            model, torch.optim.Adam(model.parameters(), 1e-3), batch, loss, lambda: loss(batch(0))
+        )
+
+    result = train(build, 130, Remedies())
+    assert any("Attention logits" in event["message"] for event in result.events)  # the warning of drift
+    assert not result.differences(train_unguarded(build, 130))
+
+
+def test_with_no_room_in_memory_it_goes_back_through_the_disk():
+    with pytest.warns(UserWarning, match="do not fit"):
+        healed = train(partial(regression, 2.0), 250, Remedies(), Recovery(snapshot_budget_gb=0))
+    assert healed.halt is None and healed.error < 0.5
 
 
 # Rows

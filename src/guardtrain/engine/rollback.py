@@ -3,10 +3,11 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from torch import nn
 
-from guardtrain.engine.archive import Archive
+from guardtrain.engine.archive import Archive, ArchivePlan
 from guardtrain.engine.findings import Outcome
 from guardtrain.engine.loop import Loop
 from guardtrain.engine.passes import Passes
@@ -15,6 +16,7 @@ from guardtrain.engine.snapshot import Snapshot
 from guardtrain.engine.state import TrainingState
 from guardtrain.hardware import spare_host_bytes
 from guardtrain.numerics import shards
+from guardtrain.shield import Shield
 
 _SLOTS = 2
 
@@ -29,6 +31,12 @@ class SavedStates:
     """A cap on the default budget, from a trainer that knows what the rest of its run will need."""
     slots: list[Snapshot] = field(default_factory=list)
     taken: dict[int, Snapshot] = field(default_factory=dict)
+    archive: Archive | None = None
+    """Snapshots on disk, if a guard has asked for them. Only remedies go back to them."""
+
+    @property
+    def on_disk(self) -> list[int]:
+        return self.archive.steps if self.archive else []
 
 
 class Rollbacks:
@@ -51,10 +59,11 @@ class Rollbacks:
         self._sized_with_state = False
         self._start_of_step: Snapshot | None = None
         self._start_is_kept = self._is_repeat = False
-        self.archive: Archive | None = None
+        self._archive: Archive | None = None
 
     def release(self) -> None:
         self._saved.slots, self._saved.taken, self._policy.snapshots, self._start_of_step = [], {}, [], None
+        self._saved.archive = None
 
     # Snapshots
 
@@ -63,8 +72,8 @@ class Rollbacks:
         saved, state = self._saved, self._state
         if self._is_repeat:
             return
-        if self.archive and (self.archive.steps or not self._is_lazy()):
-            self.archive.keep(step, self._policy.last_well)
+        if self._archive and (self._archive.steps or not self._is_lazy()):
+            self._archive.keep(step, self._policy.last_well)
         if self._is_due(step):
             if self._is_lazy():
                 return
@@ -112,15 +121,23 @@ class Rollbacks:
 
         Those on disk come first. Trouble starts before it shows, and they are the same in a resumed run.
         """
-        in_memory = self._policy.snapshots
-        if sound_step is None:
-            return in_memory[-1] if in_memory else self._loop.checkpoints.latest_step()
-        on_disk = self.archive.readable() if self.archive else []
+        in_memory, archive = self._policy.snapshots, self._archive
+        if sound_step is None and in_memory:
+            return in_memory[-1]
+        on_disk = archive.readable() if archive else []
         for steps in (on_disk, in_memory):
-            if early := [step for step in steps if step <= sound_step]:
+            if early := [step for step in steps if sound_step is None or step <= sound_step]:
                 return early[-1]
         checkpoint = self._loop.checkpoints.latest_step()
         return min([*on_disk, *in_memory, *([] if checkpoint is None else [checkpoint])], default=None)
+
+    def open_archive(self, plan: ArchivePlan, folder: Path, shield: Shield) -> None:
+        self._archive = self._saved.archive = Archive(plan, self._state, folder, shield)
+        self._archive.open(self._loop.step())
+
+    def close_archive(self) -> None:
+        if self._archive:
+            self._archive.close()
 
     def go_back(self, step: int, outcome: Outcome) -> Outcome:
         """Go back to `step`, or further if what comes back does not measure healthy."""
@@ -130,8 +147,8 @@ class Rollbacks:
                 return replace(outcome, action="halt", restored_step=None, reason=reason)
             finding = self._passes.check_new_state()
             if finding is None or finding.scope != "state":
-                if self.archive:
-                    self.archive.forget_after(step)
+                if self._archive:
+                    self._archive.forget_after(step)
                 if outcome.action == "remedy":  # or the next rollback might find only what has been given up
                     self.keep(step)
                 return replace(outcome, restored_step=step)
@@ -147,8 +164,8 @@ class Rollbacks:
         try:
             if step in self._saved.taken:
                 self._saved.taken[step].restore()
-            elif self.archive and step in self.archive.steps:
-                self.archive.load(step).restore()
+            elif self._archive and step in self._archive.steps:
+                self._archive.load(step).restore()
             else:
                 self._loop.checkpoints.restore_latest()
         except Exception as error:

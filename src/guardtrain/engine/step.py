@@ -14,7 +14,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 
-from guardtrain.engine.archive import Archive
 from guardtrain.engine.bundles import write_bundle
 from guardtrain.engine.detection import detect, locate
 from guardtrain.engine.events import build_event
@@ -174,6 +173,8 @@ class Engine:
             return Decision("log")
         if incident.cure:
             restore = None if incident.cured else rollbacks.state_before(incident.cure.sound_step)
+            if restore is None and not incident.cured:  # the only ones were on disk, and cannot be read
+                return Decision("halt", reason="There is no snapshot or checkpoint to go back to.")
             policy.remedied(restore)
             return Decision("remedy", restore)
         if incident.cured and policy.allows("retry", incident.step):
@@ -296,17 +297,15 @@ class Engine:
             if self._rollbacks and trains:
                 self._refuse_bad_start()
                 if plan := next((watcher.archive for watcher in self.watchers.all if watcher.archive), None):
-                    archive = Archive(plan, self.state, recorder.folder.snapshots, recorder.shield)
-                    self._rollbacks.archive = archive
-                    archive.open(self.step)
+                    self._rollbacks.open_archive(plan, recorder.folder.snapshots, recorder.shield)
                 self._rollbacks.keep(self.step)
             stack.callback(self.passes.release)
             yield
 
     def come_to_end(self) -> None:
         """The run has finished or halted, and was not merely cut short."""
-        if self._rollbacks and self._rollbacks.archive:
-            self._rollbacks.archive.close()
+        if self._rollbacks:
+            self._rollbacks.close_archive()
 
     def _refuse_bad_start(self) -> None:
         if finding := self.passes.check_new_state():

@@ -8,7 +8,7 @@ from dataclasses import replace
 from guardtrain.engine.detection import detect, locate
 from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.halt import Halt
-from guardtrain.engine.loop import Loop
+from guardtrain.engine.loop import Loop, Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.passes import Passes
 from guardtrain.engine.rollback import SavedStates
@@ -56,11 +56,15 @@ class Treatment:
         return self._passes.can_replay and bool(self._passes.current)
 
     def can_go_back(self) -> bool:
-        return bool(self._saved.policy.snapshots) or self._loop.checkpoints.latest_step() is not None
+        saved = self._saved
+        return (
+            bool(saved.policy.snapshots or saved.on_disk) or self._loop.checkpoints.latest_step() is not None
+        )
 
     def run_step(self, keep: bool = False) -> Measurement | None:
-        purpose = "retry" if keep or self._is_for_complaint else "experiment"  # a probe looks at retries
-        passed, measurement = self._passes.attempt(self._passes.current, purpose)  # type: ignore[arg-type]
+        # A probe looks at retries.
+        purpose: Purpose = "retry" if keep or self._is_for_complaint else "experiment"
+        passed, measurement = self._passes.attempt(self._passes.current, purpose)
         if passed and self._is_for_complaint and any(self._watchers.call("complaint")):
             return None
         return measurement if passed else None

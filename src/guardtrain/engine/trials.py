@@ -56,7 +56,9 @@ class StepTrials:
         if self._saved:
             self._saved.policy.last_well = step
 
-    def can_go_back(self, step: int) -> bool:
+    def can_go_back(self, step: int, from_disk: bool = False) -> bool:
+        if from_disk and self._saved and any(kept <= step for kept in self._saved.on_disk):
+            return True
         if not self._saved or self._saved.policy.snapshots:
             return self._snapshot_before(step) is not None
         checkpoint = self._loop.checkpoints.latest_step()

@@ -95,8 +95,8 @@ class Trials(Protocol):
     def hold(self, step: int | None) -> None:
         """Keep a snapshot from before `step`, until this is called with None."""
 
-    def can_go_back(self, step: int) -> bool:
-        """Whether there is a snapshot or a checkpoint from before `step`."""
+    def can_go_back(self, step: int, from_disk: bool = False) -> bool:
+        """Whether there is a snapshot or a checkpoint from before `step`. Those on disk are only for remedies."""
 
     def earlier(self, step: int, measurement: Measurement, everything: bool) -> Earlier | None:
         """Try this step on the trained weights, or `everything`, from before `step`. None if that cannot be done."""

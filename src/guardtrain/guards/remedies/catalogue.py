@@ -1,6 +1,7 @@
 """All remedies, the mildest first, and the advice that a halt gives when none may be applied."""
 
 from collections.abc import Container, Iterator
+from contextlib import contextmanager
 
 from guardtrain.engine.findings import Damage, Divergence, Incident
 from guardtrain.engine.watcher import Clinic, Context
@@ -39,6 +40,11 @@ def candidates(case: Case, run: Context, exclude: Container[str] = ()) -> Iterat
 
 class Advice(Guard):
     """Stands in for `Remedies` in a run without it. It tries nothing, and goes by the diagnosis."""
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self.run.health.set("remedy", None)  # a checkpoint may bring it, and nothing here would follow it up
+        yield
 
     def advise(self, incident: Incident, clinic: Clinic) -> str | None:
         finding, passed = incident.finding, incident.experiments

@@ -64,11 +64,12 @@ class Course:
         return (int(calm[-1][0]), calm[-1][1]) if calm else None
 
     def runaway(self, limit: float) -> tuple[int, float] | None:
-        """A model that is solving its task may need sharp attention, so no surge counts while the loss falls fast."""
+        """A task may need sharp attention. So no surge counts while the loss falls fast, or once it is near zero."""
         if len(self.losses) < 2 * _LEVEL:
             return None
-        before = self.level(ago=_LEVEL)
-        return None if before - self.level() > abs(before) / 4 else self.has_surged(limit)
+        now, before = self.level(), self.level(ago=_LEVEL)
+        is_solving = before - now > abs(before) / 4 or 0 <= now < (self.first or 0) / 10
+        return None if is_solving else self.has_surged(limit)
 
     @property
     def has_slipped(self) -> bool:

@@ -64,8 +64,10 @@ class Remedies(Guard):
         """When each place last failed."""
         self._hopeless: dict[str, int] = {}
         """When a search for each place last found nothing."""
+        self._given_up: list[str] = []
+        """The kinds of remedy that have done more harm than good."""
         self._signs = Instabilities(self.attention_logit, self.probation)
-        self.archive = ArchivePlan(self.reach) if self.reach and "rate" not in self.exclude else None
+        self.archive = ArchivePlan(self.reach) if self.reach and LowerRate.name not in self.exclude else None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -136,7 +138,7 @@ class Remedies(Guard):
 
     def _may_lower_rate(self) -> bool:
         """If not, instability is left to the guards that only report it."""
-        if self._used >= self.max_remedies or "rate" in self.exclude or "rate" in self._hopeless:
+        if self._used >= self.max_remedies or LowerRate.name in (*self.exclude, *self._given_up):
             return False
         return LowerRate.after(self._chart.applied, self.run) is not None
 
@@ -145,7 +147,7 @@ class Remedies(Guard):
         if entry.level is None or self._signs.has_reached(entry.level):
             entry.level = None
         elif step >= entry.on_probation_until:
-            self._hopeless["rate"] = step
+            self._given_up.append(from_spec(entry.spec).name)
             return f"The loss is still above the {entry.level:.3g} that it was before."
         return None
 
@@ -220,7 +222,7 @@ class Remedies(Guard):
 
     def _cure_updates(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:
         """Remedies that only the steps to come can try."""
-        exclude = [*self.exclude, *self._hopeless]
+        exclude = [*self.exclude, *self._given_up]
         remedy = next((each for each in candidates(case, self.run, exclude) if not each.proof), None)
         if remedy is None or not clinic.can_go_back():
             return None
@@ -255,6 +257,7 @@ class Remedies(Guard):
             "used": self._used,
             "failed_at": dict(self._failed_at),
             "hopeless": dict(self._hopeless),
+            "given_up": list(self._given_up),
             "signs": self._signs.state_dict(),
             "archive": self.archive.key if self.archive else "",
         }
@@ -263,6 +266,7 @@ class Remedies(Guard):
         state = copy.deepcopy(state_dict)
         self._entries, self._used = [Entry(**entry) for entry in state["entries"]], state["used"]
         self._failed_at, self._hopeless = state["failed_at"], state["hopeless"]
+        self._given_up = state["given_up"]
         self._signs.load_state_dict(state["signs"])
         if self.archive:
             self.archive.key = state["archive"]

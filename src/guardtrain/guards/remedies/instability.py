@@ -36,7 +36,7 @@ class Instabilities:
         self._course, self._looks, self._marks = Course(), Looks(), _Marks()
 
     def join(self, run: Context) -> None:
-        self._run, self._logits = run, LogitWatch(run, self._looks)
+        self._run, self._logits = run, LogitWatch(run, self._looks, self._limit)
 
     def leave(self) -> None:
         del self._run, self._logits
@@ -48,7 +48,7 @@ class Instabilities:
         assert measurement.loss is not None
         health, course, marks = self._run.health, self._course, self._marks
         course.add(measurement.loss, measurement.grad_norm, "regression" in health.ailments)
-        if health.well_at == measurement.step:
+        if health.well_at in (measurement.step, measurement.step - 1):  # as the guards come in any order
             marks.well = self.level_with_margin()
         if marks.owed is not None and self.has_reached(marks.owed):
             marks.owed = None
@@ -59,31 +59,39 @@ class Instabilities:
 
         A run whose lower rate `is_on_probation` is known to be unstable, and gets no time to mend by itself.
         """
-        course, step = self._course, measurement.step
-        is_high = course.has_surged(self._limit) is not None
-        if look := self._logits.look(measurement, trials, is_urgent=is_high):
-            logit, block = look
-            course.add_logit(step, logit)
-            self._run.log({"drift/attention_logit": logit})
-            if calm := course.runaway(self._limit):
-                message = (
-                    f"Attention logits in {block or 'the model'} have run away, from {calm[1]:.3g} at step "
-                    f"{calm[0]} to {logit:.3g}"
-                )
-                details = {"since": calm[0]}
-                return Instability(
-                    message, "drift", "state", "forward", block, details=details, sound_step=calm[0]
-                )
-        if is_on_probation and course.has_slipped:
-            message = f"The loss has risen again, from {course.lowest:.3g} to {course.level():.3g}"
-            start = self._marks.went_back_at or 0
-            return Instability(message, "regression", "state", details={"since": start}, sound_step=start)
-        since, well = self._run.health.well_at, self._marks.well
-        if (
-            since is None
-            or well is None
-            or not (course.is_stuck(well) or (is_on_probation and course.worse_for))
-        ):
+        found = self._find_runaway(measurement, trials)
+        found = found or (self._find_slip() if is_on_probation else None)
+        found = found or self._find_regression(measurement, trials, is_on_probation)
+        return found if found and trials.can_go_back(measurement.step, from_disk=True) else None
+
+    def _find_runaway(self, measurement: Measurement, trials: Trials) -> Instability | None:
+        course = self._course
+        look = self._logits.look(measurement, trials, is_urgent=course.has_surged(self._limit) is not None)
+        if look is None:
+            return None
+        logit, block = look
+        course.add_logit(measurement.step, logit)
+        self._run.log({"drift/attention_logit": logit})
+        if (calm := course.runaway(self._limit)) is None:
+            return None
+        if self._logits.is_of_the_data(logit, trials):
+            course.logits = course.logits[-1:]
+            return None
+        since, low = calm
+        place = block or "the model"
+        message = f"Attention logits in {place} have run away, from {low:.3g} at step {since} to {logit:.3g}"
+        return Instability(message, "drift", "state", where=block, details={"since": since}, sound_step=since)
+
+    def _find_slip(self) -> Instability | None:
+        course, since = self._course, self._marks.went_back_at or 0
+        if not course.has_slipped:
+            return None
+        message = f"The loss has risen again, from {course.lowest:.3g} to {course.level():.3g}"
+        return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
+
+    def _find_regression(self, measurement: Measurement, trials: Trials, at_once: bool) -> Instability | None:
+        course, since, well = self._course, self._run.health.well_at, self._marks.well
+        if since is None or well is None or not (course.worse_for if at_once else course.is_stuck(well)):
             return None
         # The data may be to blame, unless earlier weights do better on it.
         earlier = trials.earlier(since, measurement, everything=False)
@@ -147,7 +155,8 @@ class Instabilities:
         if is_for_remedy and (levels := [each for each in (marks.owed, marks.well) if each is not None]):
             marks.owed, marks.well = min(levels), None
             self._run.health.set("remedy", f"it has not made up for going back to step {step}")
-        marks.went_back_at, self._course = self._run.step(), Course()
+        logits = [] if is_for_remedy else [look for look in self._course.logits if look[0] < step]
+        marks.went_back_at, self._course = self._run.step(), Course(logits=logits)
         self._looks.is_due = self._looks.has_attention
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import Context, Trials
@@ -15,6 +16,9 @@ _SOONEST, _LATEST = 5, 100
 """Steps between two looks."""
 _GROWTH = 1.2
 """Logits cannot run away unless weights grow, and their norms cost nothing. So look when one has grown by this."""
+
+Logit = tuple[float, str | None]
+"""Its value and its block."""
 
 
 @dataclass
@@ -28,8 +32,12 @@ class Looks:
 
 
 class LogitWatch:
-    def __init__(self, run: Context, looks: Looks) -> None:
+    """All ranks call its methods together."""
+
+    def __init__(self, run: Context, looks: Looks, limit: float) -> None:
         self._run, self._looks, self._logits = run, looks, AttentionLogits(run.shield)
+        self._limit = limit
+        self._calm_batch: Sequence[Any] = ()
 
     def watching(self) -> AbstractContextManager[None]:
         """Surrounds a step's first training pass."""
@@ -38,28 +46,35 @@ class LogitWatch:
         self._logits.largest()  # forget those of a step that failed
         return self._logits.sampling(self._run.model())
 
-    def look(
-        self, measurement: Measurement, trials: Trials, is_urgent: bool
-    ) -> tuple[float, str | None] | None:
-        """The largest logit of this step on any rank, and its block, if a look was due."""
-        looks, step, found = self._looks, measurement.step, None
+    def look(self, measurement: Measurement, trials: Trials, is_urgent: bool) -> Logit | None:
+        """The largest logit of this step, if a look was due."""
+        looks, found = self._looks, None
         if looks.is_due:
-            model = self._run.model()
-            if model.is_compiled():  # only an extra pass can see into it
-                trials.run(trials.batch[:1], inside=self._logits.sampling(model, uncompiled=True))
-            seen = [each for each in shards.gather(self._logits.largest()) if each]
-            looks.has_attention = bool(seen) or (step > 0 and looks.has_attention and bool(looks.norms))
-            looks.step, looks.norms = step, dict(measurement.weight_norms)
-            found = max(
-                (each for each in seen if math.isfinite(each[0])), key=lambda each: each[0], default=None
-            )
-        waited = step + 1 - looks.step
-        looks.is_due = (
-            looks.has_attention
-            and waited >= _SOONEST
-            and (is_urgent or waited >= _LATEST or _has_grown(looks.norms, measurement.weight_norms))
-        )
+            if self._run.model().is_compiled():  # only an extra pass can see into it
+                self._run_again(trials.batch[:1], trials)
+            found = self._largest()
+            looks.has_attention = looks.has_attention if looks.norms else found is not None
+            looks.step, looks.norms = measurement.step, dict(measurement.weight_norms)
+            if found and (found[0] <= self._limit or not self._calm_batch):
+                self._calm_batch = trials.batch[:1]
+        if looks.has_attention and (waited := measurement.step + 1 - looks.step) >= _SOONEST:
+            looks.is_due = is_urgent or waited >= _LATEST or _has_grown(looks.norms, measurement.weight_norms)
+        else:
+            looks.is_due = False
         return found
+
+    def is_of_the_data(self, logit: float, trials: Trials) -> bool:
+        """Whether a batch from calmer times still has far smaller logits."""
+        self._run_again(self._calm_batch, trials)
+        return (again := self._largest()) is not None and again[0] < logit / 2
+
+    def _run_again(self, batch: Sequence[Any], trials: Trials) -> None:
+        if batch:
+            trials.run(batch, inside=self._logits.sampling(self._run.model(), uncompiled=True))
+
+    def _largest(self) -> Logit | None:
+        seen = [each for each in shards.gather(self._logits.largest()) if each and math.isfinite(each[0])]
+        return max(seen, key=lambda each: each[0], default=None)
 
 
 def _has_grown(old: Mapping[str, float], new: Mapping[str, float]) -> bool:
