@@ -88,11 +88,8 @@ def hard_rows(seeds: range) -> list[list[object]]:
     runs = [(each, seed, each.train(seed=seed)) for each in RUNS.values() for seed in seeds]
     with contextlib.redirect_stdout(io.StringIO()):
         columns = [
-            [
-                (each.train(guardtrain.default_guards(guardtrain.SpikeGuard(skip=skip)), seed=seed), twin)
-                for each, seed, twin in runs
-            ]
-            for skip in (False, True)
+            [(each.train(guardtrain.default_guards(own()), seed=seed), twin) for each, seed, twin in runs]
+            for own in (guardtrain.SpikeGuard, guardtrain.Remedies, lambda: guardtrain.SpikeGuard(skip=True))
         ]
     counts = {
         "Runs": lambda ours, twin: True,
@@ -127,7 +124,10 @@ def main() -> None:
         ]
         print_table(header, (probe_row(data, *row) for row in PROBED))
     elif options.what == "hard":
-        print_table(["Of the runs", "Default guards", "With `skip=True`"], hard_rows(range(10, 14)))
+        print_table(
+            ["Of the runs", "Default guards", "With `Remedies()`", "With `skip=True`"],
+            hard_rows(range(10, 14)),
+        )
     else:
         print_table(
             ["Runs", "Steps", "Events", "Retries/skips/rollbacks", "Validation loss against clean"],

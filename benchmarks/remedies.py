@@ -1,6 +1,7 @@
 """What `guards=heal` makes of the incident recipes, and of learning rates that are too high.
 
 python -m benchmarks.remedies incidents
+python -m benchmarks.remedies rare-token
 pip install zclip && python -m benchmarks.remedies rates tinyshakespeare.txt --plot docs/rates.png
 """
 
@@ -19,8 +20,11 @@ from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
 
 from benchmarks.harness import SMALL, print_table, run
+from guardtrain.numerics.norms import all_sound
 from guardtrain.reports.figures import PALETTE
 from guardtrain.reports.run import Run
+from guardtrain.training.checkpoint_files import list_checkpoints
+from guardtrain.training.checkpoint_io import read_weights
 
 CLEAN = {
     "incident_compiled_head": "compile.head=false",
@@ -73,6 +77,20 @@ def incidents(seeds: range) -> None:
 
     header = ["Recipe", "Remedy", "Its clean run", "Healed", "Clean", "Difference"]
     print_table(header, (row(*pair) for pair in CLEAN.items()))
+
+
+def rare_token(seeds: range) -> None:
+    results = [run("recipe=incident_rare_token", f"seed={seed}", "guards=heal") for seed in seeds]
+    last = [read_weights(list(list_checkpoints(each.folder.checkpoints).values())[-1]) for each in results]
+    counts = {
+        "Run": len(results),
+        "Finished, and not degraded": sum(
+            each.status == "finished" and not each.failure() for each in results
+        ),
+        "With sound weights at the end": sum(map(all_sound, last)),
+        "With a remedy": sum(bool(each.remedies) for each in results),
+    }
+    print_table(["What", "Seeds"], counts.items())
 
 
 def rates(text: Path, seeds: range, overrides: list[str], plot: Path | None) -> None:
@@ -138,6 +156,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parts = parser.add_subparsers(dest="part", required=True)
     parts.add_parser("incidents")
+    parts.add_parser("rare-token")
     sweep = parts.add_parser("rates")
     sweep.add_argument("text", type=Path)
     sweep.add_argument("overrides", nargs="*", help="for the trainer, as model.dim=128")
@@ -146,6 +165,8 @@ def main() -> None:
     first = arguments.first_seed
     if arguments.part == "incidents":
         incidents(range(first, first + 3))
+    elif arguments.part == "rare-token":
+        rare_token(range(first, first + 20))
     else:
         rates(arguments.text, range(first, first + 2), arguments.overrides, arguments.plot)
 

@@ -92,6 +92,18 @@ def guards() -> Iterator[Row]:
         ]
 
 
+def remedies() -> Iterator[Row]:
+    """Each stretch has one snapshot on disk."""
+    for size, rounds in (("1M", 300), ("25M", 100)):
+        loops = {
+            "guarded": guardtrain.default_guards(),
+            "healing": guardtrain.default_guards(guardtrain.Remedies()),
+        }
+        times = alternate({name: trainer_step(c, *SIZES[size]) for name, c in loops.items()}, rounds)
+        slower = ratio(times["healing"], times["guarded"], 100)
+        yield [f"Step time with `Remedies()` over the default guards, {size}", f"{slower:.3f}"]
+
+
 def scaling() -> Iterator[Row]:
     """A tiny model, in which the guards' cost is not hidden by the step's."""
     tiny = ("model.dim=16", "model.ffn_dim=16", "model.n_heads=2", "data.seq_len=8")
@@ -261,7 +273,7 @@ def start() -> Iterator[Row]:
 
 
 MEASURES: dict[str, Any] = {
-    f.__name__: f for f in (guards, scaling, rollback, probe, peers, bf16, loss, start)
+    f.__name__: f for f in (guards, remedies, scaling, rollback, probe, peers, bf16, loss, start)
 }
 
 if __name__ == "__main__":

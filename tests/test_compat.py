@@ -88,7 +88,7 @@ HOMES = {
     "wandb_workspaces.workspaces:Workspace": "_to_model",
     nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
     "_compiled_call_impl",
-    lambda: torch.compile(nn.Identity()): "_orig_mod",
+    lambda: torch.compile(nn.Identity()): "_orig_mod _initialize",
     lambda: torch.compile(lambda: None): "_torchdynamo_orig_callable",
     lambda: torch.compiler.disable(lambda: None): "_torchdynamo_disable",
     lambda: pkgutil.resolve_name(

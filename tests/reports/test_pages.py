@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from lightning.pytorch.loggers import WandbLogger
 
-from guardtrain import Fault, Recovery, default_guards
+from guardtrain import Fault, Recovery, Remedies, default_guards
 from guardtrain.records.event import Event
 from guardtrain.records.folder import RunFolder
 from guardtrain.reports.comparison import compare
@@ -98,6 +98,23 @@ def test_a_library_users_halted_run(visit, tmp_path):
         [0, 7],
     ]
     assert page.locator(".heatmaplayer image").count() == 1
+
+
+@pytest.mark.browser
+def test_a_healed_run_shows_its_remedy_and_how_to_keep_it(visit, tmp_path):
+    planted = Fault(target="optimizer_state", where="first.weight", row=2, step=3, lasting=True)
+    fit(Toy(), [planted, *default_guards(Remedies(start_with=["rate:0.5"]))], root=tmp_path)
+    page = visit(write_report(Run.load(tmp_path)))
+    assert "survived with 1 rollback, 1 remedy" in page.inner_text("h1")
+    asked, found = page.locator("article.remedy").all_inner_texts()
+    assert asked.startswith("From the start, the learning rate is 0.5 times")
+    assert "a row of first.weight" in found and "start_with=['rate:0.5', 'rows:first.weight']" in found
+    assert page.locator("article h2").first.inner_text().endswith("remedied")
+    assert "remedied" in page.locator("#figure-0 svg text").all_text_contents()
+    assert "factor on the learning rate" in page.inner_text("main")
+    assert "rate:0.5 rows:first.weight" in visit(
+        write_comparison(compare([tmp_path]), tmp_path / "comparison.html")
+    ).inner_text("table")
 
 
 @pytest.mark.browser
