@@ -76,6 +76,13 @@ def test_a_lower_rate_is_a_factor_on_the_schedule(loop):
     assert acted(lowered) == [(4, "skip")]
 
 
+def test_a_search_inside_the_step_of_the_optimizer_leaves_the_lower_rate_as_it_is(fragile):
+    job = partial(Run, precision="bf16-mixed")
+    found = job(guards(start_with=["rate:0.5"])).under("lightning")
+    toy.assert_same(found, job(guards(start_with=["rate:0.5", "fp32:blocks.*"])).under("lightning"))
+    assert found.trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(3e-3 * 0.97**12)
+
+
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_resumed_run_keeps_its_remedy(fragile, loop, tmp_path):
     job = partial(Run, precision="bf16-mixed", save_at=5)

@@ -26,24 +26,27 @@ class Entry:
 class Chart:
     def __init__(self, run: Context, wording: Wording) -> None:
         self._run, self._wording = run, wording
-        self._applied = ExitStack()
-        self.entries: list[Entry] = []
-        self._of_entries: list[Remedy] = []
-        self.applied: list[Remedy] = []
-        """Those of the entries, or others while they are tried."""
+        self._items: list[tuple[Entry, Remedy]] = []
+        self._undo: list[tuple[Remedy, ExitStack]] = []
 
     def items(self) -> list[tuple[Entry, Remedy]]:
-        return list(zip(self.entries, self._of_entries, strict=True))
+        return list(self._items)
+
+    @property
+    def applied(self) -> list[Remedy]:
+        """Those of the entries, or others while they are tried."""
+        return [remedy for remedy, _ in self._undo]
 
     def set(self, entries: Sequence[Entry]) -> None:
-        remedies = [from_spec(entry.spec, entry.step) for entry in entries]
+        known = {id(entry): remedy for entry, remedy in self._items}
+        remedies = [known.get(id(entry)) or from_spec(entry.spec, entry.step) for entry in entries]
         self._apply(remedies)
-        self.entries, self._of_entries = list(entries), remedies
-        for entry, remedy in self.items():
+        self._items = list(zip(entries, remedies, strict=True))
+        for entry, remedy in self._items:
             entry.permanent = self._wording.permanent(remedy, remedies)
         self._run.health.remedies = [
             {"name": remedy.spec, "step": entry.step, "remedy": remedy.change, "permanent": entry.permanent}
-            for entry, remedy in self.items()
+            for entry, remedy in self._items
         ]
 
     @contextmanager
@@ -56,16 +59,21 @@ class Chart:
             self._apply(before)
 
     def _apply(self, remedies: Sequence[Remedy]) -> None:
-        """All come off and go on again, since two may stand in front of the same method."""
-        self._applied.close()
-        self.applied = []
-        for remedy in remedies:
-            remedy.apply(self._run, self._applied)
-        self.applied = list(remedies)
+        """Those for modules all come off and go on again, since two may stand in front of the same method.
+
+        Those for updates stay on, since the optimizer's step may have begun.
+        """
+        staying = {id(remedy) for remedy in remedies if not remedy.proof} & set(map(id, self.applied))
+        for remedy, undo in reversed(self._undo):
+            if id(remedy) not in staying:
+                undo.close()
+        self._undo = [(remedy, undo) for remedy, undo in self._undo if id(remedy) in staying]
+        for remedy in (remedy for remedy in remedies if id(remedy) not in staying):
+            with ExitStack() as undo:
+                remedy.apply(self._run, undo)
+                self._undo.append((remedy, undo.pop_all()))
 
     def close(self) -> None:
         """A module stays cured when the run is over, or its evaluation would meet the fault again."""
-        self._applied.close()
-        for remedy in self._of_entries:
-            if remedy.proof:
-                remedy.apply(self._run, ExitStack())
+        self._apply([remedy for remedy in self.applied if remedy.proof])
+        self._undo = []

@@ -158,7 +158,8 @@ class Remedies(Guard):
         self.run.report(Event(step=self.run.step(), kind=kind, message=message, details={"undone": change}))
 
     def rolled_back(self, step: int) -> None:
-        self._set(self._entries)  # or a remedy would go on from its memory of the state that is gone
+        for remedy in self._chart.applied:
+            remedy.rolled_back()
         self._signs.rolled_back(step, is_for_remedy=self._going_back is not None)
         if self._going_back:  # it has that much to make up for
             self._going_back.on_probation_until += self.run.step() - step

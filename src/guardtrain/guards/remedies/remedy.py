@@ -71,6 +71,9 @@ class Remedy(ABC):
         """Surrounds each training pass."""
         return nullcontext()
 
+    def rolled_back(self) -> None:  # noqa: B027
+        """The state has gone back."""
+
     def signals(self) -> Mapping[str, Tensor | float]:
         """Numbers for each step's measurement. They are logged under their names."""
         return {}

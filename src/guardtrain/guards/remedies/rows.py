@@ -58,10 +58,14 @@ class MendRows(Remedy):
         self._run, self._names = run, [name for name in weights if matches(self.target, name)]
         if not self._names:
             raise InputError(f"no weight matches {self.target!r}. {choices(self.target, list(weights)[:40])}")
-        self._kept = {name: shards.local(weights[name]).detach().clone() for name in self._names}
+        self.rolled_back()
         self._share = torch.zeros((), device=run.device)
         self._frozen_for = 0
         undo.enter_context(around_updates(run, after=self._mend))
+
+    def rolled_back(self) -> None:
+        weights = self._run.model().parameters
+        self._kept = {n: shards.local(weights[n]).detach().clone() for n in self._names if n in weights}
 
     def watching(self) -> AbstractContextManager[object]:
         """Something other than the optimizer may have written to them since."""
@@ -71,7 +75,7 @@ class MendRows(Remedy):
     @torch.no_grad()
     def _mend(self) -> None:
         weights, states = self._run.model().parameters, own_states(self._run.optimizers()).values()
-        for name in (name for name in self._names if name in weights):
+        for name in (name for name in self._kept if name in weights):
             part = shards.local(weights[name]).data
             if self._kept[name].shape != part.shape:
                 self._kept[name] = part.clone()

@@ -21,6 +21,8 @@ def around_updates(
     closure is no part of the update.
     """
 
+    is_on = True
+
     def begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if optimizer not in run.optimizers():
             return None
@@ -30,7 +32,8 @@ def around_updates(
             def evaluate() -> Any:
                 after()
                 loss = closure()
-                before(optimizer)
+                if is_on:  # the remedy may have been undone meanwhile
+                    before(optimizer)
                 return loss
 
             return evaluate if callable(closure) else closure
@@ -45,4 +48,7 @@ def around_updates(
             after()
 
     with register_optimizer_step_pre_hook(Hook(begin)), register_optimizer_step_post_hook(Hook(end)):
-        yield
+        try:
+            yield
+        finally:
+            is_on = False
