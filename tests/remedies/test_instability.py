@@ -132,7 +132,7 @@ def test_the_run_equals_one_with_the_logged_updates_and_rates(tmp_path):
     assert not healed.differences(train_unguarded(oracle, 150))
 
 
-def test_at_most_three_snapshots_are_on_disk_and_none_after_a_healthy_run(tmp_path):
+def test_a_few_snapshots_are_on_disk_and_none_after_a_healthy_run(tmp_path):
     def build():
         training = regression(0.02)
         training.before_step = lambda step: counts.append(len(list(tmp_path.glob("remedy_snapshots/*"))))

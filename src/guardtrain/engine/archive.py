@@ -30,6 +30,8 @@ class ArchivePlan:
     """Names the files of one run and its resumptions, since other runs may have used the folder."""
     held: int | None = None
     """Trouble may have begun at this step, so a snapshot from before it is kept too."""
+    held_for_resume: int | None = None
+    """The same for a run that resumes from the last checkpoint. One rank alone may know of it."""
     outlasts_run: bool = False
 
 
@@ -73,11 +75,11 @@ class Archive:
             with atomic(self._path(step)) as scratch:
                 torch.save(Snapshot(self.state).export(), scratch)
             is_written = True
-        self._has_failed = not all(shards.gather(is_written))
+        written, for_resume = zip(*shards.gather((is_written, self.plan.held_for_resume)), strict=True)
+        self._has_failed = not all(written)
         self.steps.append(step)
         steps = self.steps[:-1] if self._has_failed else self.steps
-        marks = [mark for mark in (self.plan.held, last_well) if mark is not None]
-        held = [kept for kept in steps if kept <= min(marks)][-1:] or steps[:1] if marks else []
+        held = [*_before(steps, self.plan.held, last_well), *_before(steps, *for_resume)]
         self._keep_only([*held, *steps[-_NEWEST:]])
 
     def readable(self) -> list[int]:
@@ -112,3 +114,9 @@ class Archive:
 
     def _path(self, step: int) -> Path:
         return self.folder / f"{step}.{self.plan.key}.rank-{shards.rank()}-of-{shards.world_size()}.pt"
+
+
+def _before(steps: list[int], *marks: int | None) -> list[int]:
+    """The newest step up to the earliest mark, or else the oldest. None if there is no mark."""
+    known = [mark for mark in marks if mark is not None]
+    return [step for step in steps if step <= min(known)][-1:] or steps[:1] if known else []

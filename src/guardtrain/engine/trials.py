@@ -64,8 +64,11 @@ class StepTrials:
         checkpoint = self._loop.checkpoints.latest_step()
         return checkpoint is not None and checkpoint <= step
 
-    def earlier(self, step: int, measurement: Measurement, everything: bool) -> Earlier | None:
-        if not self.batch or (snapshot := self._snapshot_before(step)) is None:
+    def earlier(
+        self, step: int, measurement: Measurement, everything: bool, from_disk: bool = False
+    ) -> Earlier | None:
+        snapshot = self._snapshot_before(step) or (self._archived_before(step) if from_disk else None)
+        if not self.batch or snapshot is None:
             return None
         along, squares, pruned = map(sum, zip(*shards.gather(_compare(snapshot)), strict=True))
         with self._passes.aside(), snapshot.swapped_in(everything):
@@ -82,6 +85,11 @@ class StepTrials:
     def _snapshot_before(self, step: int) -> Snapshot | None:
         kept = self._saved.policy.snapshot_before(step) if self._saved else None
         return self._saved.taken[kept] if self._saved and kept is not None else None
+
+    def _archived_before(self, step: int) -> Snapshot | None:
+        archive = self._saved.archive if self._saved else None
+        early = [kept for kept in archive.readable() if kept <= step] if archive else []
+        return archive.load(early[-1]) if archive and early else None
 
 
 @torch.no_grad()

@@ -98,7 +98,9 @@ class Trials(Protocol):
     def can_go_back(self, step: int, from_disk: bool = False) -> bool:
         """Whether there is a snapshot or a checkpoint from before `step`. Those on disk are only for remedies."""
 
-    def earlier(self, step: int, measurement: Measurement, everything: bool) -> Earlier | None:
+    def earlier(
+        self, step: int, measurement: Measurement, everything: bool, from_disk: bool = False
+    ) -> Earlier | None:
         """Try this step on the trained weights, or `everything`, from before `step`. None if that cannot be done."""
 
 

@@ -54,7 +54,9 @@ class Advice(Guard):
         if finding.scope == "pass":
             is_unstable = incident.cause == "state" and clinic.passes_on_earlier_weights()
         else:
-            is_unstable = isinstance(finding, Damage) or is_widespread(incident)
+            is_unstable = isinstance(finding, Damage) or (
+                finding.kind == "blowup" and is_widespread(incident)
+            )
         case = Case(incident, is_unstable=is_unstable)
         for remedy in candidates(case, self.run):
             if remedy.proof is None or passed.get(remedy.proof):

@@ -19,7 +19,9 @@ class Entry:
     """When it was found. None if the user asked for it."""
     on_probation_until: int = 0
     level: float | None = None
-    """The loss that a run which went back for it has to get below. None once it has."""
+    """For one that was applied before any harm showed: the loss that the run must get back to. None once it has."""
+    replaced: str | None = None
+    """The `spec` of the one whose place it took."""
     permanent: str = ""
 
 
@@ -74,6 +76,7 @@ class Chart:
                 self._undo.append((remedy, undo.pop_all()))
 
     def close(self) -> None:
-        """A module stays cured when the run is over, or its evaluation would meet the fault again."""
-        self._apply([remedy for remedy in self.applied if remedy.proof])
-        self._undo = []
+        remedies = self.applied
+        self._apply([])
+        for remedy in remedies:
+            remedy.leave_on(self._run)

@@ -17,7 +17,7 @@ _FAST = 100
 
 @dataclass
 class Course:
-    """It starts afresh whenever the state goes back to before the trouble."""
+    """It starts afresh whenever the state goes back."""
 
     losses: list[float] = field(default_factory=list)
     grad_norms: list[float] = field(default_factory=list)
@@ -26,8 +26,8 @@ class Course:
     worse_for: int = 0
     """For how many steps a regression has stood."""
     first: float | None = None
+    """The loss of the run's first step, which alone is kept."""
     lowest: float | None = None
-    """The loss of the first step, and the lowest level since."""
 
     def add(self, loss: float, grad_norm: float, is_worse: bool) -> None:
         self.losses = [*self.losses[1 - _KEPT :], loss]
@@ -74,11 +74,9 @@ class Course:
     @property
     def has_slipped(self) -> bool:
         """Whether half of all that was learned is lost again. A model whose units have died shows no other sign."""
-        if self.first is None or self.lowest is None:
+        if self.first is None or self.lowest is None or self.first - self.lowest < abs(self.lowest) / 2:
             return False
-        return self.level() - self.lowest > max(
-            (self.first - self.lowest) / 2, abs(self.lowest) / 2, 2 * self.noise
-        )
+        return min(self.losses[-_LEVEL:]) > (self.first + self.lowest) / 2
 
     def is_stuck(self, best: float) -> bool:
         """Whether a regression has lasted, and the loss is not on its way back, as it is after a warm restart."""

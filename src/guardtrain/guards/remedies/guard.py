@@ -64,8 +64,8 @@ class Remedies(Guard):
         """When each place last failed."""
         self._hopeless: dict[str, int] = {}
         """When a search for each place last found nothing."""
-        self._given_up: list[str] = []
-        """The kinds of remedy that have done more harm than good."""
+        self._sound_at: int | None = None
+        """How far back the run would go if it proved unstable now."""
         self._signs = Instabilities(self.attention_logit, self.probation)
         self.archive = ArchivePlan(self.reach) if self.reach and LowerRate.name not in self.exclude else None
 
@@ -90,14 +90,22 @@ class Remedies(Guard):
             if not any(e.spec == spec or from_spec(e.spec).replaces(from_spec(spec)) for e in found)
         ]
         self._set([])
-        for entry in [*asked, *found]:
+        self._add_those_that_apply([*asked, *found], is_start=True)
+
+    def model_changed(self) -> None:
+        of_modules = [entry for entry, remedy in self._chart.items() if remedy.proof]
+        self._set([entry for entry in self._entries if entry not in of_modules])
+        self._add_those_that_apply(of_modules, is_start=False)
+
+    def _add_those_that_apply(self, entries: Sequence[Entry], is_start: bool) -> None:
+        for entry in entries:
             try:
                 self._set([*self._entries, entry])
             except InputError as error:
-                if entry.step is None:
+                if is_start and entry.step is None:
                     raise InputError(f"Remedies cannot start with {entry.spec}: {error}") from None
                 self._set(self._entries)
-                self.run.notice(f"The checkpoint's remedy {entry.spec} is no longer applied: {error}")
+                self.run.notice(f"The remedy {entry.spec} is no longer applied: {error}")
 
     def _set(self, entries: Sequence[Entry]) -> None:
         self._chart.set(entries)
@@ -121,10 +129,13 @@ class Remedies(Guard):
         self.run.log({key: measurement.signals[key] for key in self.signals(None)})
         self._signs.follow(measurement)
         for entry, remedy in self._chart.items():
-            if reason := remedy.failure(measurement) or self._has_not_helped(entry, measurement.step):
-                self._undo(entry, "regression", reason)
+            if reason := remedy.failure(measurement):
+                self._undo(entry, "blowup", reason)
+            elif entry.level is not None:
+                self._check_precaution(entry, measurement.step)
         if self.archive:
             self.archive.held = self._signs.calm_at
+            self._sound_at = self._signs.onset(measurement.step)
             self.archive.outlasts_run = self._is_prone()
         return self._signs.find(measurement, trials, self._is_prone()) if self._may_lower_rate() else None
 
@@ -138,18 +149,20 @@ class Remedies(Guard):
 
     def _may_lower_rate(self) -> bool:
         """If not, instability is left to the guards that only report it."""
-        if self._used >= self.max_remedies or LowerRate.name in (*self.exclude, *self._given_up):
+        if self._used >= self.max_remedies or LowerRate.name in self.exclude:
             return False
         return LowerRate.after(self._chart.applied, self.run) is not None
 
-    def _has_not_helped(self, entry: Entry, step: int) -> str | None:
-        """A run that went back must at least get to where it was."""
-        if entry.level is None or self._signs.has_reached(entry.level):
+    def _check_precaution(self, entry: Entry, step: int) -> None:
+        """A run that went back because of its logits alone must at least get to where it was."""
+        assert entry.level is not None
+        if self._signs.has_reached(entry.level):
             entry.level = None
         elif step >= entry.on_probation_until:
-            self._given_up.append(from_spec(entry.spec).name)
-            return f"The loss is still above the {entry.level:.3g} that it was before."
-        return None
+            self._signs.ignore_logits()
+            self._undo(entry, "drift", f"The loss is still above the {entry.level:.3g} that it was before.")
+            if entry.replaced:
+                self._set([*self._entries, Entry(entry.replaced, entry.step)])
 
     def _undo(self, entry: Entry, kind: Kind, reason: str) -> None:
         change = from_spec(entry.spec).change
@@ -223,8 +236,7 @@ class Remedies(Guard):
 
     def _cure_updates(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:
         """Remedies that only the steps to come can try."""
-        exclude = [*self.exclude, *self._given_up]
-        remedy = next((each for each in candidates(case, self.run, exclude) if not each.proof), None)
+        remedy = next((each for each in candidates(case, self.run, self.exclude) if not each.proof), None)
         if remedy is None or not clinic.can_go_back():
             return None
         for entry in (entry for entry in suspect if not remedy.replaces(from_spec(entry.spec))):
@@ -233,11 +245,16 @@ class Remedies(Guard):
         if not case.is_unstable or incident.cure is None:
             return incident
         self._going_back = self._entries[-1]
-        self._going_back.level = self._signs.level_with_margin()
-        return replace(incident, cure=replace(incident.cure, sound_step=self._signs.onset(incident)))
+        if incident.finding.kind == "drift":
+            self._going_back.level = self._signs.level_with_margin()
+        return replace(
+            incident,
+            cure=replace(incident.cure, sound_step=self._signs.onset(incident.step, incident.finding)),
+        )
 
     def _prescribe(self, remedy: Remedy, incident: Incident) -> Incident:
-        entry = Entry(remedy.spec, incident.step, incident.step + self.probation)
+        replaced = next((old.spec for old, other in self._chart.items() if remedy.replaces(other)), None)
+        entry = Entry(remedy.spec, incident.step, incident.step + self.probation, replaced=replaced)
         self._set([*(old for old, other in self._chart.items() if not remedy.replaces(other)), entry])
         self._used += 1
         self._failed_at = {}
@@ -253,12 +270,13 @@ class Remedies(Guard):
         return "No remedy fits."
 
     def state_dict(self) -> dict[str, Any]:
+        if self.archive:  # a checkpoint is being saved
+            self.archive.held_for_resume = self._sound_at
         return {
             "entries": list(map(asdict, self._entries)),
             "used": self._used,
             "failed_at": dict(self._failed_at),
             "hopeless": dict(self._hopeless),
-            "given_up": list(self._given_up),
             "signs": self._signs.state_dict(),
             "archive": self.archive.key if self.archive else "",
         }
@@ -267,7 +285,6 @@ class Remedies(Guard):
         state = copy.deepcopy(state_dict)
         self._entries, self._used = [Entry(**entry) for entry in state["entries"]], state["used"]
         self._failed_at, self._hopeless = state["failed_at"], state["hopeless"]
-        self._given_up = state["given_up"]
         self._signs.load_state_dict(state["signs"])
         if self.archive:
             self.archive.key = state["archive"]

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from guardtrain.engine.findings import BadValue, Damage, Incident, Instability
+from guardtrain.engine.findings import BadValue, Damage, Finding, Incident, Instability
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import Clinic, Context, Trials
 from guardtrain.guards.remedies.course import Course
@@ -94,7 +94,7 @@ class Instabilities:
         if since is None or well is None or not (course.worse_for if at_once else course.is_stuck(well)):
             return None
         # The data may be to blame, unless earlier weights do better on it.
-        earlier = trials.earlier(since, measurement, everything=False)
+        earlier = trials.earlier(since, measurement, everything=False, from_disk=True)
         if earlier is None or earlier.was_pruned or earlier.gain < (course.level() - well) / 3:
             course.worse_for = 0
             return None
@@ -134,13 +134,15 @@ class Instabilities:
         calm = self._course.has_surged(0)
         return calm and calm[0]
 
-    def onset(self, incident: Incident) -> int:
+    def onset(self, step: int, finding: Finding | None = None) -> int:
         """The latest step that may be from before the trouble."""
-        known = incident.finding.sound_step if isinstance(incident.finding, Damage) else None
-        calm = incident.step - len(self._course.losses) if known is None else known
+        start = finding.sound_step if isinstance(finding, Damage) else step - len(self._course.losses)
         return max(
-            min(step for step in (calm, self.calm_at, self._run.health.well_at) if step is not None), 0
+            min(each for each in (start, self.calm_at, self._run.health.well_at) if each is not None), 0
         )
+
+    def ignore_logits(self) -> None:
+        self._looks.is_wanted = self._looks.is_due = False
 
     def level_with_margin(self) -> float | None:
         level = self._course.level()
@@ -156,8 +158,8 @@ class Instabilities:
             marks.owed, marks.well = min(levels), None
             self._run.health.set("remedy", f"it has not made up for going back to step {step}")
         logits = [] if is_for_remedy else [look for look in self._course.logits if look[0] < step]
-        marks.went_back_at, self._course = self._run.step(), Course(logits=logits)
-        self._looks.is_due = self._looks.has_attention
+        marks.went_back_at, self._course = self._run.step(), Course(logits=logits, first=self._course.first)
+        self._looks.is_due = self._looks.is_wanted
 
     def state_dict(self) -> dict[str, Any]:
         return {"course": asdict(self._course), "looks": asdict(self._looks), "marks": asdict(self._marks)}

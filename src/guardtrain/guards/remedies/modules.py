@@ -3,7 +3,7 @@
 import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial, wraps
 from types import MethodType
 from typing import Any, Self
@@ -66,8 +66,15 @@ class ModuleRemedy(Remedy):
         )
 
     def apply(self, run: Context, undo: ExitStack) -> None:
+        self.patch(run, undo)
+
+    def patch(self, run: Context, undo: ExitStack) -> None:
         for name, module in self.modules(run.model()).items():
             undo.callback(_stand_in(unwrapped(module), self.forward_for(name, module, run)))
+
+    def leave_on(self, run: Context) -> None:
+        with suppress(InputError):  # the module is gone
+            self.patch(run, ExitStack())
 
     def should_have_prevented(self, case: Case) -> bool:
         incident = case.incident
@@ -94,6 +101,17 @@ def around(where: str | None, model: Model) -> list[str]:
     return [*names, *map(with_siblings, names)]
 
 
+def eagerly(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Nothing that it calls is compiled, unless it is itself being traced into a graph."""
+    return function(*args, **kwargs) if torch.compiler.is_compiling() else _forced(function, args, kwargs)
+
+
+@torch.compiler.disable
+def _forced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with torch.compiler.set_stance("force_eager"):
+        return function(*args, **kwargs)
+
+
 def _stand_in(module: nn.Module, forward: Forward) -> Callable[[], object]:
     """Hooks, FSDP's among them, stay around it. It is bound as a method, so that a copy uses its own weights."""
     usual = vars(module).get("forward")
@@ -104,4 +122,4 @@ def _stand_in(module: nn.Module, forward: Forward) -> Callable[[], object]:
     def stand_in(own: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return forward(own, partial(function, own) if is_method else usual, *args, **kwargs)
 
-    return replace(module, "forward", MethodType(torch.compiler.disable(stand_in), module))
+    return replace(module, "forward", MethodType(stand_in, module))

@@ -1,8 +1,8 @@
 """For a step that fails in low precision and passes in a higher one."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,13 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
 from guardtrain.compat import pytorch
-from guardtrain.compat.pytorch import tree_leaves
+from guardtrain.compat.pytorch import tree_leaves, tree_map_only
 from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.state import Model
 from guardtrain.engine.watcher import Context
 from guardtrain.guards.remedies.modules import Forward, ModuleRemedy, around
-from guardtrain.numerics.norms import floats
-from guardtrain.parity.capture import map_tensors
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -30,9 +28,7 @@ class InFp32(ModuleRemedy):
 
     @classmethod
     def targets(cls, incident: Incident, run: Context) -> list[str]:
-        is_wrong = isinstance(incident.finding, Divergence) and not incident.finding.agrees_in_fp32
-        # The module would leave its compiled graph too, and that would be the real cure.
-        if is_wrong or incident.experiments.get("uncompiled"):
+        if isinstance(incident.finding, Divergence) and not incident.finding.agrees_in_fp32:
             return []
         return [*around(incident.where, run.model()), ""]
 
@@ -78,38 +74,57 @@ def _without_fp8(module: nn.Module, forward: Callable[..., Any], *args: Any, **k
 
 
 def _in_fp32(device_type: str, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    given = floats((args, kwargs)) or floats(list(module.parameters()))
-    is_mixed = torch.is_autocast_enabled(device_type)
-    with torch.autocast(device_type, enabled=False), _fp8_off(), _widened(module):
-        wide_args, wide_kwargs = map_tensors(lambda t: t.float() if t.dtype in _NARROW else t, (args, kwargs))
-        output = forward(*wide_args, **wide_kwargs)
-    if is_mixed or not given or given[0].dtype not in _NARROW:
+    """A compiler may trace this, so that a compiled module stays compiled."""
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+    given = [tensor.dtype for tensor in (*tensors, *module.parameters()) if tensor.is_floating_point()]
+    is_mixed, copies = torch.is_autocast_enabled(device_type), _WideCopies()
+    try:
+        for part in module.modules():
+            copies.of(pytorch.own_parameters(part))
+            copies.of(pytorch.own_buffers(part))
+        with torch.autocast(device_type, enabled=False), _fp8_off():
+            output = forward(*copies.of(args), **copies.of(kwargs))
+    finally:
+        copies.put_back()
+    if is_mixed or not given or given[0] not in _NARROW:
         return output  # autocast casts it where that is needed, and it may not fit in fp16
     # What follows expects the narrow type, unless this is a loss: one number, or one for each label.
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    losses = {(), *(tensor.shape for tensor in tensors if tensor.dtype == torch.long)}
-    return map_tensors(
-        lambda t: t.to(given[0].dtype) if t.dtype == torch.float32 and t.shape not in losses else t, output
+    losses = [(), *(tensor.shape for tensor in tensors if tensor.dtype == torch.long)]
+    return tree_map_only(
+        Tensor, lambda t: t.to(given[0]) if t.dtype == torch.float32 and t.shape not in losses else t, output
     )
 
 
-@contextmanager
-def _widened(module: nn.Module) -> Iterator[None]:
-    """For a while, fp32 copies stand in for 16-bit weights and buffers. Gradients flow back through them."""
-    with ExitStack() as stack:
-        for part in module.modules():
-            for own in (pytorch.own_parameters(part), pytorch.own_buffers(part)):
-                for name, tensor in list(own.items()):
-                    if tensor is not None and tensor.dtype in _NARROW:
-                        own[name] = tensor.float()
-                        stack.callback(_put_back, own, name, tensor, own[name])
-        yield
+class _WideCopies:
+    """Copies in fp32 that stand in for 16-bit tensors for a while. Gradients flow back through them."""
 
+    def __init__(self) -> None:
+        self._swapped: list[tuple[Any, Any, Any, Any]] = []
 
-@torch.no_grad()
-def _put_back(own: dict[str, Any], name: str, tensor: Tensor, copy: Tensor) -> None:
-    if own[name] is not copy:  # the module has made a new one, as it does a cache
-        return
-    if not isinstance(tensor, nn.Parameter):  # a buffer, which the pass may have updated
-        tensor.data.copy_(copy)
-    own[name] = tensor
+    def of(self, value: Any) -> Any:
+        """A list or a dictionary stays the same object, since a module may hand results back in it."""
+        if isinstance(value, Tensor):
+            return value.float() if value.dtype in _NARROW else value
+        if type(value) is tuple:
+            return tuple(self.of(item) for item in value)
+        if isinstance(value, list | dict):
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (wide := self.of(item)) is not item:
+                    self._swapped.append((value, key, item, wide))
+                    value[key] = wide
+        return value
+
+    def put_back(self) -> None:
+        for holder, key, narrow, wide in self._swapped:
+            is_there = key in holder if isinstance(holder, dict) else key < len(holder)
+            if not is_there or holder[key] is not wide:  # the module has made a new one, as it does a cache
+                continue
+            if (
+                isinstance(narrow, Tensor)
+                and not isinstance(narrow, nn.Parameter)
+                and not narrow.requires_grad
+            ):
+                narrow.data.copy_(
+                    wide.detach()
+                )  # the pass may have updated it, as it does running statistics
+            holder[key] = narrow

@@ -9,7 +9,7 @@ from torch import nn
 from guardtrain.engine.findings import Incident
 from guardtrain.engine.watcher import Context
 from guardtrain.errors import InputError
-from guardtrain.guards.remedies.modules import Forward, ModuleRemedy, lineage, with_siblings
+from guardtrain.guards.remedies.modules import Forward, ModuleRemedy, eagerly, lineage, with_siblings
 from guardtrain.numerics.blocks import matches, named_modules, plain_name
 from guardtrain.parity.compare import shared_buffers
 
@@ -46,7 +46,6 @@ class OnReference(ModuleRemedy):
             weights = mapping({plain_name(name): weight for name, weight in live.named_parameters()})
             buffers = {name: buffer.to(device) for name, buffer in twin.named_buffers() if not buffer.is_meta}
             tensors = buffers | shared_buffers(live, twin, None) | dict(weights)
-            with torch.compiler.set_stance("force_eager"):
-                return torch.func.functional_call(twin.train(live.training), tensors, args, kwargs)
+            return eagerly(torch.func.functional_call, twin.train(live.training), tensors, args, kwargs)
 
         return on_twin

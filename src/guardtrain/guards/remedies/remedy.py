@@ -64,6 +64,9 @@ class Remedy(ABC):
     @abstractmethod
     def should_have_prevented(self, case: Case) -> bool: ...
 
+    def leave_on(self, run: Context) -> None:  # noqa: B027
+        """The run is over. Make that part of the change for good which evaluating the model needs too."""
+
     def replaces(self, other: "Remedy") -> bool:
         return False
 

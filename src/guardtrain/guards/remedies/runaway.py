@@ -26,7 +26,8 @@ class Looks:
     """What a checkpoint keeps."""
 
     is_due: bool = True
-    has_attention: bool = True
+    is_wanted: bool = True
+    """Not if the first look found no attention, or if acting on the logits has done no good."""
     step: int = 0
     norms: dict[str, float] = field(default_factory=dict)
 
@@ -53,11 +54,11 @@ class LogitWatch:
             if self._run.model().is_compiled():  # only an extra pass can see into it
                 self._run_again(trials.batch[:1], trials)
             found = self._largest()
-            looks.has_attention = looks.has_attention if looks.norms else found is not None
+            looks.is_wanted = looks.is_wanted if looks.norms else found is not None
             looks.step, looks.norms = measurement.step, dict(measurement.weight_norms)
             if found and (found[0] <= self._limit or not self._calm_batch):
                 self._calm_batch = trials.batch[:1]
-        if looks.has_attention and (waited := measurement.step + 1 - looks.step) >= _SOONEST:
+        if looks.is_wanted and (waited := measurement.step + 1 - looks.step) >= _SOONEST:
             looks.is_due = is_urgent or waited >= _LATEST or _has_grown(looks.norms, measurement.weight_norms)
         else:
             looks.is_due = False
