@@ -50,6 +50,15 @@ def test_with_deterministic_kernels_a_retried_run_ends_on_the_clean_weights(reci
     assert (retried["retries"], retried["weights_sha256"]) == (1, clean["weights_sha256"])
 
 
+def test_a_rate_that_is_too_high_is_lowered(recipe, tmp_path):
+    guardtrain(
+        recipe, *JOB, "trainer.max_steps=400", "optimizer.lr=0.3", "guards=heal", f"output_dir={tmp_path}"
+    )
+    assert (
+        summary(tmp_path)["remedies"][0]["name"].startswith("rate:") and summary(tmp_path)["val_loss"] < 2.5
+    )
+
+
 def test_default_dropout_is_a_divergence(tmp_path):
     guardtrain("recipe=te_llama", *JOB, "++model.te_kwargs.hidden_dropout=0.1", f"output_dir={tmp_path}")
     assert summary(tmp_path)["first_divergence_step"] == 0

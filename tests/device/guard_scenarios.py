@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import guardtrain
-from guardtrain import DivergenceProbe, Fault, Recovery, default_guards
+from guardtrain import DivergenceProbe, Fault, Recovery, Remedies, default_guards
 from guardtrain.numerics.device_check import check_device
 from tests.device import sim
 from tests.support import toy
@@ -80,6 +80,23 @@ def test_every_recovery_is_exact(optimizer, accumulate):
         "first.weight",
     ]
     assert_same(faulty, fit(Toy(optimizer), [LeaveOut(faulty.left_out)], **options))
+
+
+def test_remedies_add_no_sync_to_a_step_and_go_back_through_the_disk():
+    counted, mending = sim.SyncCounter(), sim.SyncCounter()
+    fault = Fault(target="optimizer_state", where="first.weight", row=2, step=3, lasting=True)
+    fit(Toy("fused"), [counted, *default_guards()], max_steps=18)
+    healed = fit(Toy("fused"), [mending, fault, *default_guards(Remedies(start_with=["fp32"]))], max_steps=18)
+    assert [action for _, action in healed.actions] == ["rollback", "remedy"]
+    assert mending.by_step[-5:] == counted.by_step[-5:]
+
+    class Unstable(Toy):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 30.0, momentum=0.9)
+
+    with pytest.warns(UserWarning, match="do not fit"):
+        lowered = fit(Unstable(), default_guards(Remedies(), Recovery(snapshot_budget_gb=0)), max_steps=30)
+    assert lowered.halt is None and {e["restored_step"] for e in lowered.events if "remedy" in e} == {0}
 
 
 class OddSized(L.LightningModule):

@@ -1,6 +1,8 @@
 """The remedies that change the updates, on runs in which nothing is planted and on models that are not ours."""
 
+import copy
 import math
+from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from guardtrain import Fault, Recovery, Remedies, default_guards
+from guardtrain import Fault, GuardedLoop, Recovery, Remedies, default_guards
 from guardtrain.guards.remedies.course import Course
 from guardtrain.records.folder import RunFolder
 from tests.healthy.registry import Run, Training
@@ -173,6 +175,53 @@ def test_a_lower_rate_that_does_not_help_is_undone():
     result = train(build, 120, Remedies(attention_logit=1, probation=30, max_remedies=1))
     (undone,) = [event for event in result.events if "undone" in event]
     assert undone["undone"] == remedies(result)[-1]["remedy"] and in_force(result) == []
+
+
+def test_a_rate_that_has_stopped_blow_ups_stays_when_the_data_gets_harder():
+    def build():
+        training = regression(0.004, lambda step: 300 if step >= 100 else 1, torch.optim.Adam)
+        clean = training.batch
+        training.batch = lambda step: ((b := clean(step))[0], b[1] + (step > 150) * torch.randn_like(b[1]))
+        return training
+
+    result = train(build, 500, Remedies())
+    assert result.halt is None and in_force(result) and not any("undone" in event for event in result.events)
+
+
+def test_the_noise_of_a_trained_model_is_no_slip_and_dead_units_are():
+    def has_slipped(later):
+        course = Course(first=4.0)
+        for loss in [0.012] * 20 + [later] * 20:
+            course.add(loss, 1.0, is_worse=False)
+        return course.has_slipped
+
+    assert has_slipped(3.9) and not has_slipped(0.03)
+
+
+def test_a_resume_long_after_a_checkpoint_in_mid_regression_still_finds_its_remedy(tmp_path):
+    def run(stop, resume=False):
+        torch.manual_seed(0)
+        training = regression(0.004, climbing, torch.optim.Adam)
+        loop = GuardedLoop(
+            training.model, training.optimizer, training.loss, tmp_path, guards=default_guards(Remedies())
+        )
+        parts = (loop, training.model, training.optimizer, training.scheduler)
+        with suppress(KeyboardInterrupt), loop:
+            for part, state in zip(parts, saved if resume else (), strict=False):
+                part.load_state_dict(state)
+            for step in range(loop.step, stop):
+                if step == 230 and not resume:
+                    saved[:] = copy.deepcopy([part.state_dict() for part in parts])
+                torch.manual_seed(step)
+                if loop.forward_backward(training.batch(step)):
+                    training.optimizer.step()
+                training.scheduler.step()
+            raise KeyboardInterrupt
+        return next(event for event in RunFolder(tmp_path).events if event["action"] == "remedy")
+
+    saved = []
+    whole, resumed = run(750), run(400, resume=True)
+    assert resumed["restored_step"] == whole["restored_step"] == 100 and whole["step"] > 230
 
 
 def test_a_run_that_ends_before_it_has_made_up_for_going_back_is_degraded():

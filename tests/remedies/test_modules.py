@@ -152,7 +152,10 @@ def test_the_smallest_miscompiled_part_runs_uncompiled_and_no_step_is_lost(train
 def test_a_compiled_loss_function(train):
     net = Net()
     loss = torch.compile(lambda batch: F.mse_loss(net(batch[0]), batch[1]), backend=miscompiling(torch.tanh))
-    assert train(net, Remedies(), loss=loss).equals(train(Net()))
+    evaluated = []
+    healed = train(net, Remedies(), loss=loss, before=lambda step: evaluated.append(loss(batch(0)).item()))
+    assert healed.equals(train(Net()))
+    assert [math.isfinite(value) for value in evaluated] == [False] + [True] * 7
 
 
 def test_a_hugging_face_model(train):
@@ -236,6 +239,10 @@ def under_autocast(model, dtype):
     return loss
 
 
+def in_bf16(model):
+    return lambda batch: F.mse_loss(model(batch[0].bfloat16()).float(), batch[1])
+
+
 def with_one(layer):
     net = Net()
     net.layers[1] = layer()
@@ -261,6 +268,43 @@ def test_a_module_that_fails_in_low_precision_runs_in_fp32(train, layer, dtype, 
 def test_a_fault_of_every_layer_takes_one_remedy(train):
     net = Net(Cancelling, depth=10)
     assert train(net, Remedies(), loss=under_autocast(net, torch.bfloat16)).in_force == ["fp32:layers.*"]
+
+
+@pytest.mark.parametrize("is_mixed", [True, False])
+def test_a_module_in_fp32_stays_in_its_compiled_graph(train, is_mixed):
+    net = Net(Cancelling) if is_mixed else Net(Cancelling).bfloat16()
+    model = torch.compile(net, backend="eager", fullgraph=True)
+    loss = under_autocast(model, torch.bfloat16) if is_mixed else in_bf16(model)
+    assert train(model, Remedies(), loss=loss).in_force == ["fp32:layers.*"]
+
+
+def test_a_module_in_fp32_still_fills_the_list_that_it_is_given(train):
+    class Reporting(Cancelling):
+        def forward(self, x, terms, mask):
+            terms.append(x.square().mean())
+            return super().forward(x * mask)
+
+    def loss(batch):
+        x, terms = net.first(batch[0].bfloat16()), []
+        for layer in net.layers:
+            x = layer(x, terms, mask=x.new_ones(1).expand_as(x))
+        counts.add(len(terms))
+        return F.mse_loss(net.last(x).squeeze(-1).float(), batch[1]) + sum(terms)
+
+    net, counts = Net(Reporting).bfloat16(), set()
+    assert train(net, Remedies(), loss=loss).in_force == ["fp32:layers.*"] and counts == {2}
+
+
+def test_the_remedy_of_a_module_that_is_removed_goes_with_it(train):
+    net = with_one(Cancelling)
+    with pytest.warns(UserWarning, match="fp32:layers.1 is no longer applied"):
+        result = train(
+            net,
+            Remedies(),
+            loss=under_autocast(net, torch.bfloat16),
+            before=lambda step: step == 4 and net.layers.pop(1),
+        )
+    assert (result.summary["status"], result.in_force) == ("finished", [])
 
 
 def test_one_batch_that_overflows_is_skipped_and_the_second_is_cured(train):
@@ -391,6 +435,8 @@ def test_the_budget_and_exclusions(train, options, words):
 def test_mistakes_are_named(train):
     with pytest.raises(ValueError, match="Did you mean uncompiled"):
         Remedies(exclude=["uncompile"])
+    with pytest.raises(ValueError, match="several rates"):
+        Remedies(start_with=["rate:0.5", "rate:0.1"])
     for spec, words in [
         ("fp32:layer.1", "Did you mean layers.1"),
         ("rate:half", "positive factor"),

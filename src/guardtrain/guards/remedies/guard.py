@@ -54,6 +54,8 @@ class Remedies(Guard):
     def __post_init__(self) -> None:
         for spec in [*self.exclude, *(spec.partition(":")[0] for spec in self.start_with)]:
             kind_named(spec)
+        if sum(isinstance(from_spec(spec), LowerRate) for spec in self.start_with) > 1:
+            raise InputError("start_with has several rates. Keep one: it is the whole factor.")
         self.wording = Wording()
         self.forget()
 

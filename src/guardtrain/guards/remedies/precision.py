@@ -77,15 +77,17 @@ def _in_fp32(device_type: str, module: nn.Module, forward: Callable[..., Any], a
     """A compiler may trace this, so that a compiled module stays compiled."""
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
     given = [tensor.dtype for tensor in (*tensors, *module.parameters()) if tensor.is_floating_point()]
-    is_mixed, copies = torch.is_autocast_enabled(device_type), _WideCopies()
+    is_mixed, copies, buffers = torch.is_autocast_enabled(device_type), _WideCopies(), _WideCopies()
     try:
         for part in module.modules():
             copies.of(pytorch.own_parameters(part))
-            copies.of(pytorch.own_buffers(part))
+            buffers.of(pytorch.own_buffers(part))
         with torch.autocast(device_type, enabled=False), _fp8_off():
             output = forward(*copies.of(args), **copies.of(kwargs))
     finally:
         copies.put_back()
+        buffers.put_back()
+    buffers.write_back()
     if is_mixed or not given or given[0] not in _NARROW:
         return output  # autocast casts it where that is needed, and it may not fit in fp16
     # What follows expects the narrow type, unless this is a loss: one number, or one for each label.
@@ -107,7 +109,7 @@ class _WideCopies:
             return value.float() if value.dtype in _NARROW else value
         if type(value) is tuple:
             return tuple(self.of(item) for item in value)
-        if isinstance(value, list | dict):
+        if isinstance(value, (list, dict)):
             for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
                 if (wide := self.of(item)) is not item:
                     self._swapped.append((value, key, item, wide))
@@ -117,14 +119,10 @@ class _WideCopies:
     def put_back(self) -> None:
         for holder, key, narrow, wide in self._swapped:
             is_there = key in holder if isinstance(holder, dict) else key < len(holder)
-            if not is_there or holder[key] is not wide:  # the module has made a new one, as it does a cache
-                continue
-            if (
-                isinstance(narrow, Tensor)
-                and not isinstance(narrow, nn.Parameter)
-                and not narrow.requires_grad
-            ):
-                narrow.data.copy_(
-                    wide.detach()
-                )  # the pass may have updated it, as it does running statistics
-            holder[key] = narrow
+            if is_there and holder[key] is wide:  # or else the module has made a new one, as it does a cache
+                holder[key] = narrow
+
+    def write_back(self) -> None:
+        """The pass may have updated the copies, as it does running statistics."""
+        for _, _, narrow, wide in self._swapped:
+            narrow.data.copy_(wide.detach())
