@@ -128,7 +128,7 @@ def draw(healed: dict[str, list[float]], others: dict[str, list[float]], best: f
     figure = go.Figure()
     figure.add_hrect(best, 1.1 * best, fillcolor=PALETTE[2], opacity=0.08, line_width=0, layer="below")
     figure.add_annotation(
-        text="within 10% of the best", x=0.01, xref="paper", y=1.1 * best, yanchor="top", showarrow=False
+        text="within 10% of the best", x=0.55, xref="paper", y=1.1 * best, yanchor="top", showarrow=False
     )
     for index, (name, losses) in enumerate(others.items()):
         line = {"color": PALETTE[[7, 1, 0][index]], "dash": ["solid", "solid", "dot"][index]}
@@ -136,12 +136,12 @@ def draw(healed: dict[str, list[float]], others: dict[str, list[float]], best: f
     for index, (name, losses) in enumerate(healed.items()):
         line = {"color": PALETTE[2], "width": 3, "dash": "dash" if index else "solid"}
         figure.add_scatter(x=RATES, y=losses, name=name, line=line)
-    figure.update_layout(template="simple_white", width=760, height=400, margin={"t": 20, "r": 10, "b": 50})
+    figure.update_layout(template="simple_white", width=760, height=480, margin={"t": 20, "r": 10, "b": 50})
     figure.update_xaxes(type="log", title="Learning rate", tickvals=RATES)
     figure.update_yaxes(title="Validation loss after 400 steps")
     with tempfile.TemporaryDirectory() as scratch:
         figure.write_html(page := Path(scratch, "plot.html"), config={"displayModeBar": False})
-        options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=780,510"]
+        options = ["--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=780,500"]
         subprocess.run(
             ["chromium", *options, f"--screenshot={path.resolve()}", page.as_uri()],
             check=True,

@@ -93,15 +93,12 @@ def guards() -> Iterator[Row]:
 
 
 def remedies() -> Iterator[Row]:
-    """Each stretch has one snapshot on disk."""
-    for size, rounds in (("1M", 300), ("25M", 100)):
-        loops = {
-            "guarded": guardtrain.default_guards(),
-            "healing": guardtrain.default_guards(guardtrain.Remedies()),
-        }
-        times = alternate({name: trainer_step(c, *SIZES[size]) for name, c in loops.items()}, rounds)
-        slower = ratio(times["healing"], times["guarded"], 100)
-        yield [f"Step time with `Remedies()` over the default guards, {size}", f"{slower:.3f}"]
+    """Each stretch of 100 steps has one snapshot on disk."""
+    loops = {"guarded": [], "healing": [guardtrain.Remedies()]}
+    steps = {name: trainer_step(guardtrain.default_guards(*own), *SIZES["1M"]) for name, own in loops.items()}
+    times = alternate(steps, 300)
+    slower = ratio(times["healing"], times["guarded"], 100)
+    yield ["Step time with `Remedies()` over the default guards, 1M", f"{slower:.3f}"]
 
 
 def scaling() -> Iterator[Row]:
