@@ -42,7 +42,7 @@ def test_every_recipe_is_valid_and_described(name):
         ("trainer.max_step=5", "Did you mean max_steps?"),
         ("+trainer.max_step=5", "Did you mean max_steps?"),
         ("model.te_kwargs.bias=true", "write ++model.te_kwargs.bias="),
-        ("guards=of", "Choices: default, off"),
+        ("guards=of", "Choices: default, heal, off"),
         ("model.backend=cuda", "'native' or 'te'"),
         ("trainer.max_steps=0", "trainer.max_steps=0 is not valid"),
         ("seed=0,1", "Add -m"),

@@ -144,12 +144,10 @@ class DivergenceProbe(Guard):
             return
         comparison = Comparison(live, self._twin_of(live), call, self._settings)
         is_on_trial = name in self._news
-        is_known = (name in self._reported and not is_on_trial) or (
-            worst is not None and worst.cause is not None
-        )
-        verdict = comparison.verdict(
-            self._is_first or self.fp32_every_probe or is_on_trial, explain=not is_known
-        )
+        is_explained = worst is not None and worst.cause is not None
+        is_known = is_explained or (name in self._reported and not is_on_trial)
+        thorough = self._is_first or self.fp32_every_probe or is_on_trial
+        verdict = comparison.verdict(thorough, explain=not is_known)
         if worst is None or (verdict.cause is not None, verdict.ratio) > (
             worst.cause is not None,
             worst.ratio,
@@ -219,16 +217,17 @@ class DivergenceProbe(Guard):
     def reference_of(self, name: str, module: nn.Module) -> Reference | None:
         if self.reference is None or not any(matches(pattern, name) for pattern in self._patterns):
             return None
-        with rng.forked(
-            next(module.parameters(), torch.empty(0)).device
-        ):  # building one may draw its weights
+        device = next(module.parameters(), torch.empty(0)).device
+        with rng.forked(device):  # building one may draw its weights
             return self._twin_of(module), self._weight_map
 
     def complaint(self) -> Divergence | None:
-        """After a trial's replay, whether any of the reported modules still differs."""
+        """After a trial's replay, those of the reported modules that have not been seen to agree."""
         news, mine, self._verdicts = self._news, self._verdicts, None
         if news and mine is not None:
-            news = {n: v for each in shards.gather(mine) for n, v in each.items() if n in news and v.cause}
+            seen = [(name, verdict) for each in shards.gather(mine) for name, verdict in each.items()]
+            agreeing = {name for name, _ in seen} - {name for name, verdict in seen if verdict.cause}
+            news = {name: verdict for name, verdict in news.items() if name not in agreeing}
         for name, verdict in news.items():
             message = f"{name} differs from its reference"
             is_rounding = verdict.cause == "precision"
@@ -271,9 +270,8 @@ class DivergenceProbe(Guard):
             },
         )
         causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
-        if not (
-            self.audit and any(self.audit(self._live[n]) for n in fresh)
-        ):  # no remedy is for a wrong argument
+        has_wrong_argument = self.audit and any(self.audit(self._live[n]) for n in fresh)
+        if not has_wrong_argument:
             harmful = {"implementation", "precision"} if self.halt else {"implementation"}
             self._news = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
         if self.halt:

@@ -33,7 +33,7 @@ def build(entity: str, project: str) -> Any:
         "Guard events": [
             panels.WeavePanelSummaryTable(table_name=EVENTS_TABLE),
             plot("Actions so far", *(f"guards/{name}" for name in COUNTERS.values())),
-            plot("Remedies in force, and their factor on the rate", "guards/remedies", "guards/lr_factor"),
+            plot("Remedies, and their factor on the rate", metric_regex="^guards/(remedies|lr_factor)$"),
             plot("Events so far", "guards/events"),
         ],
         "TE against native": [

@@ -14,7 +14,9 @@ from guardtrain.compat.pytorch import tree_leaves, tree_map_only
 from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.state import Model
 from guardtrain.engine.watcher import Context
+from guardtrain.errors import InputError
 from guardtrain.guards.remedies.modules import Forward, ModuleRemedy, around
+from guardtrain.numerics.blocks import matches, named_modules
 
 _NARROW = (torch.float16, torch.bfloat16)
 
@@ -30,16 +32,16 @@ class InFp32(ModuleRemedy):
     def targets(cls, incident: Incident, run: Context) -> list[str]:
         if isinstance(incident.finding, Divergence) and not incident.finding.agrees_in_fp32:
             return []
-        return [*around(incident.where, run.model()), ""]
+        model = run.model()
+        named = named_modules(model.module).items()
+        targets = around(incident.where, model)
+        return [*(t for t in targets if not any(matches(t, n) and _holds_unit(m) for n, m in named)), ""]
 
     def modules(self, model: Model) -> dict[str, nn.Module]:
-        """FSDP casts the inputs of a unit itself, so a module that holds one cannot be widened as a whole."""
         found = super().modules(model)
-        return {
-            name: module
-            for name, module in found.items()
-            if not any(isinstance(part, FSDPModule) and part is not module for part in module.modules())
-        }
+        if self.target and any(map(_holds_unit, found.values())):
+            raise InputError(f"FSDP casts the inputs of modules inside {self.target}. Name those instead.")
+        return {name: module for name, module in found.items() if not _holds_unit(module)}
 
     def forward_for(self, name: str, module: nn.Module, run: Context) -> Forward:
         device_type = run.device.type
@@ -63,13 +65,18 @@ class WithoutFp8(ModuleRemedy):
         return _without_fp8
 
 
-def _fp8_off() -> AbstractContextManager[object]:
-    te = sys.modules.get("transformer_engine.pytorch")
-    return te.autocast(enabled=False) if te else nullcontext()
+def _holds_unit(module: nn.Module) -> bool:
+    """FSDP casts the inputs of a unit itself, so a module that holds one cannot be widened as a whole."""
+    return any(isinstance(part, FSDPModule) and part is not module for part in module.modules())
+
+
+def _fp8_off(module: nn.Module) -> AbstractContextManager[object]:
+    has_te = any(hasattr(part, "fp8_meta") for part in module.modules())
+    return sys.modules["transformer_engine.pytorch"].autocast(enabled=False) if has_te else nullcontext()
 
 
 def _without_fp8(module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with _fp8_off():
+    with _fp8_off(module):
         return forward(*args, **kwargs)
 
 
@@ -82,7 +89,7 @@ def _in_fp32(device_type: str, module: nn.Module, forward: Callable[..., Any], a
         for part in module.modules():
             copies.of(pytorch.own_parameters(part))
             buffers.of(pytorch.own_buffers(part))
-        with torch.autocast(device_type, enabled=False), _fp8_off():
+        with torch.autocast(device_type, enabled=False), _fp8_off(module):
             output = forward(*copies.of(args), **copies.of(kwargs))
     finally:
         copies.put_back()
