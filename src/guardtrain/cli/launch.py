@@ -81,7 +81,7 @@ def _run_as_rank(job: Job, folder: RunFolder) -> int:
     if code == _REQUEUED:
         if is_first:
             _requeue(folder)
-        shards.gather(None)  # srun may kill the first rank as soon as another exits with this code
+        shards.wait_for_all()  # srun may kill the first rank as soon as another exits with this code
     return code
 
 

@@ -23,7 +23,7 @@ Commands:
 {commands}
 
 Often set: seed, output_dir, data.path, model.backend (native, te), ++model.te_kwargs.NAME,
-trainer.max_steps, trainer.devices, checkpoint.every_n_steps, guards=off, wandb.mode=online.
+trainer.max_steps, trainer.devices, checkpoint.every_n_steps, guards (heal, off), wandb.mode=online.
 
 Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard."""
 

@@ -74,6 +74,12 @@ def ranks_on_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
 
 
+def wait_for_all() -> None:
+    """Unlike `gather`, it is safe just before the exit, where a gloo thread that frees a tensor aborts Python."""
+    if world_size() > 1:
+        dist.barrier()
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, on every rank."""
     if world_size() == 1:
