@@ -111,6 +111,11 @@ class Incident:
         return list(self.origins) or self.finding.ranks
 
     @property
+    def is_in_batch(self) -> bool:
+        """Whether the bad values came with the data."""
+        return self.phase == "data" or self.batch_holds_nan
+
+    @property
     def cause(self) -> Cause:
         passed = self.experiments
         if self.finding.scope != "pass":
@@ -125,8 +130,7 @@ class Incident:
             return "implementation"
         if (model_is_fine := passed.get("last good batch", passed.get("canary"))) is False:
             return "state"
-        is_in_batch = self.phase == "data" or self.batch_holds_nan
-        return "batch" if is_in_batch or (model_is_fine and "same batch" in passed) else "unknown"
+        return "batch" if self.is_in_batch or (model_is_fine and "same batch" in passed) else "unknown"
 
 
 @dataclass(frozen=True)

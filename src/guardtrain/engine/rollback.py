@@ -59,7 +59,6 @@ class Rollbacks:
         self._sized_with_state = False
         self._start_of_step: Snapshot | None = None
         self._start_is_kept = self._is_repeat = False
-        self._archive: Archive | None = None
 
     def release(self) -> None:
         self._saved.slots, self._saved.taken, self._policy.snapshots, self._start_of_step = [], {}, [], None
@@ -72,8 +71,8 @@ class Rollbacks:
         saved, state = self._saved, self._state
         if self._is_repeat:
             return
-        if self._archive and (self._archive.steps or not self._is_lazy()):
-            self._archive.keep(step, self._policy.last_well)
+        if saved.archive and (saved.on_disk or not self._is_lazy()):
+            saved.archive.keep(step, self._policy.last_well)
         if self._is_due(step):
             if self._is_lazy():
                 return
@@ -121,7 +120,7 @@ class Rollbacks:
 
         Those on disk come first. Trouble starts before it shows, and they are the same in a resumed run.
         """
-        in_memory, archive = self._policy.snapshots, self._archive
+        in_memory, archive = self._policy.snapshots, self._saved.archive
         if sound_step is None and in_memory:
             return in_memory[-1]
         on_disk = archive.readable() if archive else []
@@ -132,12 +131,12 @@ class Rollbacks:
         return min([*on_disk, *in_memory, *([] if checkpoint is None else [checkpoint])], default=None)
 
     def open_archive(self, plan: ArchivePlan, folder: Path, shield: Shield) -> None:
-        self._archive = self._saved.archive = Archive(plan, self._state, folder, shield)
-        self._archive.open(self._loop.step())
+        self._saved.archive = Archive(plan, self._state, folder, shield)
+        self._saved.archive.open(self._loop.step())
 
     def close_archive(self) -> None:
-        if self._archive:
-            self._archive.close()
+        if self._saved.archive:
+            self._saved.archive.close()
 
     def go_back(self, step: int, outcome: Outcome) -> Outcome:
         """Go back to `step`, or further if what comes back does not measure healthy."""
@@ -147,8 +146,8 @@ class Rollbacks:
                 return replace(outcome, action="halt", restored_step=None, reason=reason)
             finding = self._passes.check_new_state()
             if finding is None or finding.scope != "state":
-                if self._archive:
-                    self._archive.forget_after(step)
+                if self._saved.archive:
+                    self._saved.archive.forget_after(step)
                 if outcome.action == "remedy":  # or the next rollback might find only what has been given up
                     self.keep(step)
                 return replace(outcome, restored_step=step)
@@ -164,8 +163,8 @@ class Rollbacks:
         try:
             if step in self._saved.taken:
                 self._saved.taken[step].restore()
-            elif self._archive and step in self._archive.steps:
-                self._archive.load(step).restore()
+            elif self._saved.archive and step in self._saved.archive.steps:
+                self._saved.archive.load(step).restore()
             else:
                 self._loop.checkpoints.restore_latest()
         except Exception as error:

@@ -82,10 +82,10 @@ class Session:
 
     def stop(self, error: BaseException | None = None) -> None:
         engine, self.engine = self.engine, None
+        if engine is not None and _status(error) in ("finished", "halted"):
+            engine.come_to_end()
         self._running.close()
         if engine is not None:
-            if _status(error) in ("finished", "halted"):
-                engine.come_to_end()
             self.recorder.finish(_status(error), engine.loop.step())
 
     def state_dict(self) -> dict[str, Any]:

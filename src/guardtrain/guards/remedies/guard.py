@@ -52,8 +52,8 @@ class Remedies(Guard):
     needs_recovery = True
 
     def __post_init__(self) -> None:
-        for spec in [*self.exclude, *(spec.partition(":")[0] for spec in self.start_with)]:
-            kind_named(spec)
+        for name in self.exclude:
+            kind_named(name)
         if sum(isinstance(from_spec(spec), LowerRate) for spec in self.start_with) > 1:
             raise InputError("start_with has several rates. Keep one: it is the whole factor.")
         self.wording = Wording()
@@ -135,11 +135,12 @@ class Remedies(Guard):
                 self._undo(entry, "blowup", reason)
             elif entry.level is not None:
                 self._check_precaution(entry, measurement.step)
+        is_prone = self._is_prone()
         if self.archive:
             self.archive.held = self._signs.calm_at
             self._sound_at = self._signs.onset(measurement.step)
-            self.archive.outlasts_run = self._is_prone()
-        return self._signs.find(measurement, trials, self._is_prone()) if self._may_lower_rate() else None
+            self.archive.outlasts_run = is_prone
+        return self._signs.find(measurement, trials, is_prone) if self._may_lower_rate() else None
 
     def _is_prone(self) -> bool:
         """Whether the rate has been lowered not long ago. Instability takes its time to come back."""

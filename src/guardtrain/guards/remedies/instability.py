@@ -112,7 +112,7 @@ class Instabilities:
         )
         if not isinstance(finding, BadValue):
             return isinstance(finding, Instability) or (is_again and isinstance(finding, Damage))
-        if not (is_again or halts) or incident.phase == "data" or incident.batch_holds_nan:
+        if not (is_again or halts) or incident.is_in_batch:
             return False
         is_at_once = len(course.losses) <= _AT_ONCE
         if finding.scope == "pass":

@@ -39,7 +39,7 @@ class ModuleRemedy(Remedy):
         incident, tried = case.incident, case.incident.experiments
         if not isinstance(incident.finding, BadValue | Divergence) or incident.finding.scope != "pass":
             return
-        if incident.phase == "data" or incident.batch_holds_nan or tried.get(cls.proof or "") is False:
+        if incident.is_in_batch or tried.get(cls.proof or "") is False:
             return
         # One batch that is too much for a sound model is skipped. A kernel that is wrong once will be so again.
         if (
@@ -78,7 +78,7 @@ class ModuleRemedy(Remedy):
 
     def should_have_prevented(self, case: Case) -> bool:
         incident = case.incident
-        if incident.finding.scope != "pass" or incident.phase == "data" or incident.batch_holds_nan:
+        if incident.finding.scope != "pass" or incident.is_in_batch:
             return False
         return not self.target or any(matches(self.target, name) for name in lineage(incident.where))
 
