@@ -4,6 +4,7 @@ import copy
 import math
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,8 +13,11 @@ import transformers
 from torch import nn
 
 from guardtrain import Fault, GuardedLoop, Recovery, Remedies, default_guards
+from guardtrain.engine.health import Health
 from guardtrain.guards.remedies.course import Course
+from guardtrain.guards.remedies.instability import Instabilities
 from guardtrain.records.folder import RunFolder
+from guardtrain.shield import Shield
 from tests.healthy.registry import Run, Training
 from tests.support.runs import actions, train, train_unguarded
 
@@ -98,7 +102,9 @@ def test_a_slow_regression_goes_back_further_than_memory_reaches():
     (sick, usual_bytes), (healed, held_bytes) = run(), run(Remedies())
     first = remedies(healed)[0]
     assert first["kind"] == "regression" and first["step"] - first["restored_step"] >= 100
-    assert sick.summary["health"] == "degraded" and healed.error < sick.error / 1.5
+    # The sick run may end just after a rollback, on good weights, so its error is no yardstick.
+    unguarded = train_unguarded(partial(regression, 0.004, climbing, torch.optim.Adam), 340)
+    assert sick.summary["health"] == "degraded" and healed.error < unguarded.error / 1.5
     assert held_bytes == usual_bytes
 
 
@@ -221,7 +227,8 @@ def test_a_resume_long_after_a_checkpoint_in_mid_regression_still_finds_its_reme
 
     saved = []
     whole, resumed = run(750), run(400, resume=True)
-    assert resumed["restored_step"] == whole["restored_step"] == 100 and whole["step"] > 230
+    # An unstable run is chaotic, so the very steps depend on the processor's rounding.
+    assert all(each["restored_step"] < 230 < each["step"] for each in (whole, resumed))
 
 
 def test_a_run_that_ends_before_it_has_made_up_for_going_back_is_degraded():
@@ -229,6 +236,17 @@ def test_a_run_that_ends_before_it_has_made_up_for_going_back_is_degraded():
     step = remedies(train(build, 350, Remedies(reach=1000)))[0]["step"]
     result = train(build, step + 3, Remedies(reach=1000))
     assert result.summary["health"] == "degraded" and "going back to step 0" in result.summary["ailments"][0]
+
+
+def test_the_first_bad_step_is_no_part_of_the_level_that_going_back_owes():
+    run = SimpleNamespace(health=Health(well_at=0), step=lambda: 2, shield=Shield())
+    instabilities = Instabilities(attention_logit=100, recently=50)
+    instabilities.join(run)
+    for step, loss in enumerate([0.2, 5.0]):
+        instabilities.follow(SimpleNamespace(step=step, loss=loss, grad_norm=1.0))
+    instabilities.rolled_back(0, is_for_remedy=True)
+    instabilities.follow(SimpleNamespace(step=3, loss=4.0, grad_norm=1.0))
+    assert "going back to step 0" in run.health.ailments["remedy"]
 
 
 @pytest.mark.parametrize("trouble", ["unwritable", "damaged", "off"])

@@ -47,8 +47,11 @@ class Instabilities:
     def follow(self, measurement: Measurement) -> None:
         assert measurement.loss is not None
         health, course, marks = self._run.health, self._course, self._marks
+        # The guards come in any order. The step after a good one may be the first bad one, and must not count.
+        if health.well_at == measurement.step - 1 and course.losses:
+            marks.well = self.level_with_margin()
         course.add(measurement.loss, measurement.grad_norm, "regression" in health.ailments)
-        if health.well_at in (measurement.step, measurement.step - 1):  # as the guards come in any order
+        if health.well_at == measurement.step:
             marks.well = self.level_with_margin()
         if marks.owed is not None and self.has_reached(marks.owed):
             marks.owed = None
