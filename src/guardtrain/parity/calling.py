@@ -1,0 +1,124 @@
+"""Giving a module the arguments that it takes, when the call at hand was made for another module."""
+
+import copy
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from guardtrain.compat import pytorch
+from guardtrain.numerics.blocks import unwrapped
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+Arrange = Callable[[tuple[Any, ...], dict[str, Any]], Arguments]
+
+
+def as_given(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    return args, kwargs
+
+
+def comes_from(package: str, value: object) -> bool:
+    """Whether its class, or one that it inherits from, is defined in `package`."""
+    return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(value).__mro__)
+
+
+def with_own_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    """A Hugging Face layer appends to the cache that it is given, so each pass needs a copy of it."""
+
+    def copied(value: Any, is_inside: bool = False) -> Any:
+        if comes_from("transformers.cache_utils", value):
+            value = copy.copy(value)
+            vars(value).update(copied(vars(value), True))
+        elif is_inside and isinstance(value, list):
+            value = [copied(each, True) for each in value]
+        elif is_inside and isinstance(value, dict):
+            value = {key: copied(each, True) for key, each in value.items()}
+        return value
+
+    return tuple(map(copied, args)), {name: copied(value) for name, value in kwargs.items()}
+
+
+class Caller:
+    """Leaves out what `module` does not take, and adds what a Hugging Face layer gets from its model."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = unwrapped(module)
+        self._parameters = inspect.signature(self._module.forward).parameters
+        self._model: tuple[nn.Module, nn.ModuleList, int] | None = None
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        taken = self._parameters.values()
+        if not args and kwargs and next(iter(kwargs)) not in self._parameters:
+            (_, first), *others = kwargs.items()  # the hidden states, under another module's name for them
+            args, kwargs = (first,), dict(others)
+        if not any(p.kind is p.VAR_POSITIONAL for p in taken):
+            args = args[: sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in taken)]
+        named = {name: value for name, value in kwargs.items() if name in self._parameters}
+        if len(args) == 1 and named.keys() <= {"attention_mask"} and self._is_hugging_face_layer():
+            more_args, more_kwargs = self._from_its_model(args[0])
+            if not more_args:
+                more_kwargs |= {name: value for name, value in named.items() if value is not None}
+            return (*args, *more_args), more_kwargs
+        return args, kwargs if any(p.kind is p.VAR_KEYWORD for p in taken) else named
+
+    def _is_hugging_face_layer(self) -> bool:
+        """One whose `forward` is Hugging Face's own, and that is a member of its model's list of layers."""
+        if not type(self._module).forward.__module__.startswith(("transformers.models", "transformers_modules")):
+            return False
+        if self._model is None and "attention_mask" in self._parameters:
+            self._model = _model_around(self._module)
+        return self._model is not None
+
+    def _from_its_model(self, x: Tensor) -> Arguments:
+        assert self._model is not None
+        model, layers, index = self._model
+        seen: list[Arguments] = []
+
+        def record(is_wanted: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            if is_wanted:
+                seen.append((args, kwargs))
+                raise _Recorded
+            return hidden
+
+        for number, layer in enumerate(layers):
+            layer.forward = partial(record, number == index)  # type: ignore[method-assign]
+        for module in model.modules():
+            for name, weight in pytorch.own_parameters(module).items():
+                if weight is not None:
+                    zeros = x.new_zeros(()).expand(weight.shape)
+                    pytorch.own_parameters(module)[name] = nn.Parameter(zeros, requires_grad=False)
+        with torch.no_grad(), suppress(_Recorded):
+            model.to(x.device)(inputs_embeds=x.detach(), use_cache=False)
+        return seen[0]
+
+
+class _Recorded(Exception):
+    """Ends a model's pass at the layer whose arguments were wanted."""
+
+
+def _model_around(layer: nn.Module) -> tuple[nn.Module, nn.ModuleList, int] | None:
+    """A model without weights for the layer's config, its layers, and the layer's place among them."""
+
+    def first(attribute: str) -> Any:
+        return next((v for m in layer.modules() if (v := getattr(m, attribute, None)) is not None), None)
+
+    def on_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+        return None if weight is None else nn.Parameter(weight.to("meta"))
+
+    if (config := first("config")) is None:
+        return None
+    # Its buffers, such as RoPE's frequencies, keep their values. An eager model spells out the mask.
+    with register_module_parameter_registration_hook(on_meta), torch.device("cpu"):
+        model = sys.modules["transformers"].AutoModel.from_config(
+            copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32
+        )
+    for layers in model.modules():
+        if isinstance(layers, nn.ModuleList) and len(layers) and isinstance(layer, type(layers[0])):
+            return model.eval(), layers, min(first("layer_idx") or 0, len(layers) - 1)
+    return None

@@ -1,0 +1,100 @@
+"""The settings that make a transformer block the function that it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "SiLU": F.silu,
+    "tanh GELU": lambda x: F.gelu(x, approximate="tanh"),
+    "exact GELU": F.gelu,
+    "quick GELU": lambda x: x * torch.sigmoid(1.702 * x),
+    "ReLU": F.relu,
+    "squared ReLU": lambda x: F.relu(x).square(),
+    "sigmoid": torch.sigmoid,
+}
+STREAM_SITES = ("attention", "mlp", "output")
+"""The places of a norm that is as wide as the model: before either branch, and at the block's end."""
+
+
+@dataclass
+class Wiring:
+    head_size: int
+    on_stream: set[str] = field(default_factory=set)
+    """The sites whose norm replaces the residual stream, and does not only feed a branch."""
+    shares_norm: bool = False
+    """Whether the MLP reads the attention's norm."""
+    is_parallel: bool = False
+
+
+@dataclass(frozen=True)
+class Norm:
+    is_centred: bool
+    eps: float
+
+    @property
+    def kind(self) -> str:
+        return "LayerNorm" if self.is_centred else "RMSNorm"
+
+
+@dataclass(frozen=True)
+class Mask:
+    rows: Tensor
+    """Which tokens the first, the middle and the last token see."""
+    reach: tuple[int, int] | None
+    """How far back and ahead a token sees, with -1 for no limit. None if the rows follow no such rule."""
+
+    @staticmethod
+    def band(reach: tuple[int, int], length: int) -> Tensor:
+        back, ahead = (length if each < 0 else each for each in reach)
+        return torch.ones(length, length, dtype=torch.bool).tril(ahead).triu(-back)
+
+    @property
+    def is_inverted(self) -> bool:
+        middle = self.rows.shape[1] // 2
+        return bool(self.rows[1, middle + 1 :].all() and not self.rows[1, : middle + 1].any())
+
+
+@dataclass(frozen=True)
+class Rope:
+    is_interleaved: bool
+    angles: Tensor
+    """By how much each pair of channels turns from one position to the next."""
+    is_rotation: bool
+    """False if the two channels of a pair turn by different angles."""
+    base: float | None
+    stretch: float
+    """The factor by which positions are interpolated."""
+    is_plain: bool
+    """Whether the base and the stretch account for every angle."""
+    error: float
+    """The relative uncertainty of the base."""
+
+
+@dataclass(frozen=True)
+class Dropouts:
+    attention: tuple[float, ...] = ()
+    hidden: tuple[float, ...] = ()
+    """One rate for each time that it is applied."""
+    inner: tuple[float, ...] = ()
+    has_other_randomness: bool = False
+
+
+@dataclass
+class Form:
+    time_first: bool
+    wiring: Wiring
+    mask: Mask
+    dropouts: Dropouts
+    norms: dict[str, Norm] = field(default_factory=dict)
+    """By site. That of queries and keys is under `qk`."""
+    activation: str | None = None
+    """None if it is not one of `ACTIVATIONS`."""
+    sees_first_token: bool = True
+    """Whether the second token does. If not, RoPE and the QK norm could not be read."""
+    rope: Rope | None = None
+    qk_norm_before_rope: bool | None = None
+    """None if it makes no difference."""
