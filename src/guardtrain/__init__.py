@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from guardtrain.loops.huggingface import guard_hf_trainer as guard_hf_trainer
     from guardtrain.loops.plain import GuardedLoop as GuardedLoop
     from guardtrain.loops.replay import replay as replay
+    from guardtrain.parity.check import check_parity as check_parity
 
 _HOMES = {
     "BlowupGuard": "guards.blowup",
@@ -47,6 +48,7 @@ _HOMES = {
     "SetupGuard": "guards.setup.guard",
     "SpikeGuard": "guards.spike",
     "ValidationGuard": "guards.validation",
+    "check_parity": "parity.check",
     "default_guards": "guards.defaults",
     "guard_hf_trainer": "loops.huggingface",
     "replay": "loops.replay",

@@ -3,6 +3,7 @@
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from guardtrain.engine.health import Health
@@ -27,6 +28,7 @@ class Recorder:
         """How many unusual steps were applied, and how many of those are events."""
         self._first_divergence: int | None = None
         self.topics: set[str] = set()
+        self.probed: dict[str, dict[str, int]] = {}
         self._said: set[str] = set()
         self._views: Sequence[View] = ()
 
@@ -134,6 +136,8 @@ class Recorder:
         self.outcome |= {"status": status, "steps": steps, "world_size": shards.world_size()}
         self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
         self.outcome |= self._health(status)
+        if self.probed:
+            self.outcome["probed"] = self.probed
         if self.shield.failures:
             self.outcome["watch_failures"] = [f"{what}: {why}" for what, why in self.shield.failures.items()]
         self.folder.write_summary(self.outcome)
@@ -154,9 +158,11 @@ class Recorder:
             "first_divergence_step": self._first_divergence,
             "health": self.health.state_dict(),
             "hard_batches": [self.hard_batches, self.logged_surprises],
+            "probed": deepcopy(self.probed),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._counts, self._first_divergence = dict(state["counts"]), state["first_divergence_step"]
         self.hard_batches, self.logged_surprises = state.get("hard_batches", (0, 0))
+        self.probed |= deepcopy(state.get("probed", {}))
         self.health.load_state_dict(state.get("health") or Health().state_dict())

@@ -280,6 +280,7 @@ class Engine:
             optimizers=lambda: self.state.all_optimizers,
             health=recorder.health,
             topics=recorder.topics,
+            probed=recorder.probed,
             log=recorder.log,
             log_validation=lambda row: recorder.write_row(loop.step(), {**row, "phase": "validation"}),
             report=recorder.event,

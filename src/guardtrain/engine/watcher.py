@@ -16,7 +16,7 @@ from guardtrain.engine.health import Health
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.state import Model
-from guardtrain.parity.compare import WeightMap
+from guardtrain.parity.pair import WeightMap
 from guardtrain.records.event import Event
 from guardtrain.shield import Shield
 
@@ -41,6 +41,8 @@ class Context:
     health: Health
     topics: Container[str]
     """The `topic` of each event of this run, so that two guards need not say the same."""
+    probed: dict[str, dict[str, int]]
+    """For the summary: in how many steps each probed module was `checked`, and in how many it was `missed`."""
     log: Log
     """Add to this step's metrics. Rare ones go to the loggers at once, whatever their interval."""
     log_validation: Callable[[Mapping[str, float]], None]

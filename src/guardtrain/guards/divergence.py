@@ -1,6 +1,7 @@
 """Logs the step, block and tensor at which a module leaves its reference implementation."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-from torch import Tensor, nn
+from torch import nn
 
 from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.loop import Purpose
@@ -21,8 +22,10 @@ from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
 from guardtrain.parity.capture import Call, capturing
-from guardtrain.parity.compare import Comparison, CutNote, Settings, Verdict, WeightMap
+from guardtrain.parity.compare import Comparison, Verdict
 from guardtrain.parity.modes import MatmulFormat
+from guardtrain.parity.pair import Known, Pair, Settings, WeightMap, as_weight_map, weights_of
+from guardtrain.parity.trial import CutNote
 from guardtrain.records.event import Event
 
 
@@ -42,7 +45,8 @@ class DivergenceProbe(Guard):
     from_step: NonNegativeInt = 0
     """Nothing before this step is probed."""
     mapping: Mapping[str, str] | WeightMap | None = None
-    """From the live module's parameter names to the twin's, or a function that rearranges the tensors."""
+    """From the live module's parameter names to the twin's, or a function that rearranges the tensors.
+    Without it, weights go by name if the names match, and are otherwise paired by experiment."""
     device: str | None = None
     """Where the twin runs. By default, beside the live module."""
     threshold: Annotated[float, Field(gt=1)] = 16.0
@@ -52,7 +56,7 @@ class DivergenceProbe(Guard):
     matmul: MatmulFormat | None = None
     """Allow for `tf32` or `fp8` matrix products where the probe cannot tell by itself."""
     memory_budget_gb: PositiveFloat = 2.0
-    """For the activations of higher-precision passes, which take part of the input to stay in it."""
+    """For one comparison: weights, gradients and activations. Reruns take part of the input to stay in it."""
     audit: Callable[[nn.Module], Sequence[str]] | None = None
     """Returns a sentence for each setting that makes a live module differ from its twin."""
     halt: bool = False
@@ -94,20 +98,20 @@ class DivergenceProbe(Guard):
         self._settings = Settings(
             self.threshold,
             int(self.memory_budget_gb * 1e9),
-            self._weight_map,
+            as_weight_map(self.mapping),
             torch.device(self.device) if self.device else None,
             self.matmul,
         )
         self._verdicts: dict[str, Verdict] | None = None
         self._of_failed_step: list[dict[str, Verdict]] = []
         self._is_first = True
+        self._examined: set[str] = set()
+        """The modules that have had their first, thorough comparison."""
+        self._unfinished: Counter[str] = Counter()
+        """The comparisons of this step that began and gave no verdict."""
         self._news: dict[str, Verdict] = {}
         """The modules that were reported in this step, for which a remedy may be sought."""
         yield
-
-    @property
-    def _weight_map(self) -> WeightMap:
-        return _renaming(self.mapping) if isinstance(self.mapping, Mapping) else self.mapping or dict
 
     @property
     def _patterns(self) -> Sequence[str]:
@@ -116,6 +120,9 @@ class DivergenceProbe(Guard):
     def model_changed(self) -> None:
         found = named_modules(self.run.model().module)
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in self._patterns)}
+        self._known = {name: Known() for name in self._live}
+        for name in self._live:
+            self.run.probed.setdefault(name, {"checked": 0, "missed": 0})
 
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
@@ -125,10 +132,15 @@ class DivergenceProbe(Guard):
             if purpose == "retry" or (purpose == "training" and is_due):
                 if micro_batch == 0 or self._verdicts is None:
                     self._verdicts = {}  # a retry's results replace those of the pass that failed
+                    self._unfinished.clear()
+                    for known in self._known.values():
+                        known.is_current = False
                 for name, module in self._live.items():
                     shielded = partial(self.run.shield.wrap, f"Probing {name}")
                     stack.enter_context(
-                        capturing(module, self.run.device, partial(self._compare, name), shielded)
+                        capturing(
+                            module, self.run.device, partial(self._compare, name, micro_batch), shielded
+                        )
                     )
             yield
 
@@ -137,17 +149,23 @@ class DivergenceProbe(Guard):
             return self.reference
         return self.reference(live) if self.reference else live
 
-    def _compare(self, name: str, call: Call) -> None:
+    def _compare(self, name: str, micro_batch: int, call: Call) -> None:
         assert self._verdicts is not None
         live, worst = self._live[name], self._verdicts.get(name)
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
-        comparison = Comparison(live, self._twin_of(live), call, self._settings)
+        self._unfinished[name] += 1
+        may_survey = self.reference is not None and not (self.audit and self.audit(live))
+        pair = Pair(live, self._twin_of(live), call, self._settings, self._known[name], may_survey)
         is_on_trial = name in self._news
         is_explained = worst is not None and worst.cause is not None
         is_known = is_explained or (name in self._reported and not is_on_trial)
-        thorough = self._is_first or self.fp32_every_probe or is_on_trial
-        verdict = comparison.verdict(thorough, explain=not is_known)
+        thorough = name not in self._examined or self.fp32_every_probe or is_on_trial
+        verdict = Comparison(pair, call, self._settings).verdict(thorough, explain=not is_known)
+        if math.isnan(verdict.ratio):  # the two have no tensor in common
+            return
+        verdict.micro_batch = micro_batch
+        self._unfinished[name] -= 1
         if worst is None or (verdict.cause is not None, verdict.ratio) > (
             worst.cause is not None,
             worst.ratio,
@@ -162,12 +180,21 @@ class DivergenceProbe(Guard):
         if self._is_first:
             with run.shield("The probe's audit"):
                 self._add_audit(mine)
-        by_rank = shards.gather(mine)
+        gathered = shards.gather((mine, {*+self._unfinished}))
+        by_rank, unfinished = (
+            [each for each, _ in gathered],
+            {name for _, names in gathered for name in names},
+        )
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
+            is_checked = bool(verdicts) and name not in unfinished
+            if is_checked or incident is None:
+                run.probed[name]["checked" if is_checked else "missed"] += 1
+            if is_checked and incident is None:
+                self._examined.add(name)
             if not verdicts:
-                if incident is None:
+                if incident is None and name not in unfinished:
                     run.notice(f"The probe saw no pass of {name}, so it is not being checked.")
                 continue
             run.log({f"divergence/{name}": max(verdict.ratio for verdict in verdicts.values())})
@@ -175,7 +202,7 @@ class DivergenceProbe(Guard):
                 run.notice(f"{note}.")
             if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
                 diverged[name] = bad
-            elif name not in self._reported:
+            elif is_checked and name not in self._reported:
                 self._last_agreed[name] = step
         run.log({}, is_rare=self.every_n_steps > 1)
         self._is_first = self._is_first and incident is not None
@@ -209,7 +236,10 @@ class DivergenceProbe(Guard):
         """Values that are not finite cannot be compared, so it takes other evidence, and none against."""
         if self._reported - self._only_rounding or (self.audit and any(map(self.audit, self._live.values()))):
             return False
-        if any(v.cause == "implementation" and (not v.live_is_unsound or v.other_dropout) for v in failed):
+        if any(
+            v.differences or v.other_dropout or (v.cause == "implementation" and not v.live_is_unsound)
+            for v in failed
+        ):
             return False
         agrees_forward = all(v.cause == "precision" or v.direction == "backward" for v in failed)
         return name in self._last_agreed or agrees_forward or self.audit is not None
@@ -219,7 +249,12 @@ class DivergenceProbe(Guard):
             return None
         device = next(module.parameters(), torch.empty(0)).device
         with rng.forked(device):  # building one may draw its weights
-            return self._twin_of(module), self._weight_map
+            twin = self._twin_of(module)
+        if self.mapping is None and weights_of(twin).keys() != weights_of(module).keys():
+            return (
+                None  # a mapping that was found by experiment is for comparing, and not for training through
+            )
+        return twin, as_weight_map(self.mapping) or dict
 
     def complaint(self) -> Divergence | None:
         """After a trial's replay, those of the reported modules that have not been seen to agree."""
@@ -265,12 +300,16 @@ class DivergenceProbe(Guard):
                 "threshold": self.threshold,
                 "tensor": verdict.tensor,
                 "part": verdict.part,
+                "micro_batch": verdict.micro_batch,
+                "settings": [difference.setting for difference in verdict.differences],
                 "blocks": list(fresh),
                 "last_agreed_step": agreed,
             },
         )
         causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
-        has_wrong_argument = self.audit and any(self.audit(self._live[n]) for n in fresh)
+        has_wrong_argument = any(each.fix for each in verdict.differences) or (
+            self.audit and any(self.audit(self._live[n]) for n in fresh)
+        )
         if not has_wrong_argument:
             harmful = {"implementation", "precision"} if self.halt else {"implementation"}
             self._news = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
@@ -292,17 +331,11 @@ class DivergenceProbe(Guard):
         self._reported = set() if self.halt else set(state_dict["reported"])
 
 
-def _renaming(names: Mapping[str, str]) -> WeightMap:
-    def rename(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {names.get(name, name): tensor for name, tensor in tensors.items()}
-
-    return rename
-
-
 def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None) -> str:
     sizes = [(verdict.ratio, "rounding noise"), (verdict.fp32_ratio or 0.0, "fp32 noise")]
     size = " and ".join(f"{ratio:,.0f}x {unit}" for ratio, unit in sizes if 5 <= ratio < math.inf)
-    place = "; ".join(filter(None, [verdict.direction, verdict.part, verdict.tensor]))
+    micro_batch = f"micro-batch {verdict.micro_batch}" if verdict.micro_batch else None
+    place = "; ".join(filter(None, [micro_batch, verdict.direction, verdict.part, verdict.tensor]))
     sentences = [f"{name} differs from its reference{f' by {size}' if size else ''} ({place})"]
     if verdict.cause == "precision":
         sentences.append("They agree in fp32, so this is amplified rounding")
@@ -314,4 +347,4 @@ def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None)
         )
     if agreed is not None:
         sentences.append(f"They last agreed at step {agreed}")
-    return ". ".join([*sentences, *verdict.notes]) + "."
+    return ". ".join([*sentences, *(each.text for each in verdict.differences), *verdict.notes]) + "."

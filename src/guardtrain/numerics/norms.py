@@ -86,8 +86,18 @@ def sample(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten()[:: tensor.numel() // 4096 | 1]
 
 
+def magnitude(tree: Any, device: torch.device) -> Tensor:
+    """The largest magnitude among the floats in `tree`, or NaN if there is one, with no wait for `device`."""
+    ends = [torch.zeros((), device=device)]
+    for tensor in (t.detach() for t in floats(tree) if t.numel()):
+        pair = torch.aminmax(tensor.float() if tensor.element_size() == 1 else tensor)
+        ends += [end.float().to(device) for end in pair]
+    return torch.stack(ends).abs().max()
+
+
 def all_sound(tree: Any) -> bool:
-    return all(abs(peak(tensor)) < ABSURD for tensor in floats(tree))
+    tensors = floats(tree)
+    return not tensors or magnitude(tensors, tensors[0].device).item() < ABSURD
 
 
 def out_of_range(tensor: Tensor, limit: float = ABSURD) -> Tensor:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from inspect import Parameter
 from typing import Any
 
 import torch
@@ -45,35 +46,35 @@ def with_own_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
 
 
 class Caller:
-    """Leaves out what `module` does not take, and adds what a Hugging Face layer gets from its model."""
+    """Leaves out what a module does not take, and adds what a Hugging Face layer gets from its model.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = unwrapped(module)
-        self._parameters = inspect.signature(self._module.forward).parameters
+    It serves one module, or fresh builds of it, and keeps none of them alive.
+    """
+
+    def __init__(self) -> None:
         self._model: tuple[nn.Module, nn.ModuleList, int] | None = None
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        taken = self._parameters.values()
-        if not args and kwargs and next(iter(kwargs)) not in self._parameters:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        module = unwrapped(module)
+        parameters = inspect.signature(module.forward).parameters
+        kinds = [parameter.kind for parameter in parameters.values()]
+        if not args and kwargs and next(iter(kwargs)) not in parameters:
             (_, first), *others = kwargs.items()  # the hidden states, under another module's name for them
             args, kwargs = (first,), dict(others)
-        if not any(p.kind is p.VAR_POSITIONAL for p in taken):
-            args = args[: sum(p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD) for p in taken)]
-        named = {name: value for name, value in kwargs.items() if name in self._parameters}
-        if len(args) == 1 and named.keys() <= {"attention_mask"} and self._is_hugging_face_layer():
+        if Parameter.VAR_POSITIONAL not in kinds:
+            args = args[: sum(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
+        named = {name: value for name, value in kwargs.items() if name in parameters}
+        is_bare = len(args) == 1 and named.keys() <= {"attention_mask"} <= parameters.keys()
+        if is_bare and type(module).forward.__module__.startswith(
+            ("transformers.models", "transformers_modules")
+        ):
+            self._model = self._model or _model_around(module)
+        if is_bare and self._model:
             more_args, more_kwargs = self._from_its_model(args[0])
             if not more_args:
                 more_kwargs |= {name: value for name, value in named.items() if value is not None}
             return (*args, *more_args), more_kwargs
-        return args, kwargs if any(p.kind is p.VAR_KEYWORD for p in taken) else named
-
-    def _is_hugging_face_layer(self) -> bool:
-        """One whose `forward` is Hugging Face's own, and that is a member of its model's list of layers."""
-        if not type(self._module).forward.__module__.startswith(("transformers.models", "transformers_modules")):
-            return False
-        if self._model is None and "attention_mask" in self._parameters:
-            self._model = _model_around(self._module)
-        return self._model is not None
+        return args, kwargs if Parameter.VAR_KEYWORD in kinds else named
 
     def _from_its_model(self, x: Tensor) -> Arguments:
         assert self._model is not None
@@ -87,7 +88,7 @@ class Caller:
             return hidden
 
         for number, layer in enumerate(layers):
-            layer.forward = partial(record, number == index)  # type: ignore[method-assign]
+            layer.forward = partial(record, number == index)
         for module in model.modules():
             for name, weight in pytorch.own_parameters(module).items():
                 if weight is not None:
@@ -114,7 +115,7 @@ def _model_around(layer: nn.Module) -> tuple[nn.Module, nn.ModuleList, int] | No
     if (config := first("config")) is None:
         return None
     # Its buffers, such as RoPE's frequencies, keep their values. An eager model spells out the mask.
-    with register_module_parameter_registration_hook(on_meta), torch.device("cpu"):
+    with register_module_parameter_registration_hook(on_meta), torch.device("cpu"):  # type: ignore[arg-type]
         model = sys.modules["transformers"].AutoModel.from_config(
             copy.deepcopy(config), attn_implementation="eager", dtype=torch.float32
         )

@@ -20,9 +20,16 @@ from guardtrain.compat import pytorch
 from guardtrain.compat.pytorch import tree_map_only
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import Hook, plain_name
-from guardtrain.numerics.norms import floats
+from guardtrain.numerics.norms import floats, sample
+from guardtrain.parity.calling import with_own_cache
 
 Shielded = Callable[[Callable[..., Any]], Callable[..., Any]]
+Glimpse = tuple[Tensor, Tensor]
+"""Samples of a pass's first input and its first output."""
+
+_COPIED = 2**22
+"""A weight gradient with more elements than this is shared with autograd, which leaves shared tensors alone.
+Smaller ones are copied, in case a hook of the user's changes them in place."""
 
 
 @dataclass
@@ -42,6 +49,14 @@ class Call:
     is_random: bool = False
     output_grads: dict[int, Tensor] = field(default_factory=dict)
     results: Results = field(default_factory=lambda: Results([]))
+    streams: rng.RngState | None = None
+    """The random streams as the call found them."""
+    first_passes: list[Glimpse] = field(default_factory=list)
+    """If it is a recomputation, the earlier passes without a graph, one of which it repeats."""
+
+    def glimpse(self) -> list[Glimpse]:
+        firsts = zip(floats(self.inputs)[:1], self.results.outputs[:1], strict=False)
+        return [(sample(x).clone(), sample(y).clone()) for x, y in firsts]
 
     def forward_only(self) -> "Call":
         return replace(self, output_grads={}, results=Results(self.results.outputs))
@@ -75,6 +90,12 @@ def capturing(
     """
     started: list[_Recording] = []
     ran_without_graph = False
+    first_passes: list[Glimpse] = []
+
+    def finish(is_first_pass: bool, is_recomputation: bool, call: Call) -> None:
+        if is_first_pass:
+            first_passes.extend(call.glimpse())
+        done(replace(call, first_passes=first_passes) if is_recomputation else call)
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         nonlocal ran_without_graph
@@ -83,7 +104,8 @@ def capturing(
         ran_without_graph |= not torch.is_grad_enabled()
         # Only reentrant checkpointing runs backward through the graph that it recomputes.
         if not is_recomputation or ran_without_graph:
-            started.append(_Recording(module, args, kwargs, device, done, shielded))
+            finished = partial(finish, not torch.is_grad_enabled(), is_recomputation)
+            started.append(_Recording(module, args, kwargs, device, finished, shielded))
 
     def after(module: nn.Module, args: Any, output: Any) -> Any:
         return started.pop().finish_forward(output) if started else None
@@ -107,10 +129,10 @@ class _Recording:
     ) -> None:
         weights: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        inputs = map_tensors(lambda tensor: tensor.detach().clone(), (args, kwargs))
-        self._call: Call | None = Call(inputs, weights, device, autocast)
-        self._done, self._shielded = done, shielded
+        inputs = map_tensors(lambda tensor: tensor.detach().clone(), with_own_cache(args, kwargs))
         self._rng = rng.capture(device)
+        self._call: Call | None = Call(inputs, weights, device, autocast, streams=self._rng)
+        self._done, self._shielded = done, shielded
         self._targets: dict[tuple[Node, int], int | str] = {}
         sources: list[tuple[int | str, Tensor]] = [*enumerate(floats((args, kwargs))), *weights.items()]
         for key, tensor in sources if torch.is_grad_enabled() else []:
@@ -177,7 +199,8 @@ class _Recording:
                 sums: dict[Any, Tensor] = (
                     results.input_grads if isinstance(key, int) else results.weight_grads
                 )
-                sums[key] = sums[key] + grad if key in sums else grad.clone()
+                is_shared = isinstance(key, str) and grad.numel() > _COPIED
+                sums[key] = sums[key] + grad if key in sums else grad if is_shared else grad.clone()
         self._remaining -= 1
         if self._remaining == 0:
             self._finish()

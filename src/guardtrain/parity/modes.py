@@ -15,6 +15,8 @@ from guardtrain.numerics.norms import floats, is_dense
 
 aten = torch.ops.aten
 MatmulFormat = Literal["tf32", "fp8"]
+Dropout = tuple[float, torch.Size | None]
+"""A rate, and the shape of what it applies to. There is no shape if it is inside an attention kernel."""
 
 
 def argument(args: Any, kwargs: dict[str, Any], position: int, name: str, default: Any = None) -> Any:
@@ -88,13 +90,17 @@ class WithoutDropout(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.rates: set[float] = set()
+        self.seen: list[Dropout] = []
+
+    @property
+    def rates(self) -> set[float]:
+        return {rate for rate, _ in self.seen}
 
     def prepare(self, copy: nn.Module) -> None:
         """Fused attention kernels drop out of our sight, so their rate is taken from the module."""
         for module in copy.modules():
             if isinstance(rate := vars(module).get("attention_dropout"), float) and rate and module.training:
-                self.rates.add(rate)
+                self.seen.append((rate, None))
                 module.attention_dropout = 0.0  # type: ignore[assignment]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,7 +113,9 @@ class WithoutDropout(TorchFunctionMode):
                 else kwargs.get("training", True)
             )
             if (rate := argument(args, kwargs, position, name)) and is_training:
-                self.rates.add(float(rate))
+                self.seen.append(
+                    (float(rate), argument(args, kwargs, 0, "input").shape if position == 1 else None)
+                )
                 if position < len(args):
                     args = (*args[:position], 0.0, *args[position + 1 :])
                 else:

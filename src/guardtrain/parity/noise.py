@@ -1,6 +1,8 @@
 """The size of an error in units of rounding noise."""
 
 import math
+from collections.abc import Callable
+from functools import cache, reduce
 
 import torch
 from torch import Tensor
@@ -13,41 +15,66 @@ marked down by these factors. Activations get more: a token with sharp attention
 where a weight gradient averages over all tokens."""
 
 
-def noise_ratio(subject: Tensor, reference: Tensor, noise: Tensor, eps: float, is_activation: bool) -> float:
+def noise_ratio(
+    subject: Tensor, reference: Tensor, noise: Tensor, eps: float, is_activation: bool, at_once: int = 2**22
+) -> Tensor:
     """How far `subject` is from `reference`, where about 1 is the level of `noise`.
 
     The noise of an element is modelled from its row and its column. A few huge channels or tokens
     therefore excuse errors only in themselves. The result is the worst of the whole tensor, any row,
     any column and any element, so that no average hides a local error.
-    """
-    if subject.shape != reference.shape:
-        return math.inf
-    if reference.numel() == 0:
-        return 0.0
-    dtype = torch.promote_types(reference.dtype, torch.float32)
-    width = reference.shape[-1] if reference.ndim else 1
-    subject, reference, noise = (
-        t.to(reference.device, dtype).reshape(-1, width) for t in (subject, reference, noise)
-    )
-    if not (subject + noise).sum().isfinite():
-        known = reference.isfinite() & noise.isfinite()
-        if not subject[known].isfinite().all():
-            return math.inf
-        subject, reference, noise = (t.where(known, 0) for t in (subject, reference, noise))
-    scale = max(reference.abs().max().item(), noise.abs().max().item())
-    if scale == 0:
-        return math.inf if subject.any() else 0.0
 
-    one_rounding = (reference * (eps / 4 / scale)).square_()
-    variance = (noise / scale).square_().add_(one_rounding)
-    rows, columns = variance.shape
-    model = variance.mean().expand(1, 1)
-    for dim, count in ((1, columns), (0, rows)):
-        if count >= _ENOUGH:
-            line = variance.mean(dim, keepdim=True)
-            model = model * ((line + 0.25 * line.median()) / line.mean() + 1e-6)
-    excess = ((subject - reference) / scale).square_().div_(one_rounding.add_(model))
+    It works on about `at_once` elements at a time, and never waits for the device.
+    """
+    if subject.shape != reference.shape or reference.numel() == 0:
+        return torch.full((), 0.0 if subject.shape == reference.shape else math.inf, device=reference.device)
+    dtype = torch.promote_types(reference.dtype, torch.float32)
+    columns = reference.shape[-1] if reference.ndim else 1
+    tables = [t.reshape(-1, columns) for t in (subject, reference, noise)]
+    rows, step = len(tables[0]), max(at_once // columns, 1)
+    blocks = range(0, rows, step)
+    remembered: Callable[..., Callable[[int], list[Tensor]]] = cache if len(blocks) == 1 else lambda f: f
+
+    @remembered
+    def known(start: int) -> list[Tensor]:
+        """Where the reference is not finite, nothing is expected of the subject."""
+        ours, theirs, level = (t[start : start + step].to(reference.device, dtype) for t in tables)
+        is_known = (theirs * 0 + level * 0) == 0
+        return [t.where(is_known, 0) for t in (ours - theirs, theirs, level)]
+
+    scale = reduce(torch.maximum, (t.abs().amax() for start in blocks for t in known(start)[1:]))
+    scale = scale.clamp_min(torch.finfo(dtype).tiny)
+
+    def one_rounding(start: int) -> Tensor:
+        return (known(start)[1] / scale).mul_(eps / 4).square_()
+
+    by_row, by_column = _sums(
+        blocks, lambda start: (known(start)[2] / scale).square_().add_(one_rounding(start))
+    )[:2]
+    row_factors, column_factors = (
+        (line + 0.25 * line.median()) / line.mean().clamp_min(1e-37) + 1e-6
+        if count >= _ENOUGH
+        else line * 0 + 1
+        for line, count in ((by_row, columns), (by_column, rows))
+    )
+    column_factors = column_factors * by_row.sum() / (rows * columns)
+
+    def excess(start: int) -> Tensor:
+        model = one_rounding(start).addcmul_(row_factors[start : start + step, None], column_factors)
+        return (known(start)[0] / scale).square_().div_(model.clamp_min_(1e-37))
+
+    by_row, by_column, largest = _sums(blocks, excess)
     per_line, per_element = _ALLOWANCES[is_activation]
-    worst = [excess.mean(), excess.max() / per_element**2]
-    worst += [excess.mean(d).max() / per_line**2 for d, n in ((1, columns), (0, rows)) if n >= _ENOUGH]
-    return torch.stack(worst).max().sqrt().item()
+    worst = [by_row.sum() / (rows * columns), largest / per_element**2]
+    worst += [
+        line.max() / (n * per_line**2) for line, n in ((by_row, columns), (by_column, rows)) if n >= _ENOUGH
+    ]
+    return torch.stack(worst).max().sqrt().float().nan_to_num(math.inf, math.inf)
+
+
+def _sums(blocks: range, values: Callable[[int], Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    """The sum of each row, the sum of each column, and the largest element."""
+    of_rows, of_columns, largest = zip(
+        *((t.sum(1), t.sum(0), t.amax()) for t in map(values, blocks)), strict=True
+    )
+    return torch.cat(of_rows), reduce(torch.add, of_columns), reduce(torch.maximum, largest)

@@ -1,8 +1,7 @@
-"""Runs a recorded call again, on a stand-alone copy of a module, in any precision or on part of the input."""
+"""Runs a recorded call again, on a stand-alone copy of a module, in any precision."""
 
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
@@ -14,28 +13,11 @@ from guardtrain.compat import pytorch
 from guardtrain.compat.pytorch import OptimizedModule
 from guardtrain.numerics.blocks import Hook, plain_name
 from guardtrain.numerics.norms import floats
+from guardtrain.parity.calling import Arrange, as_given, with_own_cache
 from guardtrain.parity.capture import Call, Results, map_tensors
 
-
-@dataclass(frozen=True)
-class Cut:
-    """The first `samples` samples and `tokens` positions of inputs shaped like [batch, length, ...]."""
-
-    batch: int
-    length: int | None
-    samples: int
-    tokens: int | None
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] == (self.batch,):
-            tensor = tensor[: self.samples]
-        elif tensor.shape[:1] == (self.length,):
-            tensor = tensor[: self.tokens]
-        for dim in range(1, tensor.ndim):
-            is_width = tensor.ndim == 3 and dim == 2
-            if tensor.shape[dim] == self.length and self.tokens and not is_width:
-                tensor = tensor.narrow(dim, 0, self.tokens)
-        return tensor.contiguous()
+REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
+"""What a module raises on a shape or a dtype that it was not made for."""
 
 
 def _is_ours_or_fsdp(hook: Any) -> bool:
@@ -86,7 +68,7 @@ def rerun(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
-    cut: Cut | None = None,
+    arrange: Arrange = as_given,
     prepare: Callable[[nn.Module], Any] | None = None,
 ) -> Results:
     """`call` on a copy of `module` with the weights and buffers in `state`.
@@ -104,7 +86,7 @@ def rerun(
 
     def as_input(tensor: Tensor) -> Tensor:
         # One that was left on the host, such as a sequence's length, is wanted there.
-        return convert(cut(tensor) if cut else tensor, tensor.is_cpu and call.device.type != "cpu").clone()
+        return convert(tensor, tensor.is_cpu and call.device.type != "cpu").clone()
 
     tensors = dict(state)
     weights: dict[str, Tensor] = {}
@@ -124,6 +106,7 @@ def rerun(
     with torch.set_grad_enabled(backward):
         # Copies again, so that the module may work in place.
         args, kwargs = map_tensors(lambda t: t.clone() if t.requires_grad else t, inputs)
+        args, kwargs = with_own_cache(*arrange(args, kwargs))
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
             outputs = floats(twin(*args, **kwargs))
     results = Results([output.detach() for output in outputs])

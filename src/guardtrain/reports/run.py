@@ -180,6 +180,22 @@ class Run:
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"
+        if probed := summary.get("probed"):
+            facts["probed"] = _coverage(probed)
+            if step is None and any(counts["missed"] or not counts["checked"] for counts in probed.values()):
+                facts["divergence"] = "none where it was checked" if was_probed else "not probed"
         if failures := summary.get("watch_failures"):
             facts["failed to watch"] = "; ".join(failures)
         return facts
+
+
+def _coverage(probed: dict[str, dict[str, int]]) -> str:
+    """Modules that were checked equally often are named together."""
+    groups: dict[tuple[int, int], list[str]] = {}
+    for name, counts in probed.items():
+        groups.setdefault((counts["checked"], counts["missed"]), []).append(name)
+    return "; ".join(
+        f"{', '.join(names) if len(names) <= 4 else f'{len(names)} modules'} in {checked:,} of {checked + missed:,} "
+        "probed steps"
+        for (checked, missed), names in groups.items()
+    )

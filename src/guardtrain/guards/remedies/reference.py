@@ -11,7 +11,7 @@ from guardtrain.engine.watcher import Context
 from guardtrain.errors import InputError
 from guardtrain.guards.remedies.modules import Forward, ModuleRemedy, eagerly, lineage, with_siblings
 from guardtrain.numerics.blocks import matches, named_modules, plain_name
-from guardtrain.parity.compare import shared_buffers
+from guardtrain.parity.pair import shared_buffers
 
 
 class OnReference(ModuleRemedy):

@@ -102,7 +102,9 @@ class Bench:
             for seed, (name, shape) in enumerate(self.shapes.items(), 100)
         }
 
-    def run(self, weights: Mapping[str, Tensor], x_TD: Tensor, dy_TD: Tensor, training: bool = False) -> Reading:
+    def run(
+        self, weights: Mapping[str, Tensor], x_TD: Tensor, dy_TD: Tensor, training: bool = False
+    ) -> Reading:
         def batched(tokens_TD: Tensor) -> Tensor:
             batch = tokens_TD.expand(self._samples, -1, -1)
             return (batch.transpose(0, 1) if self.time_first else batch).contiguous()
@@ -138,7 +140,8 @@ class Bench:
     def _find_sequences(self, shape: torch.Size, longest: int) -> None:
         """Find the axis along which tokens see each other, and the least input that the block accepts."""
         weights, reason = self.random_weights(), "no token of its input sees another"
-        for self.time_first, self._cut, self._samples, self.short in self._ways(shape):
+        for way in self._ways(shape):
+            self.time_first, self._cut, self._samples, self.short = way
             middle = self.short // 2
             try:
                 dx_TD = self.run(weights, self.tokens(0), self.at(middle, self.w)).dx_TD
@@ -147,7 +150,11 @@ class Bench:
                 continue
             if self.at(middle, 0 * self.w, dx_TD).any():
                 is_free = self._cut is not None and self.short == _SHORT
-                self.long = max(self.short, min(self._cut.length or 0, longest)) if is_free and self._cut else self.short
+                self.long = (
+                    max(self.short, min(self._cut.length or 0, longest))
+                    if is_free and self._cut
+                    else self.short
+                )
                 return
         raise Unrecognised(reason)
 

@@ -93,14 +93,24 @@ def sort_qk_norms(rig: Rig, form: Form) -> None:
         return
     as_found, options = dict(layout.slots), []
     is_pair = "key_gain" in as_found
-    swaps = [{}, {"query_gain": as_found["key_gain"], "key_gain": as_found["query_gain"]}] if is_pair else [{}]
+    swaps = (
+        [{}, {"query_gain": as_found["key_gain"], "key_gain": as_found["query_gain"]}] if is_pair else [{}]
+    )
     for swap, before in itertools.product(swaps, (True, False) if form.rope else (None,)):
         layout.slots = as_found | swap
         if not any(layout.size(slot) % max(layout.size(f"{slot}_gain"), 1) for slot in ("query", "key")):
-            options.append((float(misfit(rig, replace(form, qk_norm_before_rope=before), ATTENTION).norm()), swap, before))
+            options.append(
+                (
+                    float(misfit(rig, replace(form, qk_norm_before_rope=before), ATTENTION).norm()),
+                    swap,
+                    before,
+                )
+            )
     least = min((error for error, _, _ in options), default=0.0)
     # Where only the product of the gains matters, they stay in the order of the parameters.
-    _, swap, form.qk_norm_before_rope = next((o for o in options if o[0] <= 1.2 * least + 1e-3), (0, {}, None))
+    _, swap, form.qk_norm_before_rope = next(
+        (o for o in options if o[0] <= 1.2 * least + 1e-3), (0, {}, None)
+    )
     layout.slots = as_found | swap
 
 

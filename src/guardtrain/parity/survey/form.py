@@ -72,6 +72,20 @@ class Rope:
     """Whether the base and the stretch account for every angle."""
     error: float
     """The relative uncertainty of the base."""
+    late: Tensor | None = None
+    """The angles at the last position that was tried, if a token there sees the first."""
+
+    def has_angles_of(self, other: "Rope") -> bool:
+        if self.is_plain and other.is_plain:
+            return True
+        return self.angles.shape == other.angles.shape and torch.allclose(
+            self.angles, other.angles, 0.02, 1e-9
+        )
+
+    def drift_from(self, other: "Rope") -> float:
+        if self.late is None or other.late is None or self.late.shape != other.late.shape:
+            return 0.0
+        return float(((self.late - other.late + torch.pi) % (2 * torch.pi) - torch.pi).abs().max())
 
 
 @dataclass(frozen=True)
@@ -98,3 +112,11 @@ class Form:
     rope: Rope | None = None
     qk_norm_before_rope: bool | None = None
     """None if it makes no difference."""
+
+    def describes(self, branch: str) -> bool:
+        """Whether every setting of `attention` or `mlp` is one that can be written down."""
+        if branch == "mlp":
+            return self.activation is not None
+        return (
+            self.mask.reach is not None and self.sees_first_token and (not self.rope or self.rope.is_rotation)
+        )

@@ -111,7 +111,9 @@ class Rig:
     def weights(self, **slots: Tensor) -> dict[str, Tensor]:
         """What is not given is zero, except that gains are one."""
         layout = self.layout
-        weights = {name: torch.zeros(shape, device=self.bench.device) for name, shape in layout.shapes.items()}
+        weights = {
+            name: torch.zeros(shape, device=self.bench.device) for name, shape in layout.shapes.items()
+        }
         for name in layout.nulls:
             weights[name] += 1
         for slot, values in slots.items():

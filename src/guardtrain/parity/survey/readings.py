@@ -25,9 +25,10 @@ _POINTS = (1.0, -3.5, 4.0, -1.0, 2.0, -2.0, 0.5, 12.0)
 def read_form(rig: Rig, wiring: Wiring, training: bool) -> Form:
     form = Form(rig.bench.time_first, wiring, _mask(rig), _dropouts(rig, training))
     for site in STREAM_SITES:
-        if f"{site}_gain" in rig.layout.slots:
-            if norm := _norm(partial(_response, rig, wiring, site), rig.bench.u.sign()):
-                form.norms[site] = norm
+        may_lack_gain = site != "output" and not wiring.on_stream and not wiring.shares_norm
+        is_read = may_lack_gain or f"{site}_gain" in rig.layout.slots
+        if is_read and (norm := _norm(partial(_response, rig, wiring, site), rig.bench.u.sign())):
+            form.norms[site] = norm
     form.activation = _activation(rig, form)
     form.sees_first_token = bool(_turned(rig, torch.ones(wiring.head_size).cumsum(0)).any())
     if form.sees_first_token:
@@ -106,7 +107,9 @@ def _response(rig: Rig, wiring: Wiring, site: str, token: Tensor) -> Tensor:
     def hidden(scale: float) -> Tensor:
         slots, last = (["value"], "out") if site == "attention" else (["gate", "up"], "down")
         reading = rig.run(x_TD, dy_TD, **gains, **dict.fromkeys(slots, rig.reading(bench.u, scale)))
-        later_norms = (reading.y_TD[0] @ bench.u) / (token @ bench.u)  # scale the gradient as they do the stream
+        later_norms = (reading.y_TD[0] @ bench.u) / (
+            token @ bench.u
+        )  # scale the gradient as they do the stream
         return (rig.layout.read(reading.grads, last)[0] @ bench.w / later_norms).cpu().double().abs()
 
     # Near zero, every activation is a power of its input.
@@ -132,13 +135,14 @@ def _activation(rig: Rig, form: Form) -> str | None:
     return best if error(best) < 0.08 else None
 
 
-def _turned(rig: Rig, key: Tensor) -> Tensor:
-    """The first token's `key` as the second token's query meets it, which is that query's gradient."""
+def _turned(rig: Rig, key: Tensor, position: int = 1) -> Tensor:
+    """The first token's `key` as a later token's query meets it, which is that query's gradient."""
     bench = rig.bench
+    x_TD = bench.at(0, bench.u, bench.w.expand(max(bench.short, position + 1), -1))
     grad = rig.gradient(
         "query",
-        bench.at(0, bench.u, bench.same(bench.w)),
-        bench.at(1, bench.u),
+        x_TD,
+        bench.at(position, bench.u, 0 * x_TD),
         key=rig.reading(bench.u, key),
         value=rig.reading(bench.u),
         out=FAINT * bench.u[None],
@@ -166,7 +170,12 @@ def _rope(rig: Rig, size: int, is_centred: bool) -> Rope | None:
     if is_interleaved and not is_centred:
         angles = angles[: int(angles.nonzero().max()) + 1]
     is_rotation = bool(lengths.min() > 0.97 * lengths.max())
-    return Rope(is_interleaved, angles, is_rotation, *_spectrum(angles, least=0.02 if is_centred else 0))
+    late = _turned(rig, key, rig.bench.long - 1)
+    late_angles = (
+        torch.atan2(-late[second] * signs, late[first] * signs) if late.any() and not is_centred else None
+    )
+    spectrum = _spectrum(angles, least=0.02 if is_centred else 0)
+    return Rope(is_interleaved, angles, is_rotation, *spectrum, late_angles)
 
 
 def _spectrum(angles: Tensor, least: float) -> tuple[float | None, float, bool, float]:

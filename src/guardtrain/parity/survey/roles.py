@@ -54,7 +54,9 @@ def _orient(rig: Rig) -> tuple[list[str], list[str]]:
     """The gradient of a matrix that reads the stream lies on the input's channels, and of one that writes to it
     on the channels of the output's gradient."""
     bench, layout = rig.bench, rig.layout
-    matrices = {n: w * 1e-4 for n, w in bench.random_weights().items() if w.ndim == 2 and not is_vector(w.shape)}
+    matrices = {
+        n: w * 1e-4 for n, w in bench.random_weights().items() if w.ndim == 2 and not is_vector(w.shape)
+    }
     reading = bench.run(rig.weights() | matrices, bench.tokens(0, bench.inner), bench.tokens(1, bench.outer))
     readers: list[str] = []
     writers: list[str] = []
@@ -66,13 +68,17 @@ def _orient(rig: Rig) -> tuple[list[str], list[str]]:
                     layout.axes[name] = axis
                     found.append(name)
     if len(writers) != 2:
-        raise Unrecognised(f"{len(writers)} of its matrices write to the residual stream, where two were expected")
+        raise Unrecognised(
+            f"{len(writers)} of its matrices write to the residual stream, where two were expected"
+        )
     return readers, writers
 
 
 def _everything(rig: Rig, names: list[str]) -> dict[str, Tensor]:
     layout = rig.layout
-    sizes = {n: layout.shapes[n][layout.axes[n]] if n in layout.axes else layout.shapes[n].numel() for n in names}
+    sizes = {
+        n: layout.shapes[n][layout.axes[n]] if n in layout.axes else layout.shapes[n].numel() for n in names
+    }
     return {name: torch.arange(size, device=rig.bench.device) for name, size in sizes.items()}
 
 
@@ -85,7 +91,9 @@ def _gradient(rig: Rig, reading: Reading, lines: dict[str, Tensor]) -> Tensor:
     return torch.cat([rig.layout.lines(name, reading.grads[name])[index] for name, index in lines.items()])
 
 
-def _branches(rig: Rig, readers: list[str], writers: list[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+def _branches(
+    rig: Rig, readers: list[str], writers: list[str]
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The lines that attention reads with, and the MLP's. Only attention lets a token see others."""
     bench, lines, random = rig.bench, _everything(rig, readers), rig.bench.random_weights()
     middle = bench.short // 2
@@ -115,14 +123,18 @@ def _split_attention(rig: Rig, lines: dict[str, Tensor]) -> None:
     layout.assign("key", _where(lines, ~is_query))
     queries, keys, values, outs = map(layout.size, ATTENTION)
     if not keys or keys != values or queries != outs or queries % keys:
-        raise Unrecognised(f"its attention seems to have {queries} query, {keys} key and {values} value channels")
+        raise Unrecognised(
+            f"its attention seems to have {queries} query, {keys} key and {values} value channels"
+        )
 
 
 def _heads(rig: Rig) -> int:
     """The size of a head. Heads are put in the order of the keys that they share."""
     bench, layout = rig.bench, rig.layout
     x_TD, dy_TD = bench.tokens(0), bench.tokens(1)
-    is_used = rig.gradient("query", x_TD, dy_TD, **rig.random("key", "value"), out=rig.reading(bench.w)).any(1)
+    is_used = rig.gradient("query", x_TD, dy_TD, **rig.random("key", "value"), out=rig.reading(bench.w)).any(
+        1
+    )
     size = int(is_used.sum())
     if not size or not is_used[:size].all() or layout.size("key") % size:
         raise Unrecognised("the channels of a head do not stand together")
@@ -167,7 +179,9 @@ def _place_gains(rig: Rig, head_size: int) -> Wiring:
     x_TD, dy_TD = bench.tokens(0), bench.tokens(1)
 
     def is_flat(lines: Tensor) -> bool:
-        return bool(lines[:, bench.inner].diff().abs().sum() < 1e-2 * lines[:, bench.outer].diff().abs().sum())
+        return bool(
+            lines[:, bench.inner].diff().abs().sum() < 1e-2 * lines[:, bench.outer].diff().abs().sum()
+        )
 
     def with_null(name: str, channels: Tensor | slice) -> Reading:
         weights = rig.weights(**matrices)
@@ -191,7 +205,9 @@ def _place_gains(rig: Rig, head_size: int) -> Wiring:
                 wiring.on_stream.add(site)
             wiring.shares_norm |= site == "attention" and "mlp" in fed and "output" not in fed
     # In a sequential block, the MLP reads what attention has written.
-    through = {"value": rig.reading(bench.u), "out": bench.w[None]} | {s: matrices[s] for s in MLP if s in matrices}
+    through = {"value": rig.reading(bench.u), "out": bench.w[None]} | {
+        s: matrices[s] for s in MLP if s in matrices
+    }
     tap = rig.gradient("up", bench.same(bench.u), dy_TD, **through).abs()
     wiring.is_parallel = bool(tap[:, bench.outer].sum() < 1e-3 * tap[:, bench.inner].sum())
     return wiring

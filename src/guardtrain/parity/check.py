@@ -1,0 +1,178 @@
+"""Compares a TE layer with the block that it is to replace, with no training."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guardtrain.errors import InputError
+from guardtrain.numerics import rng
+from guardtrain.numerics.blocks import unwrapped
+from guardtrain.numerics.norms import all_sound
+from guardtrain.parity.calling import Arguments, Caller
+from guardtrain.parity.capture import Call, Results
+from guardtrain.parity.compare import Comparison, Verdict
+from guardtrain.parity.modes import MatmulFormat
+from guardtrain.parity.pair import Known, Pair, Settings, WeightMap, as_weight_map, weights_of
+from guardtrain.parity.rerun import REFUSALS, rerun
+from guardtrain.parity.trial import CutNote
+
+_THRESHOLD, _MEMORY_BUDGET = 16.0, 4 * 10**9
+
+
+@dataclass(frozen=True, repr=False)
+class Parity:
+    """What `check_parity` found. It prints as a report, and is true if the two agree."""
+
+    agrees: bool
+    differences: tuple[str, ...]
+    """Each difference in words, with both values and what to do about it."""
+    fixes: dict[str, Any]
+    """The arguments to change, in `TransformerLayer` or in its `RotaryPositionEmbedding`."""
+    weights: dict[str, Tensor] | None
+    """The block's weights as the TE layer keeps them, if a mapping was found by experiment."""
+    notes: tuple[str, ...] = field(default=())
+
+    def __bool__(self) -> bool:
+        return self.agrees
+
+    def __repr__(self) -> str:
+        verdict = "compute the same function." if self.agrees else "differ:"
+        listed = [f"{number}. {text}." for number, text in enumerate(self.differences, 1)]
+        return "\n".join(
+            [f"The TE layer and your block {verdict}", *listed, *(f"{note}." for note in self.notes)]
+        )
+
+
+def check_parity(
+    te_layer: nn.Module,
+    my_block: nn.Module,
+    example_input: Tensor | tuple[Any, ...],
+    *,
+    te_kwargs: Mapping[str, Any] | None = None,
+    block_kwargs: Mapping[str, Any] | None = None,
+    mapping: Mapping[str, str] | WeightMap | None = None,
+    matmul: MatmulFormat | None = None,
+) -> Parity:
+    """Whether two transformer blocks compute the same function, and if not, which settings differ.
+
+    Both get the TE layer's weights and its train or eval mode, and neither is changed. `example_input` is a batch
+    of hidden states, or a tuple of the block's positional arguments that begins with one. `te_kwargs` and
+    `block_kwargs` go to each side's `forward`. `mapping` and `matmul` are as in `DivergenceProbe`.
+    """
+    call = _example_call(
+        te_layer, my_block, example_input, {"te": dict(te_kwargs or {}), "block": dict(block_kwargs or {})}
+    )
+    settings, known = Settings(_THRESHOLD, _MEMORY_BUDGET, as_weight_map(mapping), matmul=matmul), Known()
+    pair = Pair(te_layer, my_block, call, settings, known)
+    pair.places = ("in the TE layer", "in your block")
+    pair.arrange = {"live": _arranger(te_layer, "te"), "reference": _arranger(my_block, "block")}
+    with rng.forked(call.device), torch.inference_mode(False):
+        # Settings first: a layer that reads its input in another order may not even accept the example.
+        found = pair.obstacles() or pair.differences(has_diverged=False)
+        verdict = Verdict(0.0, differences=found) if found else _by_values(pair, call, settings)
+    differences = [each.text for each in verdict.differences]
+    if verdict.cause and not differences:
+        differences = [
+            ". ".join([_in_words(verdict), *(n for n in verdict.notes if not isinstance(n, CutNote))])
+        ]
+    notes: list[str] = [note for note in verdict.notes if isinstance(note, CutNote)]
+    weights = _in_te_layout(pair, known)
+    if not differences:
+        notes.insert(
+            0,
+            f"Outputs and gradients agree within {max(verdict.ratio, verdict.fp32_ratio or 0):.1f}x rounding noise",
+        )
+        if weights and not all(
+            torch.equal(w.to(call.weights[n]), call.weights[n]) for n, w in weights.items()
+        ):
+            notes.append(
+                "They hold other weights. Copy your block's with te_layer.load_state_dict(result.weights, strict=False)"
+            )
+    fixes = {name: value for each in verdict.differences for name, value in each.fix.items()}
+    return Parity(not differences, tuple(differences), fixes, weights, tuple(notes))
+
+
+def _example_call(te_layer: object, my_block: object, example: object, kwargs: dict[str, Any]) -> Call:
+    x, *others = example if isinstance(example, tuple | list) and example else [example]
+    if not isinstance(te_layer, nn.Module) or not isinstance(my_block, nn.Module):
+        kinds = f"{type(te_layer).__name__} and {type(my_block).__name__}"
+        raise InputError(
+            f"check_parity takes two modules and then an input, but got {kinds}. Build each module first."
+        )
+    if (
+        not isinstance(x, Tensor)
+        or not x.is_floating_point()
+        or x.ndim < 2
+        or not x.numel()
+        or not all_sound(x)
+    ):
+        got = (
+            f"a tensor of {x.dtype} with shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        )
+        raise InputError(
+            "check_parity needs finite hidden states as example_input, such as torch.randn(2, 128, hidden_size), "
+            f"but got {got}."
+        )
+    weights = weights_of(te_layer)
+    first = next(iter(weights.values()), x)
+    if first.is_meta:
+        raise InputError(
+            "check_parity runs both sides on the TE layer's weights, and it has none. Build it on a device."
+        )
+    x = x.detach().to(first.device, first.dtype)
+    return Call(((x, *others), kwargs), weights, first.device, None, results=Results([], {0: x}))
+
+
+def _arranger(module: nn.Module, side: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
+    call = partial(Caller(), module)
+    # A block's other positional arguments mean nothing to TE's own `forward`.
+    count = 1 if type(unwrapped(module)).forward.__module__.startswith("transformer_engine") else None
+
+    def arrange(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        args, added = call(args[:count], kwargs[side])
+        return args, added | kwargs[side]
+
+    return arrange
+
+
+def _by_values(pair: Pair, call: Call, settings: Settings) -> Verdict:
+    def run(side: str, call: Call) -> Results:
+        is_live = side == "live"
+        module, state = (
+            (pair.live, call.weights)
+            if is_live
+            else (pair.reference, pair.reference_state(call.weights, None))
+        )
+        try:
+            return rerun(module, state, call, arrange=pair.arrange[side])
+        except REFUSALS as error:
+            name, option = ("The TE layer", "te_kwargs") if is_live else ("Your block", "block_kwargs")
+            raise InputError(
+                f"{name} does not run on example_input: {error!r}. Check the input's shape, and give any other "
+                f"arguments as {option}."
+            ) from error
+
+    run("reference", call)
+    call = replace(call, output_grads={0: torch.randn_like(run("live", call).outputs[0])})
+    call.streams = rng.capture(call.device)
+    call.results = run("live", call)
+    call.is_random = rng.has_moved(call.streams, call.device)
+    return Comparison(pair, call, settings).verdict(thorough=True)
+
+
+def _in_words(verdict: Verdict) -> str:
+    size = max(verdict.ratio, verdict.fp32_ratio or 0)
+    text = f"The {verdict.tensor or 'gradient'} differs by {size:,.0f}x rounding noise"
+    return text + ". They agree in fp32, so this is amplified rounding" * (verdict.cause == "precision")
+
+
+def _in_te_layout(pair: Pair, known: Known) -> dict[str, Tensor] | None:
+    weights = {name: weight.detach() for name, weight in weights_of(pair.reference).items()}
+    if not known.surveys or any(weight.is_meta for weight in weights.values()):
+        return None
+    ours, theirs = (each.layout for each in known.surveys)
+    return theirs.translate(weights, ours) if ours.fits(theirs) else None

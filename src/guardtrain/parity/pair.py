@@ -1,0 +1,222 @@
+"""A module and its reference: how the weights of one map to the other's, and which settings differ."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from guardtrain.compat import pytorch
+from guardtrain.numerics import rng
+from guardtrain.numerics.blocks import plain_name
+from guardtrain.numerics.norms import floats
+from guardtrain.parity.calling import Arrange, Caller, as_given, comes_from
+from guardtrain.parity.capture import Call
+from guardtrain.parity.cutting import Footprint
+from guardtrain.parity.modes import MatmulFormat
+from guardtrain.parity.rerun import REFUSALS
+from guardtrain.parity.survey.bench import Bench, Unrecognised
+from guardtrain.parity.survey.differences import Difference, Side, differences
+from guardtrain.parity.survey.layout import ATTENTION, MLP
+from guardtrain.parity.survey.run import Survey, survey
+
+WeightMap = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+Named = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Settings:
+    threshold: float
+    memory_budget: int
+    mapping: WeightMap | None = None
+    device: torch.device | None = None
+    matmul: MatmulFormat | None = None
+
+
+@dataclass
+class Known:
+    """What was learned about a pair. It outlasts the call, and holds neither of the modules."""
+
+    caller: Caller = field(default_factory=Caller)
+    surveys: tuple[Survey, Survey] | None = None
+    refusal: str | None = None
+    """Why there are no surveys, if they were tried."""
+    is_current: bool = False
+    """Whether that was in this step. The layout of a block stays, but its settings may change."""
+
+
+def as_weight_map(mapping: Mapping[str, str] | WeightMap | None) -> WeightMap | None:
+    if not isinstance(mapping, Mapping):
+        return mapping
+    return lambda tensors: {mapping.get(name, name): tensor for name, tensor in tensors.items()}
+
+
+def weights_of(module: nn.Module) -> Named:
+    return {plain_name(name): weight for name, weight in module.named_parameters()}
+
+
+def shared_buffers(live: nn.Module, reference: nn.Module, dtype: torch.dtype | None) -> Named:
+    """The live buffers that the reference expects to load, and its own others in the precision of the live ones."""
+    ours = {plain_name(name): buffer for name, buffer in live.named_buffers()}
+    # Not by state_dict(): on a sharded module it would free the weights that backward still needs.
+    loaded = {
+        plain_name(f"{prefix}.{name}".lstrip("."))
+        for prefix, module in reference.named_modules()
+        for name in pytorch.persistent_buffer_names(module)
+    }
+    return {
+        name: ours[name] if name in loaded else buffer.to(ours[name].device, dtype or ours[name].dtype)
+        for name, buffer in ((plain_name(n), b) for n, b in reference.named_buffers())
+        if name in ours and (name in loaded or buffer.is_floating_point())
+    }
+
+
+class Pair:
+    """Weights map by the user's mapping, or by their names if those match, or else by a survey of both."""
+
+    places = ("here", "in the reference")
+
+    def __init__(
+        self,
+        live: nn.Module,
+        reference: nn.Module,
+        call: Call,
+        settings: Settings,
+        known: Known,
+        may_survey: bool = True,
+    ) -> None:
+        self.live, self.reference = live, reference
+        self.arrange: dict[str, Arrange] = {"live": as_given, "reference": partial(known.caller, reference)}
+        self._call, self._settings, self._known, self._may_survey = call, settings, known, may_survey
+        self._unmapped = self._mapping_problem()
+        self.has_found_mapping = self._unmapped is not None and settings.mapping is None
+
+    def obstacles(self) -> list[Difference]:
+        """If the weights of one cannot be given to the other, why, with all else that is known to differ."""
+        if self._unmapped is None:
+            return []
+        known = self._known
+        if self.has_found_mapping and (known.surveys or (known.refusal is None and self._survey())):
+            assert known.surveys is not None
+            ours, theirs = known.surveys
+            return [] if ours.layout.fits(theirs.layout) else differences(*self._sides())
+        reason = (
+            f". No mapping could be found by experiment, because {known.refusal}" if known.refusal else ""
+        )
+        return [Difference("weights", self._unmapped + reason * self.has_found_mapping)]
+
+    def differences(self, has_diverged: bool) -> list[Difference]:
+        if not self._may_survey or not self._survey():
+            return []
+        found = differences(*self._sides())
+        if self.has_found_mapping:
+            return found
+        # A mapping may permute queries and keys to make up for another pairing in RoPE, which is no mistake.
+        slots = self._misplaced()
+        if {"query", "key"} <= set(slots):
+            found = [each for each in found if each.setting != "rotary_pos_interleaved" or has_diverged]
+        if has_diverged and slots:
+            advice = "Leave out the mapping, and it is found by experiment" if self._settings.mapping else ""
+            text = f"The weights of {', '.join(slots)} do not arrive where they are used {self.places[1]}"
+            found.append(Difference("mapping", ". ".join(filter(None, [text, advice]))))
+        return found
+
+    @property
+    def is_surveyed(self) -> bool:
+        return self._known.surveys is not None
+
+    def map_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if self.has_found_mapping and (surveys := self._known.surveys):
+            return surveys[0].layout.translate(tensors, surveys[1].layout)
+        return (self._settings.mapping or dict)(tensors)
+
+    def reference_state(self, weights: Named, dtype: torch.dtype | None) -> Named:
+        buffers = {} if self.has_found_mapping else shared_buffers(self.live, self.reference, dtype)
+        return buffers | dict(self.map_weights(weights))
+
+    def branches(self) -> dict[str, list[str]] | None:
+        """The names of the live weights that make up attention and the MLP."""
+        if not (self.has_found_mapping and self._known.surveys):
+            return None
+        layout = self._known.surveys[0].layout
+        parts = {"attention": ATTENTION, "mlp": MLP}
+        return {
+            part: layout.names(*slots, *(f"{slot}_bias" for slot in slots)) for part, slots in parts.items()
+        }
+
+    def has_rounded_tables(self, call: Call) -> bool:
+        """Whether one side may read its RoPE from 16-bit tables, where the other computes it in fp32."""
+        if not self._has_own_ropes:
+            return False
+        tables = floats((floats(call.inputs)[1:], [*self.live.buffers()], [*self.reference.buffers()]))
+        return any(table.element_size() < 4 for table in tables)
+
+    @property
+    def slack(self) -> float:
+        """Two ways to compute RoPE's angles in fp32 part by one rounding for each position."""
+        if not (self._has_own_ropes and self._known.surveys):
+            return 1.0
+        length = floats(self._call.inputs)[0].shape[0 if self._known.surveys[0].form.time_first else 1]
+        return max(length / 64, 1.0)
+
+    @property
+    def _has_own_ropes(self) -> bool:
+        surveys = self._known.surveys
+        return self.has_found_mapping and surveys is not None and all(each.form.rope for each in surveys)
+
+    def _mapping_problem(self) -> str | None:
+        try:
+            given = (self._settings.mapping or dict)(self._call.weights)
+        except (KeyError, RuntimeError) as error:
+            return f"Its parameters do not map to the reference's ({error!r})"
+        shapes = [
+            {(name, w.shape) for name, w in each.items()} for each in (given, weights_of(self.reference))
+        ]
+        odd = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+        return f"Its parameters do not map to the reference's: {', '.join(odd)}" if odd else None
+
+    def _survey(self) -> bool:
+        known, call = self._known, self._call
+        if known.is_current:
+            return known.refusal is None
+        known.is_current, known.refusal = True, None
+        longest = Footprint(call, torch.float32, self._settings.memory_budget).tokens
+        buffers = {} if self.has_found_mapping else shared_buffers(self.live, self.reference, torch.float32)
+        sides = [
+            (self.live, self.arrange["live"], {}, call, call.device),
+            (self.reference, self.arrange["reference"], buffers, call, self._settings.device or call.device),
+        ]
+        surveys = []
+        for side, place in zip(sides, self.places, strict=True):
+            try:
+                with rng.forked(side[-1]):
+                    surveys.append(survey(Bench(*side, longest), self.live.training))
+            except (Unrecognised, *REFUSALS) as error:
+                reason = error if isinstance(error, Unrecognised) else f"it raises {error!r}"
+                known.refusal = f"{place}, {reason}"
+                return False
+        known.surveys = surveys[0], surveys[1]
+        return True
+
+    def _sides(self) -> list[Side]:
+        assert self._known.surveys is not None
+        modules = [[*module.modules()] for module in (self.live, self.reference)]
+        return [
+            Side(found, place, any(comes_from("transformer_engine.pytorch.transformer", m) for m in inside))
+            for found, place, inside in zip(self._known.surveys, self.places, modules, strict=True)
+        ]
+
+    def _misplaced(self) -> list[str]:
+        """The slots that the given mapping fills otherwise than the surveys would."""
+        assert self._known.surveys is not None
+        ours, theirs = (each.layout for each in self._known.surveys)
+        if not ours.fits(theirs):
+            return []
+        weights = {name: torch.randn(shape, device=self._call.device) for name, shape in ours.shapes.items()}
+        mapped = self.map_weights(weights)
+        return [
+            slot
+            for slot in ours.slots
+            if not torch.equal(ours.read(weights, slot), theirs.read(mapped, slot))
+        ]

@@ -1,0 +1,266 @@
+"""Runs both sides of a pair on one recorded call, and measures how far apart they are.
+
+The yardstick is the reference's own rounding error: its result in the call's precision against its result
+in a higher one. Where that is too large or impossible, as TE has no fp64, the second pass gets an input that
+is changed by one rounding, which makes all later roundings fall anew.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor, nn
+
+from guardtrain.compat import pytorch
+from guardtrain.numerics import rng
+from guardtrain.numerics.norms import ABSURD, floats, magnitude
+from guardtrain.parity.capture import Call, Results, map_tensors
+from guardtrain.parity.cutting import Footprint, Plan, part_of
+from guardtrain.parity.modes import MatmulFormat, RoundedMatmuls, WithoutDropout
+from guardtrain.parity.noise import noise_ratio
+from guardtrain.parity.pair import Named, Pair, Settings, WeightMap
+from guardtrain.parity.rerun import REFUSALS, rerun
+
+
+class CutNote(str):
+    """A note on what the memory budget has left out, which holds whether the two agree or not."""
+
+
+@dataclass
+class Measured:
+    ratios: dict[str, float]
+    """For each output and gradient, its error in units of rounding noise."""
+    reference_is_sound: bool = False
+    live_is_sound: bool = True
+    replayed: dict[str, float] = field(default_factory=dict)
+    """The same for a random pass, against the live module's own replay from the same random state."""
+
+
+class Trial:
+    def __init__(self, pair: Pair, call: Call, settings: Settings) -> None:
+        self._pair, self._settings = pair, settings
+        self._device = settings.device or call.device
+        # A bad gradient from above is some other module's doing.
+        is_finite = magnitude(call.output_grads, call.device).item() < math.inf
+        self.call = call if is_finite else call.forward_only()
+        self.rates: dict[str, set[float]] = {"live": set(), "reference": set()}
+        self.notes: list[str] = []
+        self._evaluate = False
+
+    def recorded(self) -> Measured:
+        """The pass that the live module really made, against the reference."""
+        return self._measure(self.call, None, is_recorded=True)
+
+    def again(self, dtype: torch.dtype | None, weights: Named | None = None) -> dict[str, float]:
+        """Both sides anew, in `dtype` or else in the call's own precision."""
+        return self._measure(replace(self.call, weights=weights or self.call.weights), dtype).ratios
+
+    def matmul(self, dtype: torch.dtype | None) -> MatmulFormat | None:
+        """The format in which matrix products take their operands, if it is coarser than the dtype."""
+        modules = [*self._pair.live.modules(), *self._pair.reference.modules()]
+        chosen = self._settings.matmul
+        if dtype is None and (chosen == "fp8" or any(vars(module).get("fp8") is True for module in modules)):
+            return "fp8"
+        on_tensor_cores = self.call.device.type == "cuda" and (
+            "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.fp32_precision)  # type: ignore[attr-defined]
+            or any("fp8_meta" in vars(m) or isinstance(m, pytorch.Convolution) for m in modules)
+        )
+        is_coarse = chosen == "tf32" or on_tensor_cores or self._pair.has_rounded_tables(self.call)
+        return "tf32" if is_coarse and (dtype or self.call.dtype) == torch.float32 else None
+
+    def _measure(self, call: Call, dtype: torch.dtype | None, is_recorded: bool = False) -> Measured:
+        footprint = Footprint(call, dtype, self._settings.memory_budget)
+        *smaller, whole = dict.fromkeys([footprint.plan(), footprint.plan(may_split=False)])
+        if whole.cut:  # which a module with a table of fixed length refuses
+            smaller, whole = [*smaller, whole], Plan(None)
+        for plan in smaller:
+            with suppress(*REFUSALS):
+                return self._measure_by(plan, call, dtype, is_recorded)
+        return self._measure_by(whole, call, dtype, is_recorded)
+
+    def _measure_by(self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool) -> Measured:
+        uses_record = is_recorded and (not plan.bounds or self._is_separable(plan))
+        shapes = (
+            {n: t.shape for n, t in self._named(call.results).items()} if uses_record and plan.bounds else {}
+        )
+        found: list[tuple[str, str, Tensor]] = []
+        sums: dict[str, list[Tensor]] = {}
+
+        def ratio(name: str, subject: Tensor, low: Tensor, other: Tensor) -> Tensor:
+            is_higher = other.element_size() > low.element_size()
+            return self._ratio(
+                name, subject, other if is_higher else low, low.to(other.device) - other, dtype
+            )
+
+        def measure(part: Call) -> Iterator[tuple[str, str, Tensor]]:
+            low = self._first_of_reference(part) if is_recorded else self._run("reference", part, dtype)
+            subject = self._subject(part) if uses_record else self._run("live", part, dtype)
+            other = self._yardstick(part, dtype, plan.higher)
+            yield "reference", "", magnitude(low, self._device)
+            names = sorted(subject.keys() & low.keys() & other.keys())
+            for name in names:
+                if low[name].shape == shapes.get(name):  # each part has a share in it
+                    _, lows, others = sums.get(name, (0, 0, 0))
+                    sums[name] = [subject[name], lows + low[name].to(other[name].dtype), others + other[name]]
+                else:
+                    yield "ratios", name, ratio(name, subject[name], low[name], other[name])
+            if uses_record and part.is_random and part.output_grads and self.matmul(None) != "fp8":
+                subject, replayed = self._named(part.results), self._replay(part)
+                for name in (name for name in names if name in subject):
+                    noise = low[name] - other[name]
+                    yield "replayed", name, self._ratio(name, subject[name], replayed[name], noise, None)
+
+        for part in plan.calls(call):
+            found += measure(part)
+        found += [("ratios", name, ratio(name, *tensors)) for name, tensors in sums.items()]
+        found += [("live", "", magnitude(vars(call.results), call.device))] * is_recorded
+        self._note_plan(plan, dtype, is_recorded and not uses_record)
+        worst: dict[str, dict[str, float]] = {
+            "ratios": {},
+            "replayed": {},
+            "reference": {},
+            "live": {"": 0.0},
+        }
+        values = torch.stack([value.to(self._device) for *_, value in found]).nan_to_num(math.inf, math.inf)
+        for (kind, name, _), value in zip(found, values.tolist(), strict=True):
+            worst[kind][name] = max(value, worst[kind].get(name, 0.0))
+        return Measured(
+            worst["ratios"], worst["reference"][""] < ABSURD, worst["live"][""] < ABSURD, worst["replayed"]
+        )
+
+    def _ratio(
+        self, name: str, subject: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None
+    ) -> Tensor:
+        dtype = dtype or self.call.dtype
+        is_activation = name.startswith(("output", "gradient of input"))
+        at_once = max(self._settings.memory_budget // 1000, 2**18)
+        ratio = noise_ratio(subject, reference, noise, torch.finfo(dtype).eps, is_activation, at_once)
+        is_exact = dtype == torch.float32 and self.matmul(dtype) is None
+        return ratio / self._pair.slack if is_exact else ratio
+
+    def _is_separable(self, plan: Plan) -> bool:
+        """Whether each row of the largest weight makes one column of the output, whatever the other rows are."""
+        call, total = self.call.forward_only(), plan.bounds[-1]
+        if call.is_random or any(output.shape[-1:] != (total,) for output in call.results.outputs):
+            return False
+        few, more = (
+            self._run("reference", part_of(call, total, slice(0, rows)), torch.float32) for rows in (16, 32)
+        )
+        return all(bool((more[n][..., :16] - t).norm() <= 1e-2 * t.norm()) for n, t in few.items())
+
+    def _first_of_reference(self, call: Call) -> Named:
+        before = rng.capture(self._device)
+        low = self._run("reference", call, None)
+        # Random beyond dropout, as stochastic depth is? Fused attention draws numbers even at a rate of 0.
+        has_drawn = rng.has_moved(before, self._device) and not self._evaluate
+        if has_drawn and not torch.equal(low["output"], self._run("reference", call, None)["output"]):
+            self._evaluate = True
+            self.notes.append("Both are random, so they were compared in eval mode")
+            return self._run("reference", call, None)
+        return low
+
+    def _subject(self, call: Call) -> Named:
+        """What was recorded, unless both sides are random alike and so have to run without it."""
+        if call.is_random or self._evaluate:
+            again = self._run("live", call, None)
+            if self._evaluate or self.rates["live"] == self.rates["reference"] != set():
+                return again
+        return self._named(call.results)
+
+    def _yardstick(self, call: Call, dtype: torch.dtype | None, higher: torch.dtype | None) -> Named:
+        if higher:
+            with suppress(*REFUSALS):
+                return self._run("reference", call, higher, is_rounded=False)
+        eps, first = (
+            torch.finfo(dtype or call.dtype).eps,
+            floats(call.inputs)[:1],
+        )  # later inputs may be masks
+
+        def nudged(tensor: Tensor) -> Tensor:
+            tensor = tensor.to(dtype or tensor.dtype)
+            factors = torch.rand(tensor.shape, device=tensor.device).sub_(0.5).mul_(2 * eps)
+            return torch.addcmul(tensor, tensor, factors).to(tensor.dtype)
+
+        inputs = map_tensors(lambda t: nudged(t) if any(t is each for each in first) else t, call.inputs)
+        call = replace(call, inputs=inputs, output_grads=map_tensors(nudged, call.output_grads))
+        return self._run("reference", call, dtype, is_rounded=False)
+
+    def _replay(self, call: Call) -> Named:
+        """The live module with the random numbers of its recorded forward pass, and others for backward."""
+
+        def draw(*_: object) -> None:
+            torch.rand(1, device=call.device)
+
+        def prepare(copy: nn.Module) -> None:
+            copy.register_forward_hook(draw)
+            rng.restore(call.streams or rng.capture(call.device), call.device)
+
+        pair = self._pair
+        return self._named(
+            rerun(pair.live, call.weights, call, arrange=pair.arrange["live"], prepare=prepare)
+        )
+
+    def _run(self, side: str, call: Call, dtype: torch.dtype | None, is_rounded: bool = True) -> Named:
+        """One more pass of the live module or the reference, with dropout off."""
+        pair, ours = self._pair, side == "live"
+        matmul = self.matmul(dtype) if is_rounded and not ours else None
+        dropout, rounding = WithoutDropout(), RoundedMatmuls(matmul) if matmul else None
+
+        def prepare(copy: nn.Module) -> None:
+            if self._evaluate or not ours:
+                copy.train(pair.live.training and not self._evaluate)
+            dropout.prepare(copy)
+            if rounding:
+                rounding.prepare(copy)
+
+        with (
+            nullcontext() if ours else torch.compiler.set_stance("force_eager"),
+            dropout if call.is_random or not ours else nullcontext(),
+            rounding or nullcontext(),
+        ):
+            results = rerun(
+                pair.live if ours else pair.reference,
+                call.weights if ours else pair.reference_state(call.weights, dtype),
+                call,
+                dtype=dtype,
+                device=None if ours else self._settings.device,
+                arrange=pair.arrange[side],
+                prepare=prepare,
+            )
+        self.rates[side] |= dropout.rates
+        return self._named(results, None if ours else dict)
+
+    def _named(self, results: Results, mapping: WeightMap | None = None) -> Named:
+        def number(index: int) -> str:
+            return f" {index}" if index else ""
+
+        named = {f"output{number(i)}": output for i, output in enumerate(results.outputs)}
+        named |= {f"gradient of input{number(i)}": grad for i, grad in results.input_grads.items()}
+        # A mapping that joins weights cannot join the gradients if some of those weights are frozen.
+        with suppress(KeyError):
+            grads = (mapping or self._pair.map_weights)(results.weight_grads)
+            named |= {f"gradient of {name}": grad for name, grad in grads.items()}
+        return named
+
+    def _note_plan(self, plan: Plan, dtype: torch.dtype | None, ignores_record: bool) -> None:
+        notes = []
+        if cut := plan.cut:
+            prefix = (
+                f" and the first {cut.tokens} of {cut.length} positions" if cut.tokens != cut.length else ""
+            )
+            notes.append(
+                f"To fit the memory budget, fp32 passes took {cut.samples} of {cut.batch} samples{prefix}"
+            )
+        if ignores_record:
+            notes.append(
+                f"To fit the memory budget, a weight of {plan.bounds[-1]:,} rows was probed in parts. Its rows "
+                "depend on each other, so reruns on each part were compared, and not the training pass"
+            )
+        if plan.need:
+            notes.append(
+                f"A probed module's weights and their gradients take about {plan.need / 1e9:.2g} GB in "
+                f"{'fp32' if dtype else 'every'} comparison, which is over the memory budget"
+            )
+        self.notes += [CutNote(note) for note in notes if note not in self.notes]
