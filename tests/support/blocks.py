@@ -112,6 +112,8 @@ class Block(nn.Module):
         eps = s["qk_norm_eps" if name.startswith("of") else "layernorm_epsilon"]
         if gain is not None and s["zero_centered_gamma"] and not name.startswith("of"):
             gain = gain + 1
+        if gain is None:
+            return x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()
         if shift is None:
             return F.rms_norm(x, x.shape[-1:], gain, eps)
         return F.layer_norm(x, x.shape[-1:], gain, shift, eps)

@@ -87,9 +87,16 @@ def _candidates(rig: Rig, sizes: dict[str, int]) -> list[Candidate]:
 
 
 def sort_qk_norms(rig: Rig, form: Form) -> None:
-    """Find which gain is the queries', and whether the norm comes before RoPE."""
+    """Find which gain is the queries', whether the norm comes before RoPE, and whether it sums or averages."""
     layout, norm = rig.layout, form.norms.get("qk")
-    if norm is None or not (norm.is_centred or "query_gain" in layout.slots):
+    if norm is None:
+        return
+    if not norm.is_centred and "query_gain" not in layout.slots:  # a rotation makes no difference to this one
+        forms = [
+            replace(form, norms=form.norms | {"qk": replace(norm, summed=n)})
+            for n in (1, form.wiring.head_size)
+        ]
+        form.norms = min(forms, key=lambda each: float(misfit(rig, each, ATTENTION).norm())).norms
         return
     as_found, options = dict(layout.slots), []
     is_pair = "key_gain" in as_found

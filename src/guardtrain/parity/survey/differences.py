@@ -258,6 +258,8 @@ class _Contrast:
                 return "absent"
             if span > side.form.wiring.head_size or side.size("query_gain") > side.form.wiring.head_size:
                 return f"{norm.kind} across all heads"
+            if norm.summed > 1:
+                return "a scaling to unit length"
             return norm.kind if span else f"{norm.kind} without weights"
 
         te, goal = (side.form for side in (self._te, self._goal))
@@ -265,7 +267,7 @@ class _Contrast:
             "absent": None,
             "RMSNorm": "RMSNorm",
             "LayerNorm": "LayerNorm",
-            "RMSNorm without weights": "L2Normalization",
+            "a scaling to unit length": "L2Normalization",
         }
         fix: dict[str, Any] = {"qk_norm_type": types[kind(self._goal)]} if kind(self._goal) in types else {}
         if fix and "qk" in goal.norms and "qk" not in te.norms:
@@ -273,7 +275,10 @@ class _Contrast:
         if fix and goal.qk_norm_before_rope is not None and te.qk_norm_before_rope is None:
             fix["qk_norm_before_rope"] = goal.qk_norm_before_rope
         slots = ("query_gain", "key_gain", "query_shift", "key_shift")
-        self._compare("qk_norm_type", "The norm of queries and keys is", kind, fix, slots=slots)
+        advice = "Set qk_norm_type='RMSNorm' and hold its weights at 1" * (
+            kind(self._goal) == "RMSNorm without weights"
+        )
+        self._compare("qk_norm_type", "The norm of queries and keys is", kind, fix, advice, slots)
         if "qk" in te.norms and "qk" in goal.norms:
             self._argument("qk_norm_eps", "The QK norm's epsilon is", lambda side: side.form.norms["qk"].eps)
         if None not in (te.qk_norm_before_rope, goal.qk_norm_before_rope):
@@ -341,7 +346,11 @@ class _Contrast:
         if te.is_plain != goal.is_plain or (not is_said and not te.has_angles_of(goal)):
             advice = _SCALED[2:] if not goal.is_plain else f"Take rotary_pos_emb from a plain {_TABLE}"
             compare("rope_scaling", "RoPE's frequencies are", _frequencies, None, advice)
-        elif not is_said and te.drift_from(goal) > 0.03:
+        elif (
+            not is_said
+            and len({side.form.mask.rows.shape for side in self._sides}) == 1
+            and te.drift_from(goal) > 0.03
+        ):
             places = " and ".join(side.place for side in self._sides)
             text = (
                 f"RoPE's angles at late positions differ by {te.drift_from(goal):.2g} radians {places}, though they "

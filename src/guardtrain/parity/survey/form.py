@@ -33,7 +33,14 @@ class Wiring:
 @dataclass(frozen=True)
 class Norm:
     is_centred: bool
-    eps: float
+    floor: float
+    """What is added to the mean square, as it was measured."""
+    summed: int = 1
+    """For a norm that divides by the root of a sum, as TE's `L2Normalization` does, the number of terms."""
+
+    @property
+    def eps(self) -> float:
+        return roundest(self.floor * self.summed, 0.01) if self.floor > 1e-13 else 0.0
 
     @property
     def kind(self) -> str:
@@ -120,3 +127,9 @@ class Form:
         return (
             self.mask.reach is not None and self.sees_first_token and (not self.rope or self.rope.is_rotation)
         )
+
+
+def roundest(value: float, error: float) -> float:
+    """The number with the fewest digits that lies within a relative `error` of `value`."""
+    candidates = (float(f"{value:.{digits}e}") for digits in range(17))
+    return next(each for each in candidates if abs(each - value) <= error * value)

@@ -33,7 +33,7 @@ def _norm(form: Form, weights: Mapping[str, Tensor], site: str, x: Tensor) -> Te
     if (norm := form.norms.get(site if site not in ("query", "key") else "qk")) is None:
         return x
     x = x - x.mean(-1, keepdim=True) if norm.is_centred else x
-    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt()
+    x = x * (x.square().mean(-1, keepdim=True) + norm.floor).rsqrt() / norm.summed**0.5
     return x * weights.get(f"{site}_gain", 1) + weights.get(f"{site}_shift", 0)
 
 

@@ -11,7 +11,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from guardtrain.parity.survey.form import ACTIVATIONS, STREAM_SITES, Dropouts, Form, Mask, Norm, Rope, Wiring
+from guardtrain.parity.survey.form import (
+    ACTIVATIONS,
+    STREAM_SITES,
+    Dropouts,
+    Form,
+    Mask,
+    Norm,
+    Rope,
+    Wiring,
+    roundest,
+)
 from guardtrain.parity.survey.layout import ATTENTION, MLP, Rig
 from guardtrain.parity.survey.model import pairs
 from guardtrain.parity.survey.roles import FAINT
@@ -86,7 +96,7 @@ def _norm(response: Callable[[Tensor], Tensor], token: Tensor) -> Norm | None:
         return None
     quiet = share(_QUIET * token)
     eps = _QUIET**2 * float(token.square().mean()) * (max(quiet, 1e-30) ** -2 - 1)
-    return Norm(share(_LOUD * (token + 1)) > 0.95, _roundest(eps, 0.01) if eps > 1e-13 else 0.0)
+    return Norm(share(_LOUD * (token + 1)) > 0.95, max(eps, 0.0))
 
 
 def _response(rig: Rig, wiring: Wiring, site: str, token: Tensor) -> Tensor:
@@ -188,12 +198,6 @@ def _spectrum(angles: Tensor, least: float) -> tuple[float | None, float, bool, 
         solution = torch.linalg.lstsq(terms, logs).solution
         if (misfit := float((terms @ solution - logs).abs().max())) < 0.01:
             error = max(3 * misfit * len(angles) / (count - 1), 2e-5)
-            base, stretch = (_roundest(math.exp(log), error) for log in solution.tolist())
+            base, stretch = (roundest(math.exp(log), error) for log in solution.tolist())
             return base, stretch, count == known and bool((angles >= -least).all()), error
     return None, 1.0, len(angles) == 1, 0.0
-
-
-def _roundest(value: float, error: float) -> float:
-    """The number with the fewest digits that lies within a relative `error` of `value`."""
-    candidates = (float(f"{value:.{digits}e}") for digits in range(17))
-    return next(each for each in candidates if abs(each - value) <= error * value)
