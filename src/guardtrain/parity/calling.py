@@ -29,11 +29,29 @@ def comes_from(package: str, value: object) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(value).__mro__)
 
 
+def _is_cache(value: object) -> bool:
+    return comes_from("transformers.cache_utils", value)
+
+
+def _first(layer: nn.Module, attribute: str) -> Any:
+    return next((v for m in layer.modules() if (v := getattr(m, attribute, None)) is not None), None)
+
+
+def for_other_layer(live: nn.Module, other: nn.Module, arrange: Arrange) -> Arrange:
+    """A layer that was built for another depth would read that depth's keys from the cache, so it gets none."""
+
+    def without_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        args = tuple(None if _is_cache(value) else value for value in args)
+        return arrange(args, {name: None if _is_cache(value) else value for name, value in kwargs.items()})
+
+    return arrange if _first(live, "layer_idx") == _first(other, "layer_idx") else without_cache
+
+
 def with_own_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     """A Hugging Face layer appends to the cache that it is given, so each pass needs a copy of it."""
 
     def copied(value: Any, is_inside: bool = False) -> Any:
-        if comes_from("transformers.cache_utils", value):
+        if _is_cache(value):
             value = copy.copy(value)
             vars(value).update(copied(vars(value), True))
         elif is_inside and isinstance(value, list):
@@ -106,13 +124,10 @@ class _Recorded(Exception):
 def _model_around(layer: nn.Module) -> tuple[nn.Module, nn.ModuleList, int] | None:
     """A model without weights for the layer's config, its layers, and the layer's place among them."""
 
-    def first(attribute: str) -> Any:
-        return next((v for m in layer.modules() if (v := getattr(m, attribute, None)) is not None), None)
-
     def on_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
         return None if weight is None else nn.Parameter(weight.to("meta"))
 
-    if (config := first("config")) is None:
+    if (config := _first(layer, "config")) is None:
         return None
     # Its buffers, such as RoPE's frequencies, keep their values. An eager model spells out the mask.
     with register_module_parameter_registration_hook(on_meta), torch.device("cpu"):  # type: ignore[arg-type]
@@ -121,5 +136,5 @@ def _model_around(layer: nn.Module) -> tuple[nn.Module, nn.ModuleList, int] | No
         )
     for layers in model.modules():
         if isinstance(layers, nn.ModuleList) and len(layers) and isinstance(layer, type(layers[0])):
-            return model.eval(), layers, min(first("layer_idx") or 0, len(layers) - 1)
+            return model.eval(), layers, min(_first(layer, "layer_idx") or 0, len(layers) - 1)
     return None

@@ -53,15 +53,17 @@ class RoundedMatmuls(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
             args = (*args[:-2], self._round(args[-2]), self._round(args[-1]))
+        elif func.overloadpacket is aten.sum and not torch.is_grad_enabled():
+            # TE sums a bias's gradient inside the matrix product, from the rounded operand.
+            args = (self._to_tf32(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
 
     @staticmethod
     def _to_tf32(x: Tensor) -> Tensor:
         if x.dtype != torch.float32:
             return x
-        return (x.view(torch.int32) & -0x2000).view(
-            torch.float32
-        )  # a kernel may truncate, which is the worse
+        # A kernel may truncate, which is worse than rounding.
+        return (x.view(torch.int32) & -0x2000).view(torch.float32)
 
     @staticmethod
     def _to_fp8(x: Tensor) -> Tensor:

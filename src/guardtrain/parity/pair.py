@@ -11,7 +11,7 @@ from guardtrain.compat import pytorch
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
-from guardtrain.parity.calling import Arrange, Caller, as_given, comes_from
+from guardtrain.parity.calling import Arrange, Caller, as_given, comes_from, for_other_layer
 from guardtrain.parity.capture import Call
 from guardtrain.parity.cutting import Footprint
 from guardtrain.parity.modes import MatmulFormat
@@ -87,7 +87,7 @@ class Pair:
         may_survey: bool = True,
     ) -> None:
         self.live, self.reference = live, reference
-        self.arrange: dict[str, Arrange] = {"live": as_given, "reference": partial(known.caller, reference)}
+        self.arrange: dict[str, Arrange] = {"live": as_given, "reference": for_other_layer(live, reference, partial(known.caller, reference))}
         self._call, self._settings, self._known, self._may_survey = call, settings, known, may_survey
         self._unmapped = self._mapping_problem()
         self.has_found_mapping = self._unmapped is not None and settings.mapping is None

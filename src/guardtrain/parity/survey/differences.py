@@ -360,7 +360,7 @@ class _Contrast:
 
     def _dropouts(self) -> None:
         def rate(rates: tuple[float, ...]) -> str:
-            return " and ".join(f"{each:g}" for each in dict.fromkeys(rates)) or "off"
+            return " and ".join(f"{each:g}" for each in dict.fromkeys(rates)) or "0"
 
         def on_branches(side: Side) -> str:
             rates = side.form.dropouts.hidden
@@ -372,15 +372,15 @@ class _Contrast:
         fix = {"attention_dropout": max(goal.attention, default=0.0)}
         self._compare(
             "attention_dropout",
-            "Dropout of the attention weights is",
+            "Dropout is applied to the attention weights at",
             lambda s: rate(s.form.dropouts.attention),
             fix,
         )
         is_plain = on_branches(self._goal) == rate(goal.hidden[:1])
         hidden = {"hidden_dropout": max(goal.hidden, default=0.0)} if is_plain else None
-        self._compare("hidden_dropout", "Dropout of the branches' outputs is", on_branches, hidden)
+        self._compare("hidden_dropout", "Dropout is applied to the branches' outputs at", on_branches, hidden)
         self._compare(
-            "inner_dropout", "Dropout inside a branch is", lambda side: rate(side.form.dropouts.inner)
+            "inner_dropout", "Dropout is applied inside a branch at", lambda side: rate(side.form.dropouts.inner)
         )
         self._compare(
             "drop_path_rate",

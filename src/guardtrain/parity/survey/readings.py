@@ -28,6 +28,7 @@ from guardtrain.parity.survey.roles import FAINT
 
 # Powers of two, so that scaling by them rounds nothing, not even in TF32.
 _LOUD, _QUIET, _LINEAR = 2.0**10, 2.0**-20, 2.0**-14
+_TF32 = 2.0**-10
 _POINTS = (1.0, -3.5, 4.0, -1.0, 2.0, -2.0, 0.5, 12.0)
 """Where activations are read. The two GELUs differ by a quarter at -3.5, and a clamp shows at 12."""
 
@@ -181,23 +182,27 @@ def _rope(rig: Rig, size: int, is_centred: bool) -> Rope | None:
         angles = angles[: int(angles.nonzero().max()) + 1]
     is_rotation = bool(lengths.min() > 0.97 * lengths.max())
     late = _turned(rig, key, rig.bench.long - 1)
-    late_angles = (
-        torch.atan2(-late[second] * signs, late[first] * signs) if late.any() and not is_centred else None
-    )
-    spectrum = _spectrum(angles, least=0.02 if is_centred else 0)
+    is_late = bool(late.any()) and not is_centred
+    late_angles = torch.atan2(-late[second] * signs, late[first] * signs) if is_late else None
+    # A rotation keeps lengths, so their spread shows whether something was rounded to 16 bits or to TF32.
+    readings = [lengths, torch.hypot(late[first], late[second])] if is_late else [lengths]
+    spread = max(float(each.max() / each.min()) - 1 for each in readings)
+    noise = min(max(spread, _TF32), 10 * _TF32) if spread > 3e-6 else 3e-6
+    errors = noise / angles.abs() if is_centred else torch.full_like(angles, noise)
+    spectrum = _spectrum(angles, errors, least=0.02 if is_centred else 0)
     return Rope(is_interleaved, angles, is_rotation, *spectrum, late_angles)
 
 
-def _spectrum(angles: Tensor, least: float) -> tuple[float | None, float, bool, float]:
+def _spectrum(angles: Tensor, errors: Tensor, least: float) -> tuple[float | None, float, bool, float]:
     """The base and stretch of the longest run of leading angles that fall geometrically, whether that is all
     of them, and the base's uncertainty. Llama 3 and YaRN scale only the later ones."""
     known = int((angles > least).cumprod(0).sum())
     for count in range(known, 1, -1):
         terms = torch.stack([torch.arange(count).double() / len(angles), torch.ones(count).double()], 1)
-        logs = -angles[:count].log()
-        solution = torch.linalg.lstsq(terms, logs).solution
-        if (misfit := float((terms @ solution - logs).abs().max())) < 0.01:
-            error = max(3 * misfit * len(angles) / (count - 1), 2e-5)
+        logs, solver = -angles[:count].log(), (terms / errors[:count, None]).pinverse()
+        solution = solver @ (logs / errors[:count])
+        if (misfit := (terms @ solution - logs).abs()).le(0.01 + errors[:count]).all():
+            error = float(solver[0].abs() @ (2 * misfit / errors[:count]).clamp_min(1))
             base, stretch = (roundest(math.exp(log), error) for log in solution.tolist())
             return base, stretch, count == known and bool((angles >= -least).all()), error
     return None, 1.0, len(angles) == 1, 0.0
