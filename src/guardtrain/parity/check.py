@@ -16,7 +16,7 @@ from guardtrain.parity.calling import Arguments, Caller
 from guardtrain.parity.capture import Call, Results
 from guardtrain.parity.compare import Comparison, Verdict
 from guardtrain.parity.modes import MatmulFormat
-from guardtrain.parity.pair import Known, Pair, Settings, WeightMap, as_weight_map, weights_of
+from guardtrain.parity.pair import Known, Named, Pair, Settings, WeightMap, as_weight_map, weights_of
 from guardtrain.parity.rerun import REFUSALS, rerun
 from guardtrain.parity.trial import CutNote
 
@@ -67,12 +67,13 @@ def check_parity(
         te_layer, my_block, example_input, {"te": dict(te_kwargs or {}), "block": dict(block_kwargs or {})}
     )
     settings, known = Settings(_THRESHOLD, _MEMORY_BUDGET, as_weight_map(mapping), matmul=matmul), Known()
-    pair = Pair(te_layer, my_block, call, settings, known)
-    pair.places = ("in the TE layer", "in your block")
+    pair = Pair(te_layer, my_block, call, settings, known, places=("in the TE layer", "in your block"))
     pair.arrange = {"live": _arranger(te_layer, "te"), "reference": _arranger(my_block, "block")}
     with rng.forked(call.device), torch.inference_mode(False):
         # Settings first: a layer that reads its input in another order may not even accept the example.
         found = pair.obstacles() or pair.differences(has_diverged=False)
+        for side, module in (("reference", my_block), ("live", te_layer)) if found and known.refusal else ():
+            _run(pair, side, weights_of(module), call)  # a wrong input is no difference
         verdict = Verdict(0.0, differences=found) if found else _by_values(pair, call, settings)
     differences = [each.text for each in verdict.differences]
     if verdict.cause and not differences:
@@ -139,27 +140,26 @@ def _arranger(module: nn.Module, side: str) -> Callable[[tuple[Any, ...], dict[s
     return arrange
 
 
-def _by_values(pair: Pair, call: Call, settings: Settings) -> Verdict:
-    def run(side: str, call: Call) -> Results:
-        is_live = side == "live"
-        module, state = (
-            (pair.live, call.weights)
-            if is_live
-            else (pair.reference, pair.reference_state(call.weights, None))
-        )
-        try:
-            return rerun(module, state, call, arrange=pair.arrange[side])
-        except REFUSALS as error:
-            name, option = ("The TE layer", "te_kwargs") if is_live else ("Your block", "block_kwargs")
-            raise InputError(
-                f"{name} does not run on example_input: {error!r}. Check the input's shape, and give any other "
-                f"arguments as {option}."
-            ) from error
+def _run(pair: Pair, side: str, state: Named, call: Call) -> Results:
+    module, name, option = {
+        "live": (pair.live, "The TE layer", "te_kwargs"),
+        "reference": (pair.reference, "Your block", "block_kwargs"),
+    }[side]
+    try:
+        return rerun(module, state, call, dtype=call.dtype, arrange=pair.arrange[side])
+    except REFUSALS as error:
+        raise InputError(
+            f"{name} does not run on example_input: {error!r}. Check the input's shape, and give any other "
+            f"arguments as {option}."
+        ) from error
 
-    run("reference", call)
-    call = replace(call, output_grads={0: torch.randn_like(run("live", call).outputs[0])})
-    call.streams = rng.capture(call.device)
-    call.results = run("live", call)
+
+def _by_values(pair: Pair, call: Call, settings: Settings) -> Verdict:
+    _run(pair, "reference", pair.reference_state(call.weights, None), call)
+    output = _run(pair, "live", call.weights, call).outputs[0]
+    call = replace(call, output_grads={0: torch.randn_like(output)}, streams=rng.capture(call.device))
+    call.results = _run(pair, "live", call.weights, call)
+    assert call.streams is not None
     call.is_random = rng.has_moved(call.streams, call.device)
     return Comparison(pair, call, settings).verdict(thorough=True)
 

@@ -75,8 +75,6 @@ def shared_buffers(live: nn.Module, reference: nn.Module, dtype: torch.dtype | N
 class Pair:
     """Weights map by the user's mapping, or by their names if those match, or else by a survey of both."""
 
-    places = ("here", "in the reference")
-
     def __init__(
         self,
         live: nn.Module,
@@ -85,9 +83,13 @@ class Pair:
         settings: Settings,
         known: Known,
         may_survey: bool = True,
+        places: tuple[str, str] = ("here", "in the reference"),
     ) -> None:
-        self.live, self.reference = live, reference
-        self.arrange: dict[str, Arrange] = {"live": as_given, "reference": for_other_layer(live, reference, partial(known.caller, reference))}
+        self.live, self.reference, self.places = live, reference, places
+        self.arrange: dict[str, Arrange] = {
+            "live": as_given,
+            "reference": for_other_layer(live, reference, partial(known.caller, reference)),
+        }
         self._call, self._settings, self._known, self._may_survey = call, settings, known, may_survey
         self._unmapped = self._mapping_problem()
         self.has_found_mapping = self._unmapped is not None and settings.mapping is None
@@ -101,10 +103,12 @@ class Pair:
             assert known.surveys is not None
             ours, theirs = known.surveys
             return [] if ours.layout.fits(theirs.layout) else differences(*self._sides())
-        reason = (
-            f". No mapping could be found by experiment, because {known.refusal}" if known.refusal else ""
-        )
-        return [Difference("weights", self._unmapped + reason * self.has_found_mapping)]
+        text = self._unmapped
+        if self.has_found_mapping:
+            text += (
+                f". No mapping could be found by experiment, because {known.refusal}. Give one as `mapping`"
+            )
+        return [Difference("weights", text)]
 
     def differences(self, has_diverged: bool) -> list[Difference]:
         if not self._may_survey or not self._survey():
@@ -166,15 +170,16 @@ class Pair:
         return self.has_found_mapping and surveys is not None and all(each.form.rope for each in surveys)
 
     def _mapping_problem(self) -> str | None:
+        problem = f"The parameters {self.places[0]} do not map to those {self.places[1]}"
         try:
             given = (self._settings.mapping or dict)(self._call.weights)
         except (KeyError, RuntimeError) as error:
-            return f"Its parameters do not map to the reference's ({error!r})"
+            return f"{problem} ({error!r})"
         shapes = [
             {(name, w.shape) for name, w in each.items()} for each in (given, weights_of(self.reference))
         ]
         odd = sorted({name for name, _ in shapes[0] ^ shapes[1]})
-        return f"Its parameters do not map to the reference's: {', '.join(odd)}" if odd else None
+        return f"{problem}: {', '.join(odd[:8])}{', ...' * (len(odd) > 8)}" if odd else None
 
     def _survey(self) -> bool:
         known, call = self._known, self._call

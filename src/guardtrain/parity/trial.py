@@ -88,16 +88,16 @@ class Trial:
         found: list[tuple[str, str, Tensor]] = []
         sums: dict[str, list[Tensor]] = {}
 
+        is_higher = False
+
         def ratio(name: str, subject: Tensor, low: Tensor, other: Tensor) -> Tensor:
-            is_higher = other.element_size() > low.element_size()
-            return self._ratio(
-                name, subject, other if is_higher else low, low.to(other.device) - other, dtype
-            )
+            return self._ratio(name, subject, other if is_higher else low, low - other, dtype)
 
         def measure(part: Call) -> Iterator[tuple[str, str, Tensor]]:
+            nonlocal is_higher
             low = self._first_of_reference(part) if is_recorded else self._run("reference", part, dtype)
             subject = self._subject(part) if uses_record else self._run("live", part, dtype)
-            other = self._yardstick(part, dtype, plan.higher)
+            other, is_higher = self._yardstick(part, dtype, plan.higher)
             yield "reference", "", magnitude(low, self._device)
             names = sorted(subject.keys() & low.keys() & other.keys())
             for name in names:
@@ -169,14 +169,15 @@ class Trial:
                 return again
         return self._named(call.results)
 
-    def _yardstick(self, call: Call, dtype: torch.dtype | None, higher: torch.dtype | None) -> Named:
+    def _yardstick(
+        self, call: Call, dtype: torch.dtype | None, higher: torch.dtype | None
+    ) -> tuple[Named, bool]:
+        """A second result of the reference, and whether it is in a higher precision."""
         if higher:
             with suppress(*REFUSALS):
-                return self._run("reference", call, higher, is_rounded=False)
-        eps, first = (
-            torch.finfo(dtype or call.dtype).eps,
-            floats(call.inputs)[:1],
-        )  # later inputs may be masks
+                return self._run("reference", call, higher, is_rounded=False), True
+        eps = torch.finfo(dtype or call.dtype).eps
+        first = floats(call.inputs)[:1]  # later inputs may be masks
 
         def nudged(tensor: Tensor) -> Tensor:
             tensor = tensor.to(dtype or tensor.dtype)
@@ -185,7 +186,7 @@ class Trial:
 
         inputs = map_tensors(lambda t: nudged(t) if any(t is each for each in first) else t, call.inputs)
         call = replace(call, inputs=inputs, output_grads=map_tensors(nudged, call.output_grads))
-        return self._run("reference", call, dtype, is_rounded=False)
+        return self._run("reference", call, dtype, is_rounded=False), False
 
     def _replay(self, call: Call) -> Named:
         """The live module with the random numbers of its recorded forward pass, and others for backward."""

@@ -67,7 +67,8 @@ def place_biases(rig: Rig, form: Form) -> None:
 
 def _possible(rig: Rig, form: Form) -> dict[str, int]:
     layout = rig.layout
-    sizes = {f"{slot}_bias": layout.size(slot) for slot in (*ATTENTION, *MLP) if slot in layout.slots}
+    # Side by side, the two last biases do the same. A single one is then taken for the MLP's, as in GPT-J.
+    sizes = {f"{slot}_bias": layout.size(slot) for slot in (*MLP, *ATTENTION) if slot in layout.slots}
     sizes |= {"out_bias": rig.bench.width, "down_bias": rig.bench.width}
     for site in (*STREAM_SITES, "query", "key"):
         norm = form.norms.get(site if site in STREAM_SITES else "qk")

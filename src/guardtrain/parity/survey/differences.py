@@ -333,7 +333,7 @@ class _Contrast:
         if abs(te.stretch / goal.stretch - 1) > te.error + goal.error:
             advice = (
                 f"Set seq_len_interpolation_factor={goal.stretch:g} in the {_TABLE}, with a "
-                "pretrained_max_position_embeddings that is short enough for it to apply"
+                "pretrained_max_position_embeddings of at least the length divided by that"
             )
             compare(
                 "seq_len_interpolation_factor",
@@ -380,7 +380,9 @@ class _Contrast:
         hidden = {"hidden_dropout": max(goal.hidden, default=0.0)} if is_plain else None
         self._compare("hidden_dropout", "Dropout is applied to the branches' outputs at", on_branches, hidden)
         self._compare(
-            "inner_dropout", "Dropout is applied inside a branch at", lambda side: rate(side.form.dropouts.inner)
+            "inner_dropout",
+            "Dropout is applied inside a branch at",
+            lambda side: rate(side.form.dropouts.inner),
         )
         self._compare(
             "drop_path_rate",

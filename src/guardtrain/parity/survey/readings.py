@@ -118,9 +118,8 @@ def _response(rig: Rig, wiring: Wiring, site: str, token: Tensor) -> Tensor:
     def hidden(scale: float) -> Tensor:
         slots, last = (["value"], "out") if site == "attention" else (["gate", "up"], "down")
         reading = rig.run(x_TD, dy_TD, **gains, **dict.fromkeys(slots, rig.reading(bench.u, scale)))
-        later_norms = (reading.y_TD[0] @ bench.u) / (
-            token @ bench.u
-        )  # scale the gradient as they do the stream
+        # They scale the gradient as they do the stream.
+        later_norms = (reading.y_TD[0] @ bench.u) / (token @ bench.u)
         return (rig.layout.read(reading.grads, last)[0] @ bench.w / later_norms).cpu().double().abs()
 
     # Near zero, every activation is a power of its input.
@@ -197,7 +196,7 @@ def _spectrum(angles: Tensor, errors: Tensor, least: float) -> tuple[float | Non
     """The base and stretch of the longest run of leading angles that fall geometrically, whether that is all
     of them, and the base's uncertainty. Llama 3 and YaRN scale only the later ones."""
     known = int((angles > least).cumprod(0).sum())
-    for count in range(known, 1, -1):
+    for count in range(known, 2 if known > 2 else 1, -1):
         terms = torch.stack([torch.arange(count).double() / len(angles), torch.ones(count).double()], 1)
         logs, solver = -angles[:count].log(), (terms / errors[:count, None]).pinverse()
         solution = solver @ (logs / errors[:count])
