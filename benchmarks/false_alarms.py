@@ -1,6 +1,7 @@
 """Healthy runs must be left alone.
 
-`probe` and `guards` train the Llama, and count events. `hard` trains the suite of hard healthy runs on new seeds.
+`probe`, `cut` and `guards` train the Llama, and count events. `cut` probes under a budget that nothing fits.
+`hard` trains the suite of hard healthy runs on new seeds.
 """
 
 import argparse
@@ -26,7 +27,17 @@ PROBED = [
     ("width 128", "bf16", 3e-3, 2, 250),
     ("width 64", "current", 3e-3, 2, 300),
     ("width 64", "delayed", 3e-3, 2, 300),
+    ("width 64", "block", 3e-3, 2, 300),
 ]
+CUT = [
+    ("width 32", "bf16", 3e-3, 4, 400),
+    ("width 64", "bf16", 1e-2, 4, 300),
+    ("width 128", "bf16", 3e-3, 2, 100),
+    ("width 64", "current", 3e-3, 3, 250),
+    ("width 64", "delayed", 3e-3, 3, 250),
+    ("width 64", "block", 3e-3, 2, 250),
+]
+TIGHT = ["guards.probe.memory_budget_gb=0.002", "guards.probe.fp32_every_probe=true"]
 
 
 def probe_row(
@@ -39,6 +50,10 @@ def probe_row(
         np.max([s.values for key, s in r.series.items() if key.startswith("divergence/")], 0) for r in runs
     ]
     ratios = np.concatenate(by_step)
+    if any(
+        counts != {"checked": steps, "missed": 0} for r in runs for counts in r.summary["probed"].values()
+    ):
+        raise RuntimeError("Some probes did not finish, so their silence says nothing.")
     name = precision if fp8 == "null" else f"FP8 {precision}"
     return [
         size,
@@ -108,11 +123,11 @@ def hard_rows(seeds: range) -> list[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["probe", "guards", "hard"])
+    parser.add_argument("what", choices=["probe", "cut", "guards", "hard"])
     parser.add_argument("--data", help="a text file; by default the built-in text")
     options = parser.parse_args()
     data = [f"data.path='{options.data}'"] if options.data else []
-    if options.what == "probe":
+    if options.what in ("probe", "cut"):
         header = [
             "Model",
             "Precision",
@@ -122,7 +137,8 @@ def main() -> None:
             "Highest",
             "Divergences",
         ]
-        print_table(header, (probe_row(data, *row) for row in PROBED))
+        rows, more = (CUT, TIGHT) if options.what == "cut" else (PROBED, [])
+        print_table(header, (probe_row([*data, *more], *row) for row in rows))
     elif options.what == "hard":
         print_table(
             ["Of the runs", "Default guards", "With `Remedies()`", "With `skip=True`"],

@@ -93,6 +93,7 @@ class WithoutDropout(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.seen: list[Dropout] = []
+        self._is_recomputing = False
 
     @property
     def rates(self) -> set[float]:
@@ -100,6 +101,7 @@ class WithoutDropout(TorchFunctionMode):
 
     def prepare(self, copy: nn.Module) -> None:
         """Fused attention kernels drop out of our sight, so their rate is taken from the module."""
+        copy.register_forward_hook(lambda *_: setattr(self, "_is_recomputing", True))
         for module in copy.modules():
             if isinstance(rate := vars(module).get("attention_dropout"), float) and rate and module.training:
                 self.seen.append((rate, None))
@@ -115,9 +117,9 @@ class WithoutDropout(TorchFunctionMode):
                 else kwargs.get("training", True)
             )
             if (rate := argument(args, kwargs, position, name)) and is_training:
-                self.seen.append(
-                    (float(rate), argument(args, kwargs, 0, "input").shape if position == 1 else None)
-                )
+                shape = argument(args, kwargs, 0, "input").shape if position == 1 else None
+                if not self._is_recomputing:
+                    self.seen.append((float(rate), shape))
                 if position < len(args):
                     args = (*args[:position], 0.0, *args[position + 1 :])
                 else:

@@ -1,12 +1,13 @@
 """Runs a recorded call again, on a stand-alone copy of a module, in any precision."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule
 
 from guardtrain.compat import pytorch
@@ -114,12 +115,26 @@ def rerun(
     sources: dict[Any, Tensor] = {**leaves, **{n: w for n, w in weights.items() if w.requires_grad}}
     if pairs and sources:
         with torch.autocast(device.type, enabled=False):
-            grads = torch.autograd.grad(
-                [y for y, _ in pairs],
-                [*sources.values()],
-                [g.to(y.dtype) for y, g in pairs],
-                materialize_grads=True,
-            )
-        for key, grad in zip(sources, grads, strict=True):
-            (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad.to_dense()
+            _backward(*zip(*pairs, strict=True), [*sources.values()])
+        for key, source in sources.items():
+            grad = torch.zeros_like(source) if source.grad is None else source.grad.to_dense()
+            (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad
     return results
+
+
+def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Fill `.grad` of the sources, and of nothing else.
+
+    Given tensors, torch would suspend our modes, which a recomputation inside the module needs. So it gets edges.
+    """
+    roots, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (outputs, sources))
+    nodes, seen = [edge.node for edge in roots], {edge.node for edge in ends}
+    has_other_leaves = False
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            has_other_leaves |= not node.next_functions
+            nodes += [child for child, _ in node.next_functions if child is not None]
+    grads = [grad.to(output.dtype) for grad, output in zip(grads, outputs, strict=True)]
+    # Reentrant checkpointing refuses `inputs`, so they are named only if they have to be.
+    torch.autograd.backward(roots, grads, inputs=ends if has_other_leaves else None)
