@@ -1,5 +1,7 @@
 """TE's own modules on the reference kernels, against torch's autograd."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -45,6 +47,40 @@ def test_norms_gemm_and_activations(te, name, norm):
     assert_same_function(mlp(x), F.linear(hidden, mlp.fc2_weight, biases[1]), [x, *mlp.parameters()])
 
 
+def test_glu_gates_with_a_sigmoid(te):
+    torch.manual_seed(0)
+    kernels, x, dy = sys.modules["transformer_engine_torch"], torch.randn(3, 16), torch.randn(3, 8)
+    y, backward = torch.func.vjp(lambda x: x[:, :8].sigmoid() * x[:, 8:], x)
+    torch.testing.assert_close([kernels.glu(x, None), kernels.dglu(dy, x, None)], [y, *backward(dy)])
+
+
+@pytest.mark.parametrize("names", ACTIVATIONS, ids=lambda names: names[0])
+@pytest.mark.parametrize("in_fp8", [False, True], ids=["plain", "fp8"])
+def test_the_fused_bias_gradient_is_summed_before_the_cast_to_fp8(te, names, in_fp8):
+    torch.manual_seed(0)
+    kernels, x, dy = sys.modules["transformer_engine_torch"], torch.randn(2, 8, 16), torch.randn(2, 8, 16)
+    quantizer = te.Float8Quantizer(torch.full((1,), 4.0), torch.zeros(1), kernels.DType.kFloat8E4M3)
+    bias_grad, dx = getattr(kernels, f"dbias_d{names[0]}")(dy, x, quantizer if in_fp8 else None)
+    _, backward = torch.func.vjp(lambda x, bias: ACTIVATIONS[names](x + bias), x, torch.zeros(16))
+    want_dx, want_bias_grad = backward(dy)
+    if in_fp8:
+        torch.testing.assert_close(quantizer.amax[0], want_dx.abs().max())
+        dx, want_dx = dx.dequantize(), (want_dx * 4).to(torch.float8_e4m3fn).float() / 4
+    torch.testing.assert_close([bias_grad, dx], [want_bias_grad, want_dx])
+
+
+def test_a_layer_with_biases_and_dropout_gives_the_same_bits_at_every_call(te):
+    """Under TorchScript, the first call of TE's fused dropout rounds differently from the later ones."""
+    torch.manual_seed(0)
+    layer = te.TransformerLayer(32, 64, 2, params_dtype=torch.float16)
+    x = torch.randn(16, 2, 32, dtype=torch.float16, requires_grad=True)
+    gradients = []
+    for _ in range(4):
+        torch.manual_seed(0)
+        gradients += torch.autograd.grad(layer(x).float().square().sum(), x)
+    assert all(torch.equal(each, gradients[0]) for each in gradients)
+
+
 @pytest.mark.parametrize("layout", ["bshd", "sbhd"])
 @pytest.mark.parametrize("interleaved", [False, True])
 def test_rope_matches_tes_unfused_code(te, layout, interleaved):
@@ -60,7 +96,7 @@ def test_rope_matches_tes_unfused_code(te, layout, interleaved):
     assert_same_function(fused, unfused, [x])
 
 
-@pytest.mark.parametrize("recipe", ["DelayedScaling", "Float8CurrentScaling"])
+@pytest.mark.parametrize("recipe", ["DelayedScaling", "Float8CurrentScaling", "Float8BlockScaling"])
 def test_fp8_has_the_error_of_fp8(te, recipe):
     from transformer_engine.common import recipe as recipes
 

@@ -2,7 +2,7 @@
 
 Call `install()` before importing TE. Nothing in torch is patched and nothing in TE's installation is
 changed: TE's modules are rewritten in memory as they are imported, and its compiled extension is
-replaced by `kernels` and `fp8`.
+replaced by `kernels`, `quantized` and `sequences`.
 """
 
 from guardtrain.te_reference.importer import install, is_installed

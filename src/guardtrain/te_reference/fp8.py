@@ -1,77 +1,74 @@
-"""Per-tensor FP8 kernels, for current and delayed scaling. Signatures are those of TE's extension."""
+"""The arithmetic of FP8: choosing scales, for a whole tensor or for its blocks, and casting with them.
+
+Block scaling gives each 1 x 128 strip of an activation, or each 128 x 128 tile of a weight, a scale of its own, so
+that an outlier costs only its neighbours their precision. A `quantizer` is one of TE's, and holds the settings.
+"""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from guardtrain.errors import InputError
-from guardtrain.te_reference.enums import DType, torch_dtype
+from guardtrain.te_reference.enums import torch_dtype
+
+BLOCK = 128
+_EXPONENT_BITS = 0x7F800000
 
 
-def missing_kernel(what: str) -> InputError:
-    return InputError(
-        f"Transformer Engine's {what} has no CPU reference kernel. "
-        "Run on a GPU, or drop the TE option that needs it."
-    )
+def magnitudes(x: Tensor) -> Tensor:
+    """Their maximum is what CUDA's `fmaxf` finds: it drops NaN and keeps infinity."""
+    return x.float().abs().nan_to_num(nan=0.0, posinf=torch.inf)
 
 
-def quantize(x: Tensor, quantizer: Any, out: Any = None, noop: Tensor | None = None) -> Any:
-    from transformer_engine.pytorch.tensor import float8_tensor as te
+def scale_for(amax: Tensor, quantizer: Any, ceiling: float = torch.finfo(torch.float32).max) -> Tensor:
+    """The scale that takes `amax` to the top of the format. `ceiling` replaces one that overflows."""
+    amax = amax.clamp_min(quantizer.amax_epsilon)
+    largest = torch.finfo(torch_dtype(quantizer.dtype)).max
+    # torch divides a number by a tensor through the reciprocal, which can miss the last bit and so halve a power of
+    # two. Blocks divide exactly. A lone scale does not, so that saved runs with current scaling resume bit for bit.
+    scale = ((torch.full_like(amax, largest) if amax.ndim else largest) / amax).nan_to_num(posinf=ceiling)
+    if quantizer.force_pow_2_scales:
+        scale = (scale.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    return scale.where((amax > 0) & amax.isfinite(), 1.0)
 
-    if quantizer is None:
-        return x
-    if not isinstance(quantizer, te.Float8Quantizer | te.Float8CurrentScalingQuantizer):
-        raise missing_kernel(type(quantizer).__name__)
-    fp8 = torch_dtype(quantizer.dtype)
+
+def encode(scaled: Tensor, te_dtype: int) -> Tensor:
+    """FP8 as TE stores it, in bytes. What is too large saturates."""
+    fp8 = torch_dtype(te_dtype)
     largest = torch.finfo(fp8).max
-    values = x.float()
-    amax = values.abs().nan_to_num(nan=0.0, posinf=torch.inf).max()  # like fmaxf: drops NaN, keeps inf
-    if isinstance(quantizer, te.Float8Quantizer):
-        scale = quantizer.scale.reshape(())
-        quantizer.amax.copy_(torch.maximum(quantizer.amax, amax))
-    else:
-        amax = amax.clamp_min(quantizer.amax_epsilon)
-        scale = (largest / amax).clamp_max(torch.finfo().max) if 0 < amax < torch.inf else torch.tensor(1.0)
-        if quantizer.force_pow_2_scales:
-            scale = scale.log2().floor().exp2()
-    data = (values * scale).clamp(-largest, largest).to(fp8).view(torch.uint8)
-    transposed = fp8_transpose(data, None) if quantizer.columnwise_usage else None
-    scale_inv = scale.reciprocal().view(1)
-    if out is not None:
-        out._data, out._transpose, out._scale_inv = data, transposed, scale_inv
-        out._transpose_invalid = transposed is None
-        return out
-    fields = {
-        "data": data,
-        "data_transpose": transposed,
-        "fp8_scale_inv": scale_inv,
-        "fp8_dtype": quantizer.dtype,
-        "quantizer": quantizer,
-    }
-    if quantizer.internal:
-        storage = te.Float8TensorStorage(**fields)
-        storage._dtype = x.dtype
-        return storage
-    return te.Float8Tensor(shape=x.shape, dtype=x.dtype, **fields)
+    return scaled.clamp(-largest, largest).to(fp8).view(torch.uint8)
 
 
-def dequantize(x: Any, otype: int) -> Tensor:
-    data = x._data if x._data is not None else x._transpose.movedim(0, -1)
-    return (data.view(torch_dtype(x._fp8_dtype)).float() * x._scale_inv).to(torch_dtype(otype))
+def decode(data: Tensor, te_dtype: int) -> Tensor:
+    return data.view(torch_dtype(te_dtype)).float()
 
 
-def fp8_transpose(data: Tensor, dtype: int | None, out: Tensor | None = None) -> Tensor:
-    return data.movedim(-1, 0).contiguous()
+def _blocks(matrix: Tensor, tiled: bool) -> Tensor:
+    """Padded with zeros, as (blocks down, rows of a block, blocks across, columns of a block)."""
+    height = BLOCK if tiled else 1
+    padded = F.pad(matrix, (0, -matrix.shape[1] % BLOCK, 0, -matrix.shape[0] % height))
+    return padded.reshape(padded.shape[0] // height, height, padded.shape[1] // BLOCK, BLOCK)
 
 
-def bgrad_quantize(grad: Tensor, quantizer: Any) -> tuple[Tensor, Any]:
-    return grad.float().flatten(0, -2).sum(0).to(grad.dtype), quantize(grad, quantizer)
+def _unblocked(blocks: Tensor, like: Tensor) -> Tensor:
+    return blocks.flatten(2).flatten(0, 1)[: like.shape[0], : like.shape[1]].contiguous()
 
 
-def widen(x: Any) -> Tensor:
-    """Any operand, FP8 or not, in fp32."""
-    return dequantize(x, DType.kFloat32) if hasattr(x, "_scale_inv") else x.float()
+def encode_blocks(matrix: Tensor, quantizer: Any) -> tuple[Tensor, Tensor]:
+    """The bytes, and the inverse scales as cuBLAS reads them.
+
+    The scales of strips are transposed, and each row of scales is padded to a multiple of four.
+    """
+    tiled = quantizer.block_scaling_dim == 2
+    blocks = _blocks(matrix.float(), tiled)
+    scale = scale_for(magnitudes(blocks).amax((1, 3)), quantizer, torch.finfo(matrix.dtype).max)
+    data = encode(_unblocked(blocks * scale[:, None, :, None], matrix), quantizer.dtype)
+    scale_inv = scale.reciprocal() if tiled else scale.reciprocal().T
+    return data, F.pad(scale_inv, (0, -scale_inv.shape[1] % 4)).contiguous()
 
 
-KERNELS = [quantize, dequantize, fp8_transpose, bgrad_quantize]
+def decode_blocks(data: Tensor, scale_inv: Tensor, te_dtype: int, tiled: bool) -> Tensor:
+    blocks = _blocks(decode(data, te_dtype), tiled)
+    scale_inv = (scale_inv if tiled else scale_inv.T)[: blocks.shape[0], : blocks.shape[2]]
+    return _unblocked(blocks * scale_inv[:, None, :, None], data)

@@ -56,7 +56,7 @@ def is_installed() -> bool:
 
 class _ToCpu(ast.NodeTransformer):
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        if node.value == "cuda":
+        if node.value in ("cuda", "cuda:0"):
             node.value = "cpu"
         return node
 
@@ -73,6 +73,13 @@ class _ToCpu(ast.NodeTransformer):
                 node.attr = "is_cpu"
         return node
 
+    def visit_Assign(self, node: ast.Assign) -> ast.AST:
+        """Older TE scripts its dropout even with compiling off. TorchScript rounds differently once it is warm."""
+        match node:
+            case ast.Assign([ast.Name("dropout_fuser")], ast.Attribute(_, "script")):
+                node.value = ast.Name("jit_fuser", ast.Load())
+        return self.generic_visit(node)
+
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         match node:
@@ -85,7 +92,12 @@ class _ToCpu(ast.NodeTransformer):
         return node
 
 
-class _RewritingLoader(SourceFileLoader):
+class RewritingLoader(SourceFileLoader):
+    """Loads a file that was written for CUDA so that it runs on the CPU."""
+
+    cuda = standins.Cuda()
+    """What the file finds as `torch.cuda`."""
+
     def get_code(self, fullname: str) -> CodeType:
         """Rewritten code has a cache of its own: in `__pycache__`, a GPU run would pick it up."""
         source = self.get_data(self.path)
@@ -99,7 +111,7 @@ class _RewritingLoader(SourceFileLoader):
         return code
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(__cuda__=standins.Cuda(), __matmuls__=standins.Matmuls)
+        vars(module).update(__cuda__=self.cuda, __matmuls__=standins.Matmuls)
         if module.__name__ == "transformer_engine.common":
             self._exec_without_libraries(module)
             return
@@ -107,8 +119,8 @@ class _RewritingLoader(SourceFileLoader):
             vars(module)["__getattr__"] = lambda name: _submodule_or_kernel(module, name)
         super().exec_module(module)
         if module.__name__ == "transformer_engine.pytorch.distributed":  # these two bypass torch.cuda
-            vars(module)["_get_cuda_rng_state"] = standins.Cuda().get_rng_state
-            vars(module)["_set_cuda_rng_state"] = standins.Cuda().set_rng_state
+            vars(module)["_get_cuda_rng_state"] = self.cuda.get_rng_state
+            vars(module)["_set_cuda_rng_state"] = self.cuda.set_rng_state
 
     def _exec_without_libraries(self, module: ModuleType) -> None:
         os.environ["NVTE_PROJECT_BUILDING"] = "1"  # TE's own switch for loading no shared library
@@ -146,5 +158,5 @@ class _Finder(MetaPathFinder):
             return ModuleSpec(fullname, _GpuOnlyLoader())
         spec = PathFinder.find_spec(fullname, path)
         if spec and spec.origin:
-            spec.loader = _RewritingLoader(fullname, spec.origin)
+            spec.loader = RewritingLoader(fullname, spec.origin)
         return spec

@@ -1,4 +1,4 @@
-"""GEMM, norms, activations and RoPE. Like NVIDIA's kernels, each computes in fp32 and rounds once.
+"""GEMM, norms and activations. Like NVIDIA's kernels, each computes in fp32 and rounds once.
 
 The signatures are those of TE's compiled extension, which TE calls by position.
 """
@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from guardtrain.te_reference import fp8
+from guardtrain.te_reference import quantized, sequences
 from guardtrain.te_reference.enums import torch_dtype
+from guardtrain.te_reference.refusals import missing_kernel
 
 _tf32 = False
 _gelu = partial(F.gelu, approximate="tanh")
@@ -31,8 +32,8 @@ def emulate_tf32() -> Iterator[None]:
         _tf32 = before
 
 
-def _operand(x: Any) -> Tensor:
-    wide = fp8.widen(x)
+def _operand(x: Any, by_rows: bool) -> Tensor:
+    wide = quantized.widen(x, by_rows=by_rows)
     if _tf32 and wide is x:
         wide = ((wide.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
     return wide
@@ -40,7 +41,7 @@ def _operand(x: Any) -> Tensor:
 
 def _emit(y: Tensor, dtype: torch.dtype, quantizer: Any, out: Any = None) -> Any:
     if quantizer is not None:
-        return fp8.quantize(y.to(dtype), quantizer, out)
+        return quantized.quantize(y.to(dtype), quantizer, out)
     return y.to(dtype) if out is None else out.copy_(y.view_as(out))
 
 
@@ -70,10 +71,13 @@ def generic_gemm(
 ) -> tuple[Any, Tensor | None, Tensor | None, Tensor | None]:
     """cuBLAS is column-major, so in torch's terms this is op(b) @ op(a)."""
     if comm_overlap is not None:
-        raise fp8.missing_kernel("GEMM with overlapped communication")
-    right, left = _operand(a).flatten(0, -2), _operand(b)
+        raise missing_kernel("GEMM with overlapped communication")
+    right, left = _operand(a, transpose_a).flatten(0, -2), _operand(b, not transpose_b)
     rows = left.flatten(0, -2)
-    y = (rows.T if transpose_b else left) @ (right.T if transpose_a else right)
+    right, left = right.T if transpose_a else right, rows.T if transpose_b else left
+    if quantized.is_in_blocks(a) or quantized.is_in_blocks(b):
+        quantized.check_block_gemm(a, b, m=right.shape[1], n=left.shape[:-1].numel(), k=len(right))
+    y = left @ right
     if alpha != 1.0:
         y = alpha * y
     bias_grad = None
@@ -148,68 +152,50 @@ def _quick_gelu_backward(grad: Tensor, x: Tensor) -> Tensor:
 
 
 # (plain name, gated name): the function, and its backward given the gradient and the input
-_ACTIVATIONS: dict[tuple[str, str], tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+_ACTIVATIONS: dict[tuple[str | None, str], tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
     ("silu", "swiglu"): (F.silu, torch.ops.aten.silu_backward),
     ("gelu", "geglu"): (_gelu, _gelu_backward),
     ("qgelu", "qgeglu"): (lambda x: x * torch.sigmoid(1.702 * x), _quick_gelu_backward),
     ("relu", "reglu"): (F.relu, lambda grad, x: grad * (x > 0)),
     ("srelu", "sreglu"): (lambda x: F.relu(x).square(), lambda grad, x: grad * 2 * F.relu(x)),
+    (None, "glu"): (torch.sigmoid, lambda grad, x: torch.ops.aten.sigmoid_backward(grad, x.sigmoid())),
 }
 
 
-def _activation_kernels(
-    names: tuple[str, str], forward: Callable[..., Tensor], backward: Callable[..., Tensor]
+def _plain_kernels(
+    name: str, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
 ) -> dict[str, Callable[..., Any]]:
     def plain(x: Tensor, quantizer: Any) -> Any:
         return _emit(forward(x.float()), x.dtype, quantizer)
 
     def plain_backward(dy: Tensor, x: Tensor, quantizer: Any) -> Any:
-        return _emit(backward(dy.float().view(x.shape), x.float()), x.dtype, quantizer)
+        return _emit(backward(dy.float().reshape(x.shape), x.float()), x.dtype, quantizer)
 
+    def backward_with_bias(dy: Tensor, x: Tensor, quantizer: Any) -> tuple[Tensor, Any]:
+        """Also the gradient of a bias that was added to `x`, which is summed before the cast to FP8."""
+        dx = backward(dy.float().reshape(x.shape), x.float())
+        terms = dx if quantized.is_delayed(quantizer) else dx.to(dy.dtype).float()
+        return terms.reshape(-1, x.shape[-1]).sum(0).to(dy.dtype), _emit(dx, dy.dtype, quantizer)
+
+    return {name: plain, f"d{name}": plain_backward, f"dbias_d{name}": backward_with_bias}
+
+
+def _gated_kernels(
+    name: str, forward: Callable[..., Tensor], backward: Callable[..., Tensor]
+) -> dict[str, Callable[..., Any]]:
     def gated(x: Tensor, quantizer: Any) -> Any:
         gate, up = x.float().chunk(2, -1)
         return _emit(forward(gate) * up, x.dtype, quantizer)
 
     def gated_backward(dy: Tensor, x: Tensor, quantizer: Any) -> Any:
         gate, up = x.float().chunk(2, -1)
-        grad = dy.float().view(gate.shape)
+        grad = dy.float().reshape(gate.shape)
         return _emit(torch.cat([backward(grad * up, gate), grad * forward(gate)], -1), x.dtype, quantizer)
 
-    return {names[0]: plain, f"d{names[0]}": plain_backward, names[1]: gated, f"d{names[1]}": gated_backward}
+    return {name: gated, f"d{name}": gated_backward}
 
 
-def _rope(
-    x: Tensor,
-    angles: Tensor,
-    start_positions: Tensor | None,
-    layout: Any,
-    interleaved: bool,
-    cu_seqlens: Tensor | None,
-    cp_size: int,
-    cp_rank: int,
-    *,
-    direction: int,
-) -> Tensor:
-    if start_positions is not None or cp_size != 1 or layout.name not in ("NVTE_BSHD", "NVTE_SBHD"):
-        raise fp8.missing_kernel("RoPE for packed, offset or context-parallel sequences")
-    angles = angles[: x.shape[1]].transpose(0, 1) if layout.name == "NVTE_BSHD" else angles[: x.shape[0]]
-
-    def quarter_turn(v: Tensor) -> Tensor:
-        if interleaved:
-            return torch.stack([-v[..., 1::2], v[..., ::2]], -1).flatten(-2)
-        first, second = v.chunk(2, -1)
-        return torch.cat([-second, first], -1)
-
-    turned, rest = x.float().tensor_split([angles.shape[-1]], -1)
-    sine_part = quarter_turn(turned) * angles.sin() if direction > 0 else -quarter_turn(turned * angles.sin())
-    return torch.cat([turned * angles.cos() + sine_part, rest], -1).to(x.dtype)
-
-
-KERNELS: dict[str, Callable[..., Any]] = {
-    "fused_rope_forward": partial(_rope, direction=1),
-    "fused_rope_backward": partial(_rope, direction=-1),
-}
-_NAMED: list[Any] = [generic_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd, layernorm_bwd, *fp8.KERNELS]
-KERNELS |= {kernel.__name__: kernel for kernel in _NAMED}
-for _names, _functions in _ACTIVATIONS.items():
-    KERNELS |= _activation_kernels(_names, *_functions)
+_NAMED: list[Any] = [generic_gemm, rmsnorm_fwd, rmsnorm_bwd, layernorm_fwd, layernorm_bwd, *quantized.KERNELS]
+KERNELS: dict[str, Callable[..., Any]] = {kernel.__name__: kernel for kernel in _NAMED} | sequences.KERNELS
+for (_plain, _gated), _functions in _ACTIVATIONS.items():
+    KERNELS |= _gated_kernels(_gated, *_functions) | (_plain_kernels(_plain, *_functions) if _plain else {})

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from guardtrain.compat import pytorch
 from guardtrain.te_reference import enums
-from guardtrain.te_reference.fp8 import missing_kernel
 from guardtrain.te_reference.kernels import KERNELS
+from guardtrain.te_reference.refusals import missing_kernel
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
