@@ -32,7 +32,7 @@ model:
   init_std: 0.02
   loss_chunk_tokens: null  # compute the loss in chunks, so that the full logits never exist
   activation_checkpointing: false
-  fp8: null         # current or delayed scaling, for TE blocks
+  fp8: null         # current, delayed or block scaling, for TE blocks
   te_kwargs: {}     # passed to TransformerLayer, over ours: ++model.te_kwargs.NAME=VALUE
 
 data:

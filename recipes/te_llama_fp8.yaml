@@ -1,4 +1,4 @@
-# te_llama with FP8 matmuls; for delayed scaling, set model.fp8=delayed
+# te_llama with FP8 matmuls; for other scaling, set model.fp8=delayed or block
 defaults: [te_llama, _self_]
 model:
   fp8: current

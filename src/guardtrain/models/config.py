@@ -43,7 +43,7 @@ class ModelConfig(Section):
     init_std: PositiveFloat = 0.02
     loss_chunk_tokens: PositiveInt | None = None
     activation_checkpointing: bool = False
-    fp8: Literal["current", "delayed"] | None = None
+    fp8: Literal["current", "delayed", "block"] | None = None
     te_kwargs: dict[str, Any] = {}
 
     @property
@@ -78,11 +78,24 @@ class ModelConfig(Section):
             )
         if self.fp8 and self.backend != "te":
             raise ValueError("model.fp8 needs model.backend=te. For native blocks, set model.fp8=null.")
-        if self.fp8 and any(size % 16 for size in (self.dim, self.ffn_dim, *self.qkv_sizes)):
-            raise ValueError(
-                "FP8 needs model.dim, model.ffn_dim and the attention widths in multiples of 16."
-            )
+        if self.fp8:
+            self._check_fp8_widths()
         return self
+
+    def _check_fp8_widths(self) -> None:
+        """Block scaling asks no more than the others: its last block of 128 may be a partial one."""
+        needs = f"model.fp8={self.fp8} needs widths in multiples of 16"
+        for name, size in (("dim", self.dim), ("ffn_dim", self.ffn_dim)):
+            if size % 16:
+                raise ValueError(
+                    f"{needs}, and model.{name} is {size}. Set model.{name}={size + -size % 16}."
+                )
+        for name, heads in (("n_heads", self.n_heads), ("n_kv_heads", self.n_kv_heads)):
+            if heads * self.head_size % 16:
+                raise ValueError(
+                    f"{needs}, and model.{name}={heads} with heads of {self.head_size} makes "
+                    f"{heads * self.head_size}. Set model.head_dim={self.head_size + -self.head_size % 16}."
+                )
 
 
 def _divisors(number: int) -> str:

@@ -123,14 +123,23 @@ def _spell(value: Any) -> str:
 
 
 class Fp8:
-    """FP8 for a whole model. TE updates every layer's delayed scales when its context exits."""
+    """FP8 for a whole model, with `current`, `delayed` or `block` scaling.
+
+    Only delayed scaling has state: TE updates every layer's scales when its context exits.
+    """
 
     def __init__(self, scaling: str) -> None:
-        self.recipe = (
-            recipe.DelayedScaling(amax_history_len=16)
-            if scaling == "delayed"
-            else recipe.Float8CurrentScaling()
-        )
+        is_available = te.is_fp8_block_scaling_available if scaling == "block" else te.is_fp8_available
+        available, reason = is_available(return_reason=True)
+        if not available:
+            instead = "current" if te.is_fp8_available() else "null"
+            raise InputError(
+                f"model.fp8={scaling} cannot run on this GPU: {reason.rstrip('.')}. Set model.fp8={instead}."
+            )
+        if scaling == "delayed":
+            self.recipe = recipe.DelayedScaling(amax_history_len=16)
+        else:
+            self.recipe = recipe.Float8BlockScaling() if scaling == "block" else recipe.Float8CurrentScaling()
 
     def context(self) -> AbstractContextManager[None]:
         return te.autocast(enabled=True, recipe=self.recipe)
