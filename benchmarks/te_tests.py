@@ -98,7 +98,7 @@ class Finder(MetaPathFinder):
 def comparable_references() -> Iterator[None]:
     """Sets up torch's own LayerNorm and attention, with which the tests compare TE. TE runs neither.
 
-    On a CPU, the bf16 LayerNorm loses 2% in the sums for its weights' gradients, so it runs in fp32. The bf16
+    On a CPU, the bf16 LayerNorm loses 1% or more in the sums for its weights' gradients, so it runs in fp32. The bf16
     tolerance for attention is below bf16's own error, and holds only if both sides round in the same places. TE's
     attention is unfused here, so torch's is too.
     """
@@ -116,8 +116,11 @@ def comparable_references() -> Iterator[None]:
 
 
 def shrink(module: ModuleType) -> None:
-    """Shorter sequences and fewer heads for the models that the tests look up by name."""
-    models = getattr(module, "model_configs", {})
+    """Shorter sequences and fewer heads for the models that `test_numerics` looks up by name.
+
+    The models of other files have more settings, which a rebuilt one would lose.
+    """
+    models = module.model_configs if module.__name__ == "test_numerics" else {}
     for name, model in models.items():
         tokens, heads = min(model.max_seqlen_q, MOST_TOKENS), min(model.num_heads, MOST_HEADS)
         if tokens < model.max_seqlen_q:
