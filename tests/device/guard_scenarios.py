@@ -14,7 +14,7 @@ import guardtrain
 from guardtrain import DivergenceProbe, Fault, Recovery, Remedies, default_guards
 from guardtrain.numerics.device_check import check_device
 from tests.device import sim
-from tests.support import toy
+from tests.support import blocks, toy
 from tests.support.toy import Block, LeaveOut, Toy, assert_same, batches
 
 
@@ -201,6 +201,16 @@ def test_the_probe_finds_a_wrong_gradient_and_leaves_the_run_alone(reentrant, tw
     outcome = fit(build(), [probe, *default_guards()], max_steps=5)
     assert [(e["step"], e["blocks"], e["phase"]) for e in outcome.events] == [(0, ["blocks.1"], "backward")]
     assert_same(outcome, fit(build(), max_steps=5))
+
+
+def test_a_survey_maps_the_weights_and_names_a_setting_on_the_device():
+    torch.manual_seed(0)
+    ours = blocks.Block(blocks.GPT2 | {"rotary_base": 500.0, "qk_norm_type": "RMSNorm"}, layout=1).to("sim")
+    x = torch.randn(2, blocks.LENGTH, blocks.WIDTH)
+    assert guardtrain.check_parity(ours, blocks.Block(ours.settings, layout=2), x).agrees
+    other = blocks.Block(ours.settings | {"rotary_base": 600.0}, layout=2).to("sim")
+    (text,) = guardtrain.check_parity(ours, other, x).differences
+    assert text.startswith("RoPE's base is 500")
 
 
 def test_the_probe_leaves_an_input_on_the_host_there():

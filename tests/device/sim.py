@@ -66,6 +66,8 @@ _kernels = torch.library.Library("aten", "IMPL")
 def _attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
     """Fused where it can be, as on a GPU, so that it keeps no scores for backward."""
     aten = torch.ops.aten
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        attn_mask = attn_mask.to(query.dtype).log()
     if dropout_p or attn_mask is not None or query.ndim != 4:
         math = aten._scaled_dot_product_attention_math
         return math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]

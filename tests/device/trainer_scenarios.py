@@ -72,6 +72,15 @@ def test_a_healthy_step_has_one_sync(run, accumulate):
     assert sim.SyncCounter.last.by_step[2:] == [1] * 22
 
 
+def test_a_probed_module_costs_a_few_syncs(run):
+    counter = "callbacks=[{_target_:tests.device.sim.SyncCounter}]"
+    probed = run(*PROBED.split(), "model.dropout=0", "trainer.max_steps=6", counter)
+    assert probed.summary["probed"] == dict.fromkeys(
+        ["blocks.0", "blocks.1", "head"], {"checked": 6, "missed": 0}
+    )
+    assert max(sim.SyncCounter.last.by_step[2:]) <= 1 + 3 * 3
+
+
 @pytest.mark.parametrize(
     "size",
     [
@@ -81,6 +90,7 @@ def test_a_healthy_step_has_one_sync(run, accumulate):
         "data.batch_size=16 model.vocab_size=4096",
         f"model.dim=64 model.vocab_size=4096 data.batch_size=1 {PROBED}",
         f"data.batch_size=32 {PROBED}",
+        f"model.dim=256 model.ffn_dim=768 {PROBED} guards.probe.fp32_every_probe=true",
     ],
 )
 def test_the_memory_plan_is_near_the_peak(run, size):

@@ -180,18 +180,21 @@ def _probe(config: RunConfig, item: int, logits: int, on_gpu: bool) -> int:
     if not modules or (on_gpu and options.get("device") == "cpu"):
         return 0
 
-    def copies(weights: list[int]) -> int:
-        """As measured. All weights and gradients are held several times, and are compared one at a time."""
-        return 20 * sum(weights) + 22 * max(weights)
+    budget = _gigabytes(options.get("memory_budget_gb"))
 
-    head = max(copies([model.vocab_size * model.dim]), logits)
+    def copies(weights: list[int], yardstick: int) -> int:
+        """Weights and gradients in fp32 and for the yardstick, and what it takes to compare the largest."""
+        return (8 + 2 * yardstick) * sum(weights) + yardstick * (
+            max(weights) + min(max(weights), budget // 1000)
+        )
+
+    head = min(max(copies([model.vocab_size * model.dim], 8), logits), budget)  # it is probed in parts
     if "blocks.*" not in modules:
         return head
-    tokens = config.micro_batch_size * config.data.seq_len
+    tokens, weights = config.micro_batch_size * config.data.seq_len, _block_weights(model)
     low, high = (tokens * _block_activations(config, "native", size, on_gpu) for size in (item, 8))
-    # Only the passes in a higher precision are cut to the budget.
-    passes = max(low, min(high, _gigabytes(options.get("memory_budget_gb"))))
-    return max(head, copies(_block_weights(model)) + passes)
+    # A block's weights stay whole, and so does the input of the pass in the run's own precision.
+    return max(head, copies(weights, 4) + low, min(copies(weights, 8) + high, budget))
 
 
 def _snapshots(config: RunConfig, room: Room, device_bytes: int) -> int:
