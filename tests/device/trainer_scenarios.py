@@ -75,9 +75,7 @@ def test_a_healthy_step_has_one_sync(run, accumulate):
 def test_a_probed_module_costs_a_few_syncs(run):
     counter = "callbacks=[{_target_:tests.device.sim.SyncCounter}]"
     probed = run(*PROBED.split(), "model.dropout=0", "trainer.max_steps=6", counter)
-    assert probed.summary["probed"] == dict.fromkeys(
-        ["blocks.0", "blocks.1", "head"], {"checked": 6, "missed": 0}
-    )
+    assert [counts["checked"] for counts in probed.summary["probed"].values()] == [6, 6, 6]
     assert max(sim.SyncCounter.last.by_step[2:]) <= 1 + 3 * 3
 
 

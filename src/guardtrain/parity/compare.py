@@ -9,7 +9,7 @@ import torch
 
 from guardtrain.parity.capture import Call
 from guardtrain.parity.pair import Pair, Settings
-from guardtrain.parity.survey.differences import Difference
+from guardtrain.parity.survey.contrast import Difference
 from guardtrain.parity.trial import Trial
 
 _PARTS = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp|ffn|feed_forward")}

@@ -17,7 +17,8 @@ from guardtrain.parity.cutting import Footprint
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.rerun import REFUSALS
 from guardtrain.parity.survey.bench import Bench, Unrecognised
-from guardtrain.parity.survey.differences import Difference, Side, differences
+from guardtrain.parity.survey.contrast import Difference, Side
+from guardtrain.parity.survey.differences import differences
 from guardtrain.parity.survey.layout import ATTENTION, MLP
 from guardtrain.parity.survey.run import Survey, survey
 

@@ -115,19 +115,19 @@ def rerun(
     sources: dict[Any, Tensor] = {**leaves, **{n: w for n, w in weights.items() if w.requires_grad}}
     if pairs and sources:
         with torch.autocast(device.type, enabled=False):
-            _backward(*zip(*pairs, strict=True), [*sources.values()])
+            _backward(pairs, [*sources.values()])
         for key, source in sources.items():
             grad = torch.zeros_like(source) if source.grad is None else source.grad.to_dense()
             (results.input_grads if isinstance(key, int) else results.weight_grads)[key] = grad
     return results
 
 
-def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    """Fill `.grad` of the sources, and of nothing else.
+def _backward(pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> None:
+    """From pairs of an output and its gradient, fill `.grad` of the sources, and of nothing else.
 
     Given tensors, torch would suspend our modes, which a recomputation inside the module needs. So it gets edges.
     """
-    roots, ends = ([get_gradient_edge(tensor) for tensor in each] for each in (outputs, sources))
+    roots, ends = [get_gradient_edge(y) for y, _ in pairs], [*map(get_gradient_edge, sources)]
     nodes, seen = [edge.node for edge in roots], {edge.node for edge in ends}
     has_other_leaves = False
     while nodes:
@@ -135,6 +135,6 @@ def _backward(outputs: Sequence[Tensor], grads: Sequence[Tensor], sources: Seque
             seen.add(node)
             has_other_leaves |= not node.next_functions
             nodes += [child for child, _ in node.next_functions if child is not None]
-    grads = [grad.to(output.dtype) for grad, output in zip(grads, outputs, strict=True)]
+    grads = [grad.to(y.dtype) for y, grad in pairs]
     # Reentrant checkpointing refuses `inputs`, so they are named only if they have to be.
     torch.autograd.backward(roots, grads, inputs=ends if has_other_leaves else None)

@@ -1,0 +1,90 @@
+"""Sets two surveyed blocks side by side, and words each difference with both values and its fix."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from guardtrain.parity.survey.form import Form
+from guardtrain.parity.survey.run import Survey
+
+NO_ARGUMENT = "TE's layer has no argument for that"
+
+
+@dataclass(frozen=True)
+class Difference:
+    setting: str
+    text: str
+    fix: dict[str, Any] = field(default_factory=dict)
+    """Arguments of `TransformerLayer` or of its `RotaryPositionEmbedding`."""
+
+
+@dataclass(frozen=True)
+class Side:
+    survey: Survey
+    place: str
+    """How a sentence says where something is, as in "in the reference"."""
+    is_te_layer: bool
+
+    @property
+    def form(self) -> Form:
+        return self.survey.form
+
+    def size(self, slot: str) -> int:
+        return self.survey.layout.size(slot)
+
+
+class Contrast:
+    """`te` is the side whose arguments are to change, and `goal` is the other."""
+
+    def __init__(self, first: Side, second: Side) -> None:
+        self.sides = first, second
+        self.te, self.goal = (second, first) if second.is_te_layer and not first.is_te_layer else self.sides
+        self.found: list[Difference] = []
+        self.explained: set[str] = set()
+        """The slots that only one side has, for a reason that has been given."""
+
+    def compare(
+        self,
+        setting: str,
+        subject: str,
+        value: Callable[[Side], object],
+        fix: dict[str, Any] | None = None,
+        advice: str = "",
+        slots: tuple[str, ...] = (),
+    ) -> bool:
+        """Note it if `value` differs. `slots` are the beginnings of the names of those that it adds or removes."""
+        first, second = map(value, self.sides)
+        if first == second:
+            return False
+        sentences = [f"{subject} {first} {self.sides[0].place} and {second} {self.sides[1].place}"]
+        if slots and (odd := self.odd_slots(slots)):
+            self.explained |= odd
+            if names := self._without_partner(odd):
+                sentences.append(f"So {', '.join(names)} {'have' if names[1:] else 'has'} no partner")
+        fix = fix if self.te.is_te_layer else None
+        if self.te.is_te_layer:
+            sentences.append(advice or (f"Set {spell(fix)}" if fix else NO_ARGUMENT))
+        self.found.append(Difference(setting, ". ".join(sentences), fix or {}))
+        return True
+
+    def odd_slots(self, parts: tuple[str, ...] = ("",)) -> set[str]:
+        first, second = (side.survey.layout.slots.keys() for side in self.sides)
+        return {slot for slot in first ^ second if any(part in slot for part in parts)}
+
+    def _without_partner(self, slots: set[str]) -> list[str]:
+        """The parameters that hold nothing but `slots`."""
+        layouts = [side.survey.layout for side in self.sides]
+        return [
+            n
+            for each in layouts
+            for n in each.names(*sorted(slots))
+            if n not in each.names(*each.slots.keys() - slots)
+        ]
+
+    def argument(self, name: str, subject: str, value: Callable[[Side], object], **more: Any) -> bool:
+        """A setting that is measured as the very value of TE's argument."""
+        return self.compare(name, subject, value, {name: value(self.goal)}, **more)
+
+
+def spell(arguments: dict[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
