@@ -29,7 +29,7 @@ from guardtrain.models.llama import Head
 from guardtrain.training.run import quieten
 from tests.support.swaps import draw_swap, mistakes_in
 
-VOCABULARY, WIDTH, TOKENS = 49_152, 2_048, 512
+VOCABULARY, WIDTH, TOKENS = 49_152, 2_048, 256
 _M_MMAP_THRESHOLD = -3
 
 
@@ -38,7 +38,7 @@ def _resident(field: str) -> int:
 
 
 class HeadOnly(L.LightningModule):
-    """Notes how far the resident memory rises in each step, up to the update."""
+    """Notes each step's peak resident memory, over what the step holds after backward: weights and gradients."""
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
@@ -55,10 +55,9 @@ class HeadOnly(L.LightningModule):
     def on_train_batch_start(self, *_: Any) -> None:
         self.zero_grad()
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        self._before = _resident("VmRSS")
 
     def on_before_optimizer_step(self, *_: Any) -> None:
-        self.peaks.append(_resident("VmHWM") - self._before)
+        self.peaks.append(_resident("VmHWM") - _resident("VmRSS"))
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), 1e-3)
@@ -73,7 +72,7 @@ def head_rows() -> Iterator[list[object]]:
     }
     batches = [(torch.randn(2, TOKENS // 2, WIDTH), torch.randint(VOCABULARY, (2, TOKENS // 2)))] * 4
     for name, build in heads.items():
-        for precision, budget in (("32-true", 2.0), ("bf16-true", 2.0), ("bf16-true", 1.0)):
+        for precision, budget in (("32-true", 2.0), ("32-true", 1.0), ("bf16-true", 2.0)):
             probe = guardtrain.DivergenceProbe("head", from_step=1, every_n_steps=3, memory_budget_gb=budget)
             module = HeadOnly(build())
             with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
@@ -83,8 +82,8 @@ def head_rows() -> Iterator[list[object]]:
                     callbacks=[probe], enable_model_summary=False, **quiet,
                 ).fit(module, iter(batches))  # fmt: skip
             _, first, plain, later = module.peaks
-            added = [f"{(peak - plain) / 1e9:.2f}" for peak in (first, later)]
-            yield [name, precision, budget, *added, probe.run.probed["head"]["checked"]]
+            peaks = [f"{peak / 1e9:.2f}" for peak in (plain, first, later)]
+            yield [name, precision, budget, *peaks, probe.run.probed["head"]["checked"]]
 
 
 def smollm2() -> None:
@@ -127,8 +126,8 @@ def main() -> None:
     what = parser.parse_args().what
     quieten()
     if what == "head":
-        added = ["First probe adds, GB", "A later one adds, GB"]
-        print_table(["Head", "Precision", "Budget, GB", *added, "Checked"], head_rows())
+        peaks = ["Unprobed", "First probe", "A later one"]
+        print_table(["Head", "Precision", "Budget, GB", *peaks, "Checked"], head_rows())
         return
     te_reference.install()
     if what == "smollm2":
