@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import guardtrain
@@ -43,7 +44,7 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(tmp_path):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def test_python_examples_run(page, te, tmp_path, monkeypatch, capsys):
     """They share the names that a reader's own script would have."""
     from tests.support.toy import Batches, Block, Toy, batches
 
@@ -55,9 +56,20 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
         from tests.support.loops import Run, hf_trainer
 
         names["trainer"] = hf_trainer(Run(steps=2))
+    if page.name == "README.md":
+        from tests.support import blocks as swap
+
+        names["te_layer"], names["example_input"] = (
+            swap.te_layer(te, swap.LLAMA),
+            torch.randn(2, 16, swap.WIDTH),
+        )
+        names["my_block"] = swap.Block(swap.LLAMA | {"layernorm_epsilon": 1e-6, "rotary_base": 500000.0})
     for block in blocks(page, "python"):
         exec(block, names)
-    assert list(tmp_path.rglob("events.jsonl"))
+    reports = [" ".join(block.split()) for block in blocks(page, "text") if block.startswith("The TE layer")]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert all(report in printed for report in reports)
+    assert reports or list(tmp_path.rglob("events.jsonl"))
 
 
 def test_the_detector_in_the_docs_is_short_and_gets_the_ladder():
