@@ -7,6 +7,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import re
 import tempfile
 import time
@@ -54,6 +55,7 @@ class HeadOnly(L.LightningModule):
 
     def on_train_batch_start(self, *_: Any) -> None:
         self.zero_grad()
+        gc.collect()  # or an earlier model, freed in mid-step, would count towards the peak
         Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
 
     def on_before_optimizer_step(self, *_: Any) -> None:

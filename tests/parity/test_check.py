@@ -74,11 +74,67 @@ class ScaledMlp(Block):
         return 1.001 * super().mlp(x)
 
 
-@pytest.mark.parametrize(("kind", "place"), [(OtherScale, "attention"), (ScaledMlp, "the MLP")])
+class Capped(Block):
+    """On fresh weights, this cap changes less than rounding does."""
+
+    def project(self, name, x):
+        return 100 * torch.tanh(super().project(name, x) / 100) if name == "q" else super().project(name, x)
+
+
+class Clamped(Block):
+    def project(self, name, x):
+        return super().project(name, x).clamp(-2, 2) if name in "qkv" else super().project(name, x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "place"),
+    [(OtherScale, "attention"), (ScaledMlp, "the MLP"), (Capped, "attention"), (Clamped, "attention")],
+)
 def test_what_no_setting_explains_is_said_to_be_so_and_placed(te, x, kind, place):
     result = check_parity(te_layer(te, LLAMA), kind(LLAMA), x)
     (text,) = result.differences
     assert "No setting that was measured explains" in text and f"lies in {place}" in text and not result.fixes
+
+
+def test_an_inverted_mask_is_the_only_thing_named(te, x):
+    settings = {"hidden_dropout": 0, "attention_dropout": 0, "attn_input_format": "bshd", "device": "cpu"}
+    layer = te.TransformerLayer(WIDTH, 80, 4, self_attn_mask_type="arbitrary", **settings)
+    kept = torch.ones(2, 1, LENGTH, LENGTH, dtype=torch.bool).tril()
+    assert check_parity(layer, Block(GPT2), x, te_kwargs={"attention_mask": ~kept}).agrees
+    (text,) = check_parity(layer, Block(GPT2), x, te_kwargs={"attention_mask": kept}).differences
+    assert "invert the mask" in text
+
+
+@pytest.mark.parametrize(("batch", "table"), [(8, 8), (12, 12), (2, 64)])
+def test_ropes_table_is_not_taken_for_a_batch(te, batch, table):
+    from transformer_engine.pytorch.attention import RotaryPositionEmbedding
+
+    layer = te.TransformerLayer(
+        WIDTH, device="cpu", **{k: v for k, v in LLAMA.items() if not k.startswith("rotary")}
+    )
+    rope = {"rotary_pos_emb": RotaryPositionEmbedding(12)(table)}
+    assert check_parity(layer, Block(LLAMA), torch.randn(batch, 8, WIDTH), te_kwargs=rope).agrees
+
+
+class Einsum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        shapes = [(3, 4, WIDTH, 12), (3, 4, 1, 12), (4, 12, WIDTH), (WIDTH,)]
+        self.p = nn.ParameterList(0.1 * torch.randn(shape) for shape in shapes)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 80), nn.ReLU(), nn.Linear(80, WIDTH))
+
+    def forward(self, x):
+        q, k, v = torch.einsum("btd,nhdk->nbhtk", self.first(x), self.p[0]) + self.p[1][:, None]
+        mixed = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + torch.einsum("bhtk,hkd->btd", mixed, self.p[2]) + self.p[3]
+        return x + self.mlp(self.second(x))
+
+
+def test_weights_may_have_an_axis_for_the_heads(te, x):
+    layer, block = te_layer(te, GPT2, activation="relu"), Einsum()
+    layer.load_state_dict(check_parity(layer, block, x).weights, strict=False)
+    torch.testing.assert_close(layer(x), block(x))
 
 
 def test_angles_in_bf16_are_found_under_tf32_and_exact_ones_agree_at_length(te, x):
@@ -161,16 +217,17 @@ def test_llama_3s_scaled_frequencies_are_told_from_its_base(te, x):
     assert result.fixes == {"rotary_base": 5e5} and "scaled, as Llama 3" in result.differences[1]
 
 
-def test_torchs_own_encoder_layer(te, x):
-    block = nn.TransformerEncoderLayer(WIDTH, 4, 80, dropout=0.0, batch_first=True)
-    fixes = check_parity(te_layer(te, GPT2), block, x).fixes
+def test_torchs_own_encoder_layer(te):
+    """At this width, a bias of -1 turns every ReLU off, as a zero-centred gain of -1 would."""
+    block, x = nn.TransformerEncoderLayer(32, 4, 80, dropout=0.0, batch_first=True), torch.randn(2, 8, 32)
+    fixes = check_parity(te_layer(te, GPT2, 32, kv_channels=8), block, x).fixes
     assert fixes == {
         "output_layernorm": True,
         "apply_residual_connection_post_layernorm": True,
         "activation": "relu",
         "self_attn_mask_type": "no_mask",
     }
-    assert check_parity(te_layer(te, GPT2 | fixes), block, x).agrees
+    assert check_parity(te_layer(te, GPT2 | fixes, 32, kv_channels=8), block, x).agrees
 
 
 def test_a_block_may_take_more_arguments(te, x):
@@ -187,6 +244,7 @@ def test_a_block_may_take_more_arguments(te, x):
 
 def test_a_module_that_is_no_transformer_block_is_said_to_be_none(te, x):
     result = check_parity(te_layer(te, LLAMA), nn.Linear(WIDTH, WIDTH), x)
+    assert "could not be compared" in str(result) and not result.was_compared
     assert not result.agrees and "in your block, no token of its input sees another" in str(result)
 
 
@@ -203,3 +261,8 @@ def test_a_module_that_is_no_transformer_block_is_said_to_be_none(te, x):
 def test_a_bad_example_is_refused(te, example, words):
     with pytest.raises(InputError, match=words):
         check_parity(te_layer(te, LLAMA), Block(LLAMA), example)
+
+
+def test_modules_in_the_wrong_order_are_refused(te, x):
+    with pytest.raises(InputError, match="TE layer first"):
+        check_parity(Block(LLAMA), te_layer(te, LLAMA), x)

@@ -29,6 +29,11 @@ def comes_from(package: str, value: object) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(value).__mro__)
 
 
+def is_te_layer(module: nn.Module) -> bool:
+    """Whether it is TE's `TransformerLayer`, or holds one."""
+    return any(comes_from("transformer_engine.pytorch.transformer", each) for each in module.modules())
+
+
 def _is_cache(value: object) -> bool:
     return comes_from("transformers.cache_utils", value)
 

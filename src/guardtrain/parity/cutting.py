@@ -25,7 +25,7 @@ class Cut:
     tokens: int | None
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.shape[:1] == (self.batch,):
+        if self._is_by_sample(tensor):
             tensor = tensor[: self.samples]
         elif tensor.shape[:1] == (self.length,):
             tensor = tensor[: self.tokens]
@@ -36,6 +36,21 @@ class Cut:
             if tensor.shape[dim] == self.length and not is_width:
                 tensor = tensor[(*[slice(None)] * dim, slice(self.tokens))]
         return tensor.contiguous()
+
+    def _is_by_sample(self, tensor: Tensor) -> bool:
+        """A table by position may happen to be as long as the batch is large. What could be one keeps its rows.
+
+        If that is wrong, the module refuses it. Cut to one row, a table would be broadcast in silence.
+        """
+        if tensor.shape[:1] != (self.batch,) or self.length is None or self.batch < self.length:
+            return tensor.shape[:1] == (self.batch,)
+        if tensor.ndim > 2:
+            return (
+                tensor.dtype == torch.bool
+                or tensor.shape[1] == self.length
+                or tensor.shape[2:] == (self.length,) * 2
+            )
+        return tensor.shape[1:] == (self.length,) != (self.batch,)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from guardtrain.compat import pytorch
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
-from guardtrain.parity.calling import Arrange, Caller, as_given, comes_from, for_other_layer
+from guardtrain.parity.calling import Arrange, Caller, as_given, for_other_layer, is_te_layer
 from guardtrain.parity.capture import Call
 from guardtrain.parity.cutting import Footprint
 from guardtrain.parity.modes import MatmulFormat
@@ -180,7 +180,7 @@ class Pair:
             {(name, w.shape) for name, w in each.items()} for each in (given, weights_of(self.reference))
         ]
         odd = sorted({name for name, _ in shapes[0] ^ shapes[1]})
-        return f"{problem}: {', '.join(odd[:8])}{', ...' * (len(odd) > 8)}" if odd else None
+        return f"{problem}: {', '.join(odd[:8])}{' and more' * (len(odd) > 8)}" if odd else None
 
     def _survey(self) -> bool:
         known, call = self._known, self._call
@@ -207,11 +207,8 @@ class Pair:
 
     def _sides(self) -> list[Side]:
         assert self._known.surveys is not None
-        modules = [[*module.modules()] for module in (self.live, self.reference)]
-        return [
-            Side(found, place, any(comes_from("transformer_engine.pytorch.transformer", m) for m in inside))
-            for found, place, inside in zip(self._known.surveys, self.places, modules, strict=True)
-        ]
+        are_te = map(is_te_layer, (self.live, self.reference))
+        return [Side(*each) for each in zip(self._known.surveys, self.places, are_te, strict=True)]
 
     def _misplaced(self) -> list[str]:
         """The slots that the given mapping fills otherwise than the surveys would."""

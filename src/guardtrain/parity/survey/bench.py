@@ -53,7 +53,7 @@ class Bench:
     ) -> None:
         first = next(iter(floats(call.inputs)), None)
         if first is None or first.ndim != 3 or first.shape[2] < 8:
-            raise Unrecognised("its input is not a batch of sequences")
+            raise Unrecognised("its input is not a batch of sequences that are at least 8 wide")
         self._module, self._arrange, self._buffers, self._call = module, arrange, buffers, call
         self.device, self.width = device, first.shape[2]
         self.shapes = {plain_name(name): weight.shape for name, weight in module.named_parameters()}
@@ -145,8 +145,9 @@ class Bench:
             middle = self.short // 2
             try:
                 dx_TD = self.run(weights, self.tokens(0), self.at(middle, self.w)).dx_TD
-            except REFUSALS as error:
-                reason = f"it raises {error!r}"
+            except (Unrecognised, *REFUSALS) as error:
+                reason = str(error) if isinstance(error, Unrecognised) else f"it raises {error!r}"
+                reason += " on 8 tokens, and the example is too short to do with fewer" * (max(shape[:2]) < 4)
                 continue
             if self.at(middle, 0 * self.w, dx_TD).any():
                 is_free = self._cut is not None and self.short == _SHORT

@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from guardtrain.parity.survey.bench import is_vector
 from guardtrain.parity.survey.form import STREAM_SITES, Form
 from guardtrain.parity.survey.layout import ATTENTION, MLP, Piece, Rig
 from guardtrain.parity.survey.model import block
 
+MISFIT = 0.02
+"""TF32 and 16-bit RoPE tables stay under this share of a branch's effect."""
 Candidate = dict[str, tuple[Tensor, Tensor]]
 """One thing that a vector might be: for each of some slots, the vector's lines and their places in it."""
 
@@ -28,10 +29,12 @@ def random_vectors(rig: Rig, *slots: str) -> dict[str, Tensor]:
 def place_biases(rig: Rig, form: Form) -> None:
     """Give each vector that is no gain to the slots whose gradient is most like its own."""
     bench, layout = rig.bench, rig.layout
-    vectors = [name for name in layout.others if is_vector(layout.shapes[name]) and name not in layout.nulls]
+    vectors = [name for name in layout.others if name not in layout.axes and name not in layout.nulls]
     if not vectors:
         return
     sizes = _possible(rig, form)
+    # Where the form fails, so do the gradients that it expects, and the likeliest place has to do.
+    least = 0.3 if max(misfit(rig, form, branch).norm() for branch in (ATTENTION, MLP)) < MISFIT else -2
     weights = rig.random(*ATTENTION, *MLP) | random_vectors(rig, *(f"{site}_gain" for site in STREAM_SITES))
     x_TD, dy_TD = bench.tokens(0), bench.tokens(1)
     seen = rig.run(x_TD, dy_TD, **weights).grads
@@ -56,7 +59,7 @@ def place_biases(rig: Rig, form: Form) -> None:
     taken = {slot: torch.zeros(size, dtype=torch.bool, device=bench.device) for slot, size in sizes.items()}
     for score, name, candidate in sorted(options, key=lambda option: -option[0]):
         is_free = not any(taken[slot][places].any() for slot, (_, places) in candidate.items())
-        if score > 0.3 and name in vectors and is_free:
+        if score > least and name in vectors and is_free:
             vectors.remove(name)
             for slot, (lines, places) in candidate.items():
                 taken[slot][places] = True

@@ -5,12 +5,11 @@ from typing import Any
 
 import torch
 
+from guardtrain.parity.survey.biases import MISFIT
 from guardtrain.parity.survey.contrast import NO_ARGUMENT, Contrast, Difference, Side
 from guardtrain.parity.survey.form import STREAM_SITES, Mask
 from guardtrain.parity.survey.rope_differences import compare_ropes
 
-_MISFIT = 0.02
-"""TF32 and 16-bit RoPE tables stay under this share of a branch's effect."""
 _TE_ACTIVATIONS = {
     "SiLU": ("silu", "swiglu"),
     "tanh GELU": ("gelu", "geglu"),
@@ -255,8 +254,8 @@ def _unexplained(contrast: Contrast) -> None:
         if not all(side.form.describes(branch) for side in contrast.sides):
             continue
         first, second = (side.survey.misfits[branch] for side in contrast.sides)
-        odd = [side for side in contrast.sides if side.survey.misfits[branch].norm() > _MISFIT]
-        is_alike = first.shape == second.shape and (first - second).norm() < _MISFIT
+        odd = [side for side in contrast.sides if side.survey.misfits[branch].norm() > MISFIT]
+        is_alike = first.shape == second.shape and (first - second).norm() < MISFIT
         if odd and not is_alike and (len(odd) == 1 or not contrast.found):
             places = " and ".join(side.place for side in odd)
             text = f"No setting that was measured explains a difference that lies in {words} {places}"

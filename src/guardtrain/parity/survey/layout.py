@@ -30,13 +30,13 @@ class Layout:
     def __init__(self, shapes: Mapping[str, torch.Size]) -> None:
         self.shapes = dict(shapes)
         self.axes: dict[str, int] = {}
-        """For each matrix, the axis along which its lines are counted."""
+        """For each matrix, the axis that is as long as the model is wide. All its other axes count lines."""
         self.nulls: dict[str, float] = {}
         """For each gain, the value that stands for zero: 0, or -1 if it is zero-centred."""
         self.slots: dict[str, list[Piece]] = {}
 
     def lines(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.movedim(self.axes[name], 0) if name in self.axes else tensor.flatten()
+        return tensor.movedim(self.axes[name], -1).flatten(0, -2) if name in self.axes else tensor.flatten()
 
     def assign(self, slot: str, lines: Mapping[str, Tensor]) -> None:
         """Let the slot be these lines of these parameters, in this order."""
@@ -83,8 +83,10 @@ class Layout:
             lines, places = piece.lines.to(values.device), piece.places.to(values.device)
             if not is_whole:
                 lines, places = lines[places < len(values)], places[places < len(values)]
-            target = self.lines(piece.name, tensors[piece.name])
-            target[lines] = values[places].to(target.dtype)
+            target, axis = tensors[piece.name], self.axes.get(piece.name)
+            target = target if axis is None else target.movedim(axis, -1)
+            index = torch.unravel_index(lines, target.shape if axis is None else target.shape[:-1])
+            target[index] = values[places].to(target.dtype)
 
     def fits(self, other: "Layout") -> bool:
         """Whether every weight of each has a partner in the other."""

@@ -95,6 +95,11 @@ def _norm(response: Callable[[Tensor], Tensor], token: Tensor) -> Norm | None:
 
     if not 0.99 < share(_LOUD / 4 * token) < 1.01:
         return None
+    is_late = token.abs().cumsum(0) > token.abs().sum() / 2
+    if (
+        share(_LOUD * token * (1 + 3 * is_late)) > 0.99
+    ):  # a clamp is as deaf to loudness, but also to direction
+        return None
     quiet = share(_QUIET * token)
     eps = _QUIET**2 * float(token.square().mean()) * (max(quiet, 1e-30) ** -2 - 1)
     return Norm(share(_LOUD * (token + 1)) > 0.95, max(eps, 0.0))

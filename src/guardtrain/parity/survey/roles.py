@@ -35,7 +35,8 @@ def _gains(bench: Bench) -> dict[str, float]:
         changed = {name: torch.full_like(weights[name], value) for name, value in values.items()}
         count = torch.zeros((), device=bench.device)
         for grad in bench.run(weights | changed, x_TD, dy_TD).grads.values():
-            for lines in (grad[:, :16], grad[:16].T) if grad.ndim == 2 else ():
+            for axis in () if is_vector(grad.shape) else range(grad.ndim):
+                lines = grad.movedim(axis, 0).flatten(1)[:, :16]
                 count += (lines.diff(dim=0).abs().amax(1) <= 1e-4 * lines[1:].abs().amax(1)).sum()
         return int(count)
 
@@ -43,8 +44,8 @@ def _gains(bench: Bench) -> dict[str, float]:
     for name, shape in bench.shapes.items():
         for null in (0.0, -1.0) if is_vector(shape) else ():
             count = repeats(**{name: null}) - shape.numel() / 2
-            # A ReLU that a bias has turned off repeats lines too, but also does so nearby.
-            if count >= usual and count >= repeats(**{name: null + 0.02}):
+            # A ReLU that a bias has turned off repeats lines too, but also does so further down.
+            if count >= usual and count >= repeats(**{name: null - 0.02}):
                 nulls[name] = null
                 break
     return nulls
@@ -54,15 +55,13 @@ def _orient(rig: Rig) -> tuple[list[str], list[str]]:
     """The gradient of a matrix that reads the stream lies on the input's channels, and of one that writes to it
     on the channels of the output's gradient."""
     bench, layout = rig.bench, rig.layout
-    matrices = {
-        n: w * 1e-4 for n, w in bench.random_weights().items() if w.ndim == 2 and not is_vector(w.shape)
-    }
+    matrices = {n: w * 1e-4 for n, w in bench.random_weights().items() if not is_vector(w.shape)}
     reading = bench.run(rig.weights() | matrices, bench.tokens(0, bench.inner), bench.tokens(1, bench.outer))
     readers: list[str] = []
     writers: list[str] = []
     for name in matrices:
-        for axis in (0, 1):
-            by_channel = reading.grads[name].abs().sum(axis)
+        for axis in range(matrices[name].ndim):
+            by_channel = reading.grads[name].abs().movedim(axis, 0).flatten(1).sum(1)
             for channels, found in ((bench.inner, readers), (bench.outer, writers)):
                 if len(by_channel) == bench.width and by_channel[channels].sum() > 0.9 * by_channel.sum():
                     layout.axes[name] = axis
@@ -77,7 +76,7 @@ def _orient(rig: Rig) -> tuple[list[str], list[str]]:
 def _everything(rig: Rig, names: list[str]) -> dict[str, Tensor]:
     layout = rig.layout
     sizes = {
-        n: layout.shapes[n][layout.axes[n]] if n in layout.axes else layout.shapes[n].numel() for n in names
+        name: layout.shapes[name].numel() // (rig.bench.width if name in layout.axes else 1) for name in names
     }
     return {name: torch.arange(size, device=rig.bench.device) for name, size in sizes.items()}
 

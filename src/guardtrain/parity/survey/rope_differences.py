@@ -50,16 +50,16 @@ def compare_ropes(contrast: Contrast) -> None:
     if te.base and goal.base and abs(te.base / goal.base - 1) > te.error + goal.error:
         compare("rotary_base", "RoPE's base is", lambda r: f"{r.base:,.10g}", goal.base)
     if abs(te.stretch / goal.stretch - 1) > te.error + goal.error:
-        advice = (
-            f"Set seq_len_interpolation_factor={goal.stretch:g} in the {_TABLE}, with a "
-            "pretrained_max_position_embeddings of at least the length divided by that"
-        )
-        compare(
+        # TE's table stretches by this factor only as long as it is no longer than the two multiplied.
+        length = contrast.goal.form.mask.rows.shape[1]
+        fix = {"seq_len_interpolation_factor": goal.stretch, "pretrained_max_position_embeddings": length}
+        fix = dict.fromkeys(fix) if goal.stretch == 1 else fix
+        contrast.compare(
             "seq_len_interpolation_factor",
             "RoPE divides positions by",
-            lambda r: f"{r.stretch:g}",
-            goal.stretch,
-            advice,
+            lambda side: f"{(te if side is contrast.te else goal).stretch:g}",
+            fix,
+            f"Set {spell(fix)} in the {_TABLE}",
         )
     is_said = len(contrast.found) > count
     if te.is_plain != goal.is_plain or (not is_said and not te.has_angles_of(goal)):
