@@ -56,7 +56,9 @@ def _mask(rig: Rig) -> Mask:
     for position in positions:
         x_TD = bench.at(position, bench.w, bench.u.expand(length, -1))
         dy_TD = bench.at(position, bench.u, 0 * x_TD)
-        reading = rig.run(x_TD, dy_TD, value=bench.tokens(0, count=1), out=FAINT * bench.u[None])
+        reading = rig.run(
+            x_TD, dy_TD, value=bench.tokens(0, count=1) / bench.width, out=FAINT * bench.u[None]
+        )
         row = reading.dx_TD.any(1).cpu()
         # The stream reaches the token itself in any case, so its own value has to tell.
         value = rig.layout.read(reading.grads, "value")[0]
