@@ -7,11 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guardtrain
 from guardtrain import Fault, Recovery, default_guards
+from guardtrain.models.te_loading import load_te
 from guardtrain.numerics.shards import full
+from tests.support import blocks
 from tests.support.ranks import run_on_ranks
 from tests.support.toy import Block, LeaveOut, ShardedToy, Toy, assert_same, batches, fit, read_lines
 
@@ -204,6 +207,28 @@ def probe_agrees_across_ranks(kind, root):
     assert [outcome.halt.event[key] for key in ("step", "where", "ranks")] == [4, "blocks.1", [1]]
 
 
+def sharded_te_layers_need_no_mapping(root):
+    load_te("cpu")
+    import transformer_engine.pytorch as te
+
+    class Sharded(blocks.Model):
+        def configure_model(self):
+            for part in (self.embed, *self.blocks, self.head):
+                fully_shard(part, mesh=self.device_mesh["data_parallel"])
+
+    def run(name, *callbacks):
+        torch.manual_seed(0)
+        module = Sharded(*(blocks.te_layer(te, blocks.LLAMA | {"rotary_base": base}) for base in (1e4, 2e4)))
+        tokens = list(torch.randint(blocks.VOCABULARY, (2, 2, 2, 8))[dist.get_rank()])
+        return train("fsdp", root / name, callbacks, module, data=tokens, max_steps=2, gradient_clip_val=None)
+
+    probed = run("probed", guardtrain.DivergenceProbe("blocks.*", lambda live: blocks.Block(blocks.LLAMA)))
+    assert [(e["blocks"], e["ranks"], e["settings"]) for e in probed.events] == [
+        (["blocks.1"], [0, 1], ["rotary_base"])
+    ]
+    assert_same(probed, run("alone"))
+
+
 def a_hard_batch_a_mistake_and_damage(kind, root):
     def module():
         made = (ShardedToy if kind == "fsdp" else Toy)()
@@ -257,7 +282,11 @@ def a_frozen_model_on_one_rank_and_a_new_block_on_all(root):
 
 SCENARIOS = {
     scenario.__name__: scenario
-    for scenario in (replicas_that_drift, a_frozen_model_on_one_rank_and_a_new_block_on_all)
+    for scenario in (
+        replicas_that_drift,
+        sharded_te_layers_need_no_mapping,
+        a_frozen_model_on_one_rank_and_a_new_block_on_all,
+    )
 }
 for kind in ("ddp", "fsdp"):
     SCENARIOS |= {f"exact_recovery-{kind}-{n}": partial(exact_recovery, kind, n) for n in (1, 2)}

@@ -3,10 +3,8 @@
 import json
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -14,25 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from guardtrain import DivergenceProbe, default_guards, te_reference
 from guardtrain.reports.run import Run
 from tests.support import toy
-from tests.support.blocks import GPT2, LENGTH, LLAMA, WIDTH, Block, te_layer
-
-VOCABULARY = 1024
-
-
-class Model(L.LightningModule):
-    def __init__(self, *blocks, call=lambda block, x: block(x)):
-        super().__init__()
-        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.blocks, self.call = nn.ModuleList(blocks), call
-
-    def training_step(self, tokens):
-        x = self.embed(tokens)
-        for block in self.blocks:
-            x = self.call(block, x)
-        return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters(), 1e-3)
+from tests.support.blocks import GPT2, LENGTH, LLAMA, VOCABULARY, WIDTH, Block, Model, te_layer
 
 
 @pytest.fixture(autouse=True)

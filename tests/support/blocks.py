@@ -5,11 +5,12 @@ Settings have the names of TE's arguments. The block's parameters have names tha
 
 import random
 
+import lightning as L
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-WIDTH, LENGTH = 48, 24
+WIDTH, LENGTH, VOCABULARY = 48, 24, 1024
 LLAMA = {
     "num_attention_heads": 4,
     "num_gqa_groups": 4,
@@ -169,6 +170,22 @@ class Block(nn.Module):
         )
         x = self.norm("last", x) if is_post else x
         return x.transpose(0, 1) if s["attn_input_format"] == "sbhd" else x
+
+
+class Model(L.LightningModule):
+    def __init__(self, *blocks, call=lambda block, x: block(x)):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.blocks, self.call = nn.ModuleList(blocks), call
+
+    def training_step(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = self.call(block, x)
+        return F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 1e-3)
 
 
 def draw_settings(draw):
