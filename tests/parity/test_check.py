@@ -30,6 +30,22 @@ def test_exactly_the_wrong_settings_are_named(te, seed):
     assert result.agrees == bool(result) == (not swap.fixes)
 
 
+def test_under_tf32_a_relus_kink_is_no_difference_and_a_wrong_gradient_is(te, x):
+    class Steep(Block):
+        def mlp(self, x):
+            return super().mlp(1.2 * x - (0.2 * x).detach())
+
+    settings = LLAMA | {"activation": "reglu"}
+    with te_reference.emulate_tf32():
+        for seed in (20085, 20097, 20292):  # two have a kink, and one a base that is rounded
+            swap = draw_swap(te, seed)
+            assert check_parity(swap.layer, swap.block, swap.x, matmul="tf32").agrees
+        assert (
+            "gradient"
+            in check_parity(te_layer(te, settings), Steep(settings), x, matmul="tf32").differences[0]
+        )
+
+
 def test_the_report_has_both_values_and_the_fix(te, x):
     block = Block(LLAMA | {"rotary_base": 123_456.0, "layernorm_epsilon": 3e-6})
     assert str(check_parity(te_layer(te, LLAMA), block, x)).splitlines() == [

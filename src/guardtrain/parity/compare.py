@@ -94,7 +94,13 @@ class Comparison:
             return verdict
 
         wide = trial.again(torch.float32)
-        verdict.fp32_ratio = max(wide.values(), default=0.0)
+        lasting = self._without_kinks(wide)
+        verdict.fp32_ratio = max(lasting.values(), default=0.0)
+        if (
+            verdict.fp32_ratio <= threshold < max(wide.values(), default=0)
+            and trial.call.dtype == torch.float32
+        ):
+            verdict.ratio = verdict.fp32_ratio  # the recorded pass met the same kink
         dtype = None
         if other_rates:
             ours, theirs = (sorted(trial.rates[side]) or "off" for side in ("live", "reference"))
@@ -102,7 +108,7 @@ class Comparison:
             verdict.notes.append(f"Dropout is {ours} {here} and {theirs} {there}")
             verdict.cause = "implementation"
         elif verdict.fp32_ratio > threshold:
-            verdict.cause, ratios, dtype = "implementation", wide, torch.float32
+            verdict.cause, ratios, dtype = "implementation", lasting, torch.float32
         elif verdict.ratio > 2 * SUSPECT * threshold and not self._repeats(verdict.ratio):
             verdict.cause = "transient"
         elif verdict.ratio > threshold * (_FP8_MARGIN if trial.matmul(None) == "fp8" else 1):
@@ -117,6 +123,22 @@ class Comparison:
         )
         verdict.part = self._faulty_part(dtype)
         return verdict
+
+    def _without_kinks(self, ratios: dict[str, float]) -> dict[str, float]:
+        """TF32 may put a ReLU's input on the other side of zero, which changes a few gradients in full.
+
+        Under slightly other weights that happens elsewhere or not at all, where a fault stays in its tensor.
+        """
+        trial, threshold = self._trial, self._threshold
+        for _ in range(3 * (trial.matmul(torch.float32) == "tf32")):
+            if not max(_forward(ratios).values(), default=0) <= threshold < max(ratios.values(), default=0):
+                break
+            weights = {
+                n: w.detach() * (1 + 0.02 * torch.randn_like(w)) for n, w in trial.call.weights.items()
+            }
+            again = trial.again(torch.float32, weights)
+            ratios = {name: min(ratio, again[name]) for name, ratio in ratios.items()}
+        return ratios
 
     def _recomputes_otherwise(self, replayed: dict[str, float]) -> bool:
         """Whether a replay with the same random numbers gives the same outputs and other gradients."""

@@ -47,9 +47,10 @@ def compare_ropes(contrast: Contrast) -> None:
         lambda r: 2 * len(r.angles),
         2 * len(goal.angles) / size,
     )
-    if te.base and goal.base and abs(te.base / goal.base - 1) > te.error + goal.error:
+    error = 2 * (te.error + goal.error)  # each was measured, and then rounded
+    if te.base and goal.base and abs(te.base / goal.base - 1) > error:
         compare("rotary_base", "RoPE's base is", lambda r: f"{r.base:,.10g}", goal.base)
-    if abs(te.stretch / goal.stretch - 1) > te.error + goal.error:
+    if abs(te.stretch / goal.stretch - 1) > error:
         # TE's table stretches by this factor only as long as it is no longer than the two multiplied.
         length = contrast.goal.form.mask.rows.shape[1]
         fix = {"seq_len_interpolation_factor": goal.stretch, "pretrained_max_position_embeddings": length}
