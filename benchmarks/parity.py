@@ -114,7 +114,7 @@ def swap_rows(count: int) -> Iterator[list[object]]:
 
     for number, precision in enumerate(("fp32", "fp32, with TE in TF32", "bf16"), 1):
         right, matmul = [0, 0, 0], "tf32" if "TF32" in precision else None
-        for seed in range(100_000 * number, 100_000 * number + count):
+        for seed in range(10**6 * number, 10**6 * number + count):
             swap = draw_swap(te, seed, torch.bfloat16 if precision == "bf16" else torch.float32)
             with te_reference.emulate_tf32() if matmul else contextlib.nullcontext():
                 result = guardtrain.check_parity(swap.layer, swap.block, swap.x, matmul=matmul)

@@ -46,6 +46,16 @@ def test_under_tf32_a_relus_kink_is_no_difference_and_a_wrong_gradient_is(te, x)
         )
 
 
+@pytest.mark.parametrize(
+    ("seed", "dtype"),
+    [(300000, torch.bfloat16), (200083, torch.float32)],
+    ids=["a kink in bf16", "a window, transposed"],
+)
+def test_nothing_is_invented_for(te, seed, dtype):
+    swap = draw_swap(te, seed, dtype)
+    assert mistakes_in(check_parity(swap.layer, swap.block, swap.x)) == (len(swap.fixes), swap.fixes)
+
+
 def test_the_report_has_both_values_and_the_fix(te, x):
     block = Block(LLAMA | {"rotary_base": 123_456.0, "layernorm_epsilon": 3e-6})
     assert str(check_parity(te_layer(te, LLAMA), block, x)).splitlines() == [

@@ -94,13 +94,15 @@ class Comparison:
             return verdict
 
         wide = trial.again(torch.float32)
-        lasting = self._without_kinks(wide)
+        lasting = self._without_kinks(wide, torch.float32) if trial.matmul(torch.float32) == "tf32" else wide
         verdict.fp32_ratio = max(lasting.values(), default=0.0)
         if (
             verdict.fp32_ratio <= threshold < max(wide.values(), default=0)
             and trial.call.dtype == torch.float32
         ):
             verdict.ratio = verdict.fp32_ratio  # the recorded pass met the same kink
+        elif self._pair.has_relu and trial.call.dtype.itemsize < 4 and trial.matmul(None) is None:
+            verdict.ratio = max(self._without_kinks(ratios, None).values())
         dtype = None
         if other_rates:
             ours, theirs = (sorted(trial.rates[side]) or "off" for side in ("live", "reference"))
@@ -124,20 +126,20 @@ class Comparison:
         verdict.part = self._faulty_part(dtype)
         return verdict
 
-    def _without_kinks(self, ratios: dict[str, float]) -> dict[str, float]:
-        """TF32 may put a ReLU's input on the other side of zero, which changes a few gradients in full.
+    def _without_kinks(self, ratios: dict[str, float], dtype: torch.dtype | None) -> dict[str, float]:
+        """Rounding may put a ReLU's input on the other side of zero, which changes a few gradients in full.
 
         Under slightly other weights that happens elsewhere or not at all, where a fault stays in its tensor.
         """
         trial, threshold = self._trial, self._threshold
-        for _ in range(3 * (trial.matmul(torch.float32) == "tf32")):
+        for _ in range(3):
             if not max(_forward(ratios).values(), default=0) <= threshold < max(ratios.values(), default=0):
                 break
             weights = {
                 n: w.detach() * (1 + 0.02 * torch.randn_like(w)) for n, w in trial.call.weights.items()
             }
-            again = trial.again(torch.float32, weights)
-            ratios = {name: min(ratio, again[name]) for name, ratio in ratios.items()}
+            again = trial.again(dtype, weights)
+            ratios = {name: min(ratio, again.get(name, ratio)) for name, ratio in ratios.items()}
         return ratios
 
     def _recomputes_otherwise(self, replayed: dict[str, float]) -> bool:

@@ -131,6 +131,10 @@ class Pair:
     def is_surveyed(self) -> bool:
         return self._known.surveys is not None
 
+    @property
+    def has_relu(self) -> bool:
+        return any(each.form.activation == "ReLU" for each in self._known.surveys or ())
+
     def map_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         if self.has_found_mapping and (surveys := self._known.surveys):
             return surveys[0].layout.translate(tensors, surveys[1].layout)

@@ -153,6 +153,10 @@ def _mask(contrast: Contrast) -> None:
         return
     fix: dict[str, Any] = {}
     if goal.reach and te.reach:
+        # One that reads the example the other way round was tried on a shorter sequence.
+        length = min(te.rows.shape[1], goal.rows.shape[1])
+        if torch.equal(Mask.band(te.reach, length), Mask.band(goal.reach, length)):
+            return
         if (goal.reach[1] == 0) != (te.reach[1] == 0):
             fix["self_attn_mask_type"] = "causal" if goal.reach[1] == 0 else "no_mask"
         if max(*goal.reach, *te.reach) > 0:
