@@ -15,8 +15,8 @@ from guardtrain.parity.trial import Trial
 _PARTS = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp|ffn|feed_forward")}
 SUSPECT = 0.25
 """From this share of the threshold on, a ratio is worth a second look in fp32."""
-_FP8_MARGIN = 4
-"""Delayed scaling clips whatever outgrows its history, which the FP8 yardstick does not model."""
+_MARGIN = 4
+"""For what no yardstick models: delayed scaling clips what outgrows its history, and bf16 flips some ReLUs."""
 _RECOMPUTED = (
     "Its recomputation for backward differs from its first pass, so its gradients belong to another function. "
     "Activation checkpointing must keep the random state (preserve_rng_state=True), and a pass must change "
@@ -94,15 +94,14 @@ class Comparison:
             return verdict
 
         wide = trial.again(torch.float32)
-        lasting = self._without_kinks(wide, torch.float32) if trial.matmul(torch.float32) == "tf32" else wide
+        lasting = self._without_kinks(wide) if trial.matmul(torch.float32) == "tf32" else wide
         verdict.fp32_ratio = max(lasting.values(), default=0.0)
         if (
             verdict.fp32_ratio <= threshold < max(wide.values(), default=0)
             and trial.call.dtype == torch.float32
         ):
             verdict.ratio = verdict.fp32_ratio  # the recorded pass met the same kink
-        elif self._pair.has_relu and trial.call.dtype.itemsize < 4 and trial.matmul(None) is None:
-            verdict.ratio = max(self._without_kinks(ratios, None).values())
+        has_kinks = self._pair.has_relu and max(_forward(ratios).values(), default=0) <= threshold
         dtype = None
         if other_rates:
             ours, theirs = (sorted(trial.rates[side]) or "off" for side in ("live", "reference"))
@@ -113,7 +112,7 @@ class Comparison:
             verdict.cause, ratios, dtype = "implementation", lasting, torch.float32
         elif verdict.ratio > 2 * SUSPECT * threshold and not self._repeats(verdict.ratio):
             verdict.cause = "transient"
-        elif verdict.ratio > threshold * (_FP8_MARGIN if trial.matmul(None) == "fp8" else 1):
+        elif verdict.ratio > threshold * (_MARGIN if trial.matmul(None) == "fp8" or has_kinks else 1):
             verdict.cause = "precision"
         else:
             return verdict
@@ -126,8 +125,8 @@ class Comparison:
         verdict.part = self._faulty_part(dtype)
         return verdict
 
-    def _without_kinks(self, ratios: dict[str, float], dtype: torch.dtype | None) -> dict[str, float]:
-        """Rounding may put a ReLU's input on the other side of zero, which changes a few gradients in full.
+    def _without_kinks(self, ratios: dict[str, float]) -> dict[str, float]:
+        """TF32 may put a ReLU's input on the other side of zero, which changes a few gradients in full.
 
         Under slightly other weights that happens elsewhere or not at all, where a fault stays in its tensor.
         """
@@ -138,7 +137,7 @@ class Comparison:
             weights = {
                 n: w.detach() * (1 + 0.02 * torch.randn_like(w)) for n, w in trial.call.weights.items()
             }
-            again = trial.again(dtype, weights)
+            again = trial.again(torch.float32, weights)
             ratios = {name: min(ratio, again.get(name, ratio)) for name, ratio in ratios.items()}
         return ratios
 
