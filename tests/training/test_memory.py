@@ -76,7 +76,7 @@ def test_a_probe_that_alone_cannot_fit_a_gpu_is_a_warning():
         "model.activation_checkpointing=true",
     )
     config = parse(compose(*overrides))
-    line = memory.describe(plan_memory(config, Room(H100.host, 40 * 10**9)), config)
+    line = memory.describe(plan_memory(config, Room(H100.host, 24 * 10**9)), config)
     assert line.endswith("The probe will not fit. It would fit with guards.probe.enabled=false.")
 
 
@@ -89,7 +89,7 @@ def test_snapshots_give_way_unless_their_budget_was_set():
 
 def test_gradients_are_reduced_once_a_step_where_that_fits():
     assert plan("trainer.devices=8").reduces_once
-    assert not plan(f"{LLAMA_8B} trainer.devices=8").reduces_once
+    assert not plan(f"{LLAMA_8B} trainer.devices=8", Room(H100.host, 48 * 10**9)).reduces_once
     assert not plan("trainer.devices=8 trainer.reduce_gradients=micro_batch").reduces_once
     assert not plan("trainer.devices=1").reduces_once  # there is nothing to send
 

@@ -261,7 +261,7 @@ class Trial:
             )
         if plan.need:
             notes.append(
-                f"A probed module's weights and their gradients take about {plan.need / 1e9:.2g} GB in "
-                f"{'fp32' if dtype else 'every'} comparison, which is over the memory budget"
+                f"A probed module's weights and their gradients take about {plan.need / 1e9:.2g} GB to compare"
+                f"{' in fp32' if dtype else ''}, which is over the memory budget"
             )
         self.notes += [CutNote(note) for note in notes if note not in self.notes]
