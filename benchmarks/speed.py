@@ -57,6 +57,7 @@ def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
     device = device_type(config.trainer)
     if config.model.backend == "te":
         load_te(device)
+    module = LlamaModule(config)
 
     def make(pause: Callback) -> Trainer:
         return Trainer(
@@ -65,7 +66,7 @@ def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
             strategy=parallel.strategy_for(config.trainer),
             gradient_clip_val=1.0,
             max_steps=config.trainer.max_steps,
-            callbacks=[pause, *(guarding.guards(config, device) if callbacks is None else callbacks)],
+            callbacks=[pause, *(guarding.guards(config, device, module) if callbacks is None else callbacks)],
             default_root_dir=config.output_dir,
             limit_val_batches=0,
             logger=False,
@@ -74,9 +75,7 @@ def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
             enable_model_summary=False,
         )
 
-    return stepwise(
-        make, LlamaModule(config), Loader(Sequences(job.tokens()[0], config.data.seq_len, 0), config)
-    )
+    return stepwise(make, module, Loader(Sequences(job.tokens()[0], config.data.seq_len, 0), config))
 
 
 def guards() -> Iterator[Row]:

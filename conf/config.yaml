@@ -3,6 +3,7 @@ defaults:
   - _self_
   - guards: default
   - optimizer: adamw
+  - schedule: cosine
   - recipe: te_llama
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -13,7 +14,7 @@ output_dir: null    # by default a new folder under runs/; a folder with checkpo
 
 model:
   backend: native   # native or te
-  pretrained: null  # a Hugging Face Llama, by name or folder; it sets the shape, down to tie_embeddings
+  pretrained: null  # a Llama, Mistral, Qwen2 or Qwen3, by Hugging Face name or folder; it sets the shape
   vocab_size: 256
   dim: 128
   n_layers: 4
@@ -25,7 +26,10 @@ model:
   rope_base: 10000.0
   rope_scaling: null  # Llama 3's: {factor, low_freq_factor, high_freq_factor, original_max_position_embeddings}
   tie_embeddings: false
-  qk_norm: false
+  qk_norm: false    # RMSNorm on each head's queries and keys, as in Qwen3
+  qkv_bias: false   # a bias on queries, keys and values, as in Qwen2
+  sliding_window: null       # a token sees this many tokens, itself included, as in Mistral
+  full_attention_layers: []  # the layers, from 0, that have no window
   logit_cap: null   # logits become cap * tanh(logits / cap)
   dropout: 0.0
   attention_dropout: 0.0
@@ -34,6 +38,11 @@ model:
   activation_checkpointing: false
   fp8: null         # current, delayed or block scaling, for TE blocks
   te_kwargs: {}     # passed to TransformerLayer, over ours: ++model.te_kwargs.NAME=VALUE
+  block:            # your own block, in the place of ours; its arguments as ++model.block.NAME=VALUE
+    _target_: null
+  module:           # your own whole model, from tokens to logits; docs/models.md has the contract of both
+    _target_: null
+  check: true       # refuse your own code if trial passes show that it breaks the contract
 
 data:
   path: null        # a file, folder or glob, or a list of them; by default Python's language reference
@@ -64,10 +73,6 @@ trainer:
   val_batches: 8
   log_every_n_steps: 10  # for W&B; metrics.jsonl gets every step
   timeout_minutes: 30    # how long a rank waits for the others
-
-schedule:           # a linear warm-up, then a cosine decay to trainer.max_steps
-  warmup_fraction: 0.1
-  final_lr_fraction: 0.1
 
 compile:
   blocks: false

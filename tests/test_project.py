@@ -42,7 +42,11 @@ def test_the_wheel_runs_the_main_job_away_from_the_checkout(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [
+        page for page in PAGES if blocks(page, "python") and page.name != "models.md"
+    ],  # see test_own_code_on_ranks
+    ids=lambda page: page.name,
 )
 def test_python_examples_run(page, te, tmp_path, monkeypatch, capsys):
     """They share the names that a reader's own script would have."""

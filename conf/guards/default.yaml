@@ -63,7 +63,7 @@ remedies:  # guards=heal turns them on
 
 probe:
   enabled: true
-  reference: native  # native or te; always uncompiled and without FP8
+  reference: native  # native, te, or your own block as {_target_: ...}; always uncompiled and without FP8
   every_n_steps: 200
   from_step: 0
   device: null

@@ -1,4 +1,5 @@
-# The other keys are the target's arguments. Norm gains get no weight decay.
+# The other keys are the target's arguments. Norm gains and biases get no weight decay.
+# Other settings for some weights: '++optimizer.groups.NAME={match: PATTERN, lr: ...}'
 _target_: torch.optim.AdamW
 lr: 3.0e-3
 betas: [0.9, 0.95]

@@ -28,7 +28,7 @@ def trainer_on_sim(monkeypatch):
     monkeypatch.setattr(
         parallel,
         "strategy_for",
-        lambda config: sim.strategy() if config.strategy == "single" else real(config),
+        lambda config, **_: sim.strategy() if config.strategy == "single" else real(config),
     )
     dist.init_process_group("cpu:gloo,sim:fake", store=dist.HashStore(), rank=0, world_size=1)
     yield

@@ -2,9 +2,14 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
+_ONLY_OURS: dict[str | None, tuple[str, ...]] = {
+    "block": ("te_kwargs",),
+    "module": ("te_kwargs", "pretrained", "fp8", "loss_chunk_tokens", "activation_checkpointing"),
+}
+"""The settings that a user's own code cannot have done for it."""
 
 
 class Section(BaseModel):
@@ -37,6 +42,9 @@ class ModelConfig(Section):
     rope_scaling: RopeScaling | None = None
     tie_embeddings: bool = False
     qk_norm: bool = False
+    qkv_bias: bool = False
+    sliding_window: PositiveInt | None = None
+    full_attention_layers: list[NonNegativeInt] = []
     logit_cap: PositiveFloat | None = None
     dropout: Rate = 0.0
     attention_dropout: Rate = 0.0
@@ -45,6 +53,14 @@ class ModelConfig(Section):
     activation_checkpointing: bool = False
     fp8: Literal["current", "delayed", "block"] | None = None
     te_kwargs: dict[str, Any] = {}
+    block: dict[str, Any] = {"_target_": None}
+    module: dict[str, Any] = {"_target_": None}
+    check: bool = True
+
+    @property
+    def own_key(self) -> str | None:
+        """`block` or `module`, if that key names a user's own code."""
+        return next((key for key in ("block", "module") if getattr(self, key).get("_target_")), None)
 
     @property
     def head_size(self) -> int:
@@ -55,13 +71,34 @@ class ModelConfig(Section):
         """The rows of the fused weight that make queries, keys and values."""
         return [n * self.head_size for n in (self.n_heads, self.n_kv_heads, self.n_kv_heads)]
 
+    def of_layer(self, index: int) -> Self:
+        """The settings as one block sees them."""
+        is_full = index in self.full_attention_layers
+        return self.model_copy(update={"sliding_window": None}) if is_full else self
+
     def architecture(self) -> dict[str, Any]:
         """The settings that decide which weights exist and their shapes."""
         names = ("vocab_size", "dim", "n_layers", "n_heads", "n_kv_heads", "head_size", "ffn_dim")
         return {name: getattr(self, name) for name in (*names, "tie_embeddings", "qk_norm")}
 
     @model_validator(mode="after")
+    def _check_own_code(self) -> Self:
+        for key in ("block", "module"):
+            if len(spec := getattr(self, key)) > ("_target_" in spec) and not spec.get("_target_"):
+                raise ValueError(f"model.{key} has arguments and no class. Set model.{key}._target_.")
+        if self.block.get("_target_") and self.module.get("_target_"):
+            raise ValueError("model.block and model.module are both set. Choose a block, or a whole model.")
+        for name in _ONLY_OURS.get(self.own_key, ()):
+            if getattr(self, name):
+                raise ValueError(
+                    f"model.{name} has no effect on model.{self.own_key}. Unset it, and do that in your own code."
+                )
+        return self
+
+    @model_validator(mode="after")
     def _check_shape(self) -> Self:
+        if self.own_key:  # its needs are its own
+            return self._check_fp8()
         if self.head_dim is None and self.dim % self.n_heads:
             raise ValueError(
                 f"model.n_heads={self.n_heads} does not divide model.dim={self.dim}. "
@@ -76,9 +113,16 @@ class ModelConfig(Section):
             raise ValueError(
                 f"RoPE needs an even head size, not {self.head_size}. Change model.dim or model.n_heads."
             )
+        if (last := max(self.full_attention_layers, default=0)) >= self.n_layers:
+            raise ValueError(
+                f"model.full_attention_layers has {last}, and the layers are 0 to {self.n_layers - 1}."
+            )
+        return self._check_fp8()
+
+    def _check_fp8(self) -> Self:
         if self.fp8 and self.backend != "te":
             raise ValueError("model.fp8 needs model.backend=te. For native blocks, set model.fp8=null.")
-        if self.fp8:
+        if self.fp8 and not self.own_key:
             self._check_fp8_widths()
         return self
 

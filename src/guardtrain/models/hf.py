@@ -1,29 +1,28 @@
-"""Reads and writes weights in the layout of Hugging Face's Llama."""
+"""Reads and writes weights in the layout that Hugging Face's Llama, Mistral, Qwen2 and Qwen3 share."""
 
-import json
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from guardtrain.errors import InputError
-from guardtrain.hub import fetch
 from guardtrain.models.config import ModelConfig
+from guardtrain.models.hf_files import EMBEDDING, HEAD, WeightFiles
 from guardtrain.models.weights import Source
 
-_PARTS = {
-    "embed.weight": ["model.embed_tokens"],
-    "head.norm.weight": ["model.norm"],
-    "head.out.weight": ["lm_head"],
-    "attention.norm.weight": ["input_layernorm"],
-    "attention.qkv.weight": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "attention.out.weight": ["self_attn.o_proj"],
-    "mlp.norm.weight": ["post_attention_layernorm"],
-    "mlp.gate_up.weight": ["mlp.gate_proj", "mlp.up_proj"],
-    "mlp.down.weight": ["mlp.down_proj"],
+_MODULES = {
+    "embed": ["model.embed_tokens"],
+    "head.norm": ["model.norm"],
+    "head.out": ["lm_head"],
+    "attention.norm": ["input_layernorm"],
+    "attention.qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "attention.q_norm": ["self_attn.q_norm"],
+    "attention.k_norm": ["self_attn.k_norm"],
+    "attention.out": ["self_attn.o_proj"],
+    "mlp.norm": ["post_attention_layernorm"],
+    "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "mlp.down": ["mlp.down_proj"],
 }
 
 
@@ -31,11 +30,12 @@ def hf_names(name: str) -> list[str]:
     """The Hugging Face weights that, one under the other, make the weight with this native name."""
     match = re.fullmatch(r"blocks\.(\d+)\.(.*)", name)
     prefix, rest = (f"model.layers.{match[1]}.", match[2]) if match else ("", name)
-    if rest not in _PARTS:
+    module, _, kind = rest.rpartition(".")
+    if module not in _MODULES:
         raise InputError(
-            f"Hugging Face's Llama has no counterpart of {name}. Drop the model option that adds it."
+            f"Hugging Face's models have no counterpart of {name}. Drop the model option that adds it."
         )
-    return [f"{prefix}{part}.weight" for part in _PARTS[rest]]
+    return [f"{prefix}{part}.{kind}" for part in _MODULES[module]]
 
 
 def to_hf(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
@@ -47,19 +47,14 @@ def to_hf(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tenso
     return converted
 
 
-def pretrained_weights(model: str) -> Source:
+def pretrained_weights(model: str, is_tied: bool = False) -> Source:
     """Reads one weight at a time, so no rank ever holds the whole model."""
-    file_of = _locator(model)
+    files = WeightFiles(model)
+    # safetensors keeps either name of a tied pair.
+    renamed = {EMBEDDING: HEAD} if is_tied and EMBEDDING not in files.homes else {}
 
     def source(name: str, shape: torch.Size) -> Tensor:
-        parts = []
-        for hf_name in hf_names(name):
-            try:
-                with safe_open(file_of(hf_name), "pt") as file:
-                    parts.append(file.get_tensor(hf_name))
-            except (KeyError, SafetensorError) as error:
-                raise InputError(f"Cannot read {hf_name} from model.pretrained={model}: {error}") from None
-        weight = torch.cat(parts)
+        weight = torch.cat([files.read(renamed.get(part, part)) for part in hf_names(name)])
         if weight.shape != shape:
             raise InputError(f"{name} is {list(weight.shape)} in {model}, and {list(shape)} in the model.")
         return weight
@@ -67,14 +62,14 @@ def pretrained_weights(model: str) -> Source:
     return source
 
 
-def _locator(model: str) -> Callable[[str], Path]:
-    try:
-        single = fetch(model, "model.safetensors", "model.pretrained")
-        return lambda name: single
-    except InputError as no_single_file:
-        try:
-            index = json.loads(fetch(model, "model.safetensors.index.json", "model.pretrained").read_bytes())
-        except InputError:
-            raise no_single_file from None
-    files = {name: fetch(model, name, "model.pretrained") for name in set(index["weight_map"].values())}
-    return lambda name: files[index["weight_map"][name]]
+def refuse_unread(model: str, native_names: Iterable[str], n_layers: int) -> None:
+    """A block's weight that nothing reads, such as a bias that the config denies, would be dropped silently."""
+    read = {part for name in native_names for part in hf_names(name)}
+    for name in WeightFiles(model).homes:
+        # Layers past the config's number are left out on purpose, and RoPE's table is no weight.
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        if layer and int(layer[1]) < n_layers and name not in read and "rotary_emb" not in name:
+            raise InputError(
+                f"model.pretrained={model} has {name}, which the model that its config.json describes lacks. "
+                "Correct the config, or save the model again without that weight."
+            )

@@ -1,4 +1,8 @@
-"""Translates between our model settings and a Hugging Face `config.json`."""
+"""Translates between our model settings and a Hugging Face `config.json`.
+
+Mistral is a Llama with a sliding window, Qwen2 one with a bias on queries, keys and values, and Qwen3 one
+with a norm on queries and keys.
+"""
 
 import json
 from typing import Any
@@ -18,13 +22,23 @@ _NAMES = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
-_REQUIRED = {
-    "model_type": "llama",
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "quantization_config": None,
+_REQUIRED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
+_LLAMA = {"num_key_value_heads": None, "head_dim": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
+_QWEN = _LLAMA | {
+    "num_key_value_heads": 32,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
 }
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA | {"num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+"""What transformers takes for a key that a config of each family lacks."""
+_SWITCHES = {"qwen2": "qkv_bias", "qwen3": "qk_norm"}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def read_hf_config(model: str) -> dict[str, Any]:
@@ -36,51 +50,86 @@ def read_hf_config(model: str) -> dict[str, Any]:
 
 
 def from_hf_config(model: str) -> dict[str, Any]:
-    """The settings that a pretrained Llama fixes."""
+    """The settings that a pretrained model fixes."""
     hf = read_hf_config(model)
-    rope = hf.get("rope_parameters") or hf.get("rope_scaling") or {}
+    family, rope = str(hf.get("model_type")), hf.get("rope_parameters") or hf.get("rope_scaling") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
-    found = {"model_type": None} | hf
     unsupported = [
-        f"{key}={found[key]}" for key, value in _REQUIRED.items() if found.get(key, value) != value
+        *([] if family in _DEFAULTS else [f"model_type={family}"]),
+        *(
+            f"{key}={hf[key]}"
+            for key, value in _REQUIRED.items()
+            if _counts(key, family) and hf.get(key, value) != value
+        ),
+        *([] if kind in ("default", "llama3") else [f"RoPE of type {kind}"]),
     ]
-    if unsupported or kind not in ("default", "llama3"):
+    if unsupported:
         raise InputError(
-            f"model.pretrained={model} has {(unsupported or [f'RoPE of type {kind}'])[0]}. Only unquantised Llama "
-            "models are supported: SwiGLU, no biases, and plain or Llama 3 RoPE."
+            f"model.pretrained={model} has {unsupported[0]}. It takes unquantised Llama, Mistral, Qwen2 and Qwen3 "
+            "models with plain or Llama 3 RoPE. Another model can be trained as model.module."
         )
-    defaults = {"head_dim": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
-    hf = (
-        defaults
-        | hf
-        | {"num_key_value_heads": hf.get("num_key_value_heads") or hf.get("num_attention_heads")}
-    )
+    hf = _DEFAULTS[family] | hf
     try:
-        return {ours: hf[theirs] for ours, theirs in _NAMES.items()} | {
+        hf["num_key_value_heads"] = hf["num_key_value_heads"] or hf["num_attention_heads"]
+        return {
+            **{ours: hf[theirs] for ours, theirs in _NAMES.items()},
             "rope_base": rope.get("rope_theta", hf.get("rope_theta", 10000.0)),
             "rope_scaling": {key: rope[key] for key in RopeScaling.model_fields}
             if kind == "llama3"
             else None,
+            **({_SWITCHES[family]: True} if family in _SWITCHES else {}),
+            **_window(hf, family),
         }
     except KeyError as error:
         raise InputError(f"The config.json of model.pretrained={model} lacks {error}.") from None
 
 
+def _counts(key: str, family: str) -> bool:
+    """Qwen2 has its own biases, whatever `attention_bias` says."""
+    return (key, family) != ("attention_bias", "qwen2")
+
+
+def _window(hf: dict[str, Any], family: str) -> dict[str, Any]:
+    is_qwen = family in _SWITCHES
+    if family == "llama" or not hf["sliding_window"] or (is_qwen and not hf["use_sliding_window"]):
+        return {}
+    first, layers = hf["max_window_layers"] if is_qwen else 0, range(hf["num_hidden_layers"])
+    kinds = hf.get("layer_types") or [_FULL if index < first else _SLIDING for index in layers]
+    full = [index for index, kind in enumerate(kinds) if kind != _SLIDING]
+    return {"sliding_window": hf["sliding_window"], "full_attention_layers": full}
+
+
 def to_hf_config(config: ModelConfig, max_length: int) -> dict[str, Any]:
-    if config.qk_norm or config.logit_cap:
-        raise InputError(
-            "Hugging Face's Llama has neither QK norm nor capped logits, so this model cannot be one."
-        )
-    scaling = config.rope_scaling and {"rope_type": "llama3", **config.rope_scaling.model_dump()}
     inherited = read_hf_config(config.pretrained) if config.pretrained else {}
+    family = _family(config, inherited.get("model_type"))
+    scaling = config.rope_scaling and {"rope_type": "llama3", **config.rope_scaling.model_dump()}
+    windows = [config.of_layer(index).sliding_window for index in range(config.n_layers)]
+    window: dict[str, Any] = {} if family == "llama" else {"sliding_window": config.sliding_window}
+    if family in _SWITCHES:
+        window["use_sliding_window"] = any(windows)
+    if config.sliding_window and (family in _SWITCHES or not all(windows)):
+        window["layer_types"] = [_SLIDING if size else _FULL for size in windows]
+        window["max_window_layers"] = windows.count(None)  # for readers that know no `layer_types`
     return {
-        "architectures": ["LlamaForCausalLM"],
-        **{key: value for key, value in _REQUIRED.items() if value is not None},
+        "architectures": [f"{family.capitalize()}ForCausalLM"],
+        "model_type": family,
+        **{key: value for key, value in _REQUIRED.items() if value is not None and _counts(key, family)},
         **{theirs: getattr(config, ours) for ours, theirs in _NAMES.items()},
         **{key: inherited.get(key) for key in ("bos_token_id", "eos_token_id")},
+        **window,
         "head_dim": config.head_size,
         "max_position_embeddings": max(max_length, inherited.get("max_position_embeddings", 0)),
         "rope_theta": config.rope_base,
         "rope_scaling": scaling,
         "torch_dtype": "float32",
     }
+
+
+def _family(config: ModelConfig, inherited: str | None) -> str:
+    families = [family for family, switch in _SWITCHES.items() if getattr(config, switch)]
+    if config.logit_cap or len(families) > 1:
+        odd = "capped logits" if config.logit_cap else "both model.qkv_bias and model.qk_norm"
+        raise InputError(f"None of Llama, Mistral, Qwen2 and Qwen3 has {odd}, so this model cannot be one.")
+    return (
+        families[0] if families else "mistral" if config.sliding_window or inherited == "mistral" else "llama"
+    )

@@ -22,14 +22,17 @@ def _for_matmul(x: Tensor) -> Tensor:
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, bias=False)
+    def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
+        super().__init__(inputs, outputs, bias=bias)
 
     def reset_parameters(self) -> None:
-        """Weights come from `models.weights`, so that they do not depend on the order of building."""
+        """NaN marks them as unset. They come from `models.weights`, so that the order of building does not matter."""
+        for weight in self.parameters():
+            nn.init.constant_(weight, torch.nan)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(_for_matmul(x), _for_matmul(self.weight.to(x.dtype))).to(x.dtype)
+        bias = None if self.bias is None else _for_matmul(self.bias.to(x.dtype))
+        return F.linear(_for_matmul(x), _for_matmul(self.weight.to(x.dtype)), bias).to(x.dtype)
 
 
 class RMSNorm(nn.RMSNorm):

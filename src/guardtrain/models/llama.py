@@ -60,7 +60,7 @@ class Llama(nn.Module):
         super().__init__()
         self.config, self.compute_dtype = config, compute_dtype
         self.embed = nn.Embedding(config.vocab_size, config.dim)
-        self.blocks = nn.ModuleList(build_block(config) for _ in range(config.n_layers))
+        self.blocks = nn.ModuleList(map(self.new_block, range(config.n_layers)))
         self.head = Head(config)
         self.tie()
         self.fp8 = None
@@ -68,6 +68,12 @@ class Llama(nn.Module):
             from guardtrain.models.te import Fp8
 
             self.fp8 = Fp8(config.fp8)
+
+    def new_block(self, index: int) -> nn.Module:
+        return build_block(self.config.of_layer(index))
+
+    def run_block(self, block: nn.Module, x_BTD: Tensor) -> Tensor:
+        return block(x_BTD)
 
     def tie(self) -> None:
         if self.config.tie_embeddings:
@@ -82,7 +88,8 @@ class Llama(nn.Module):
         with fp8.context() if fp8 else nullcontext():
             for block in self.blocks:
                 saving = self.config.activation_checkpointing and torch.is_grad_enabled()
-                x_BTD = recompute(block, x_BTD) if saving else block(x_BTD)
+                run = partial(self.run_block, block)
+                x_BTD = recompute(run, x_BTD) if saving else run(x_BTD)
         size = self.config.loss_chunk_tokens
         if targets_BT is None or size is None:
             return self.head(x_BTD, targets_BT)

@@ -6,6 +6,7 @@ backends is therefore a renaming.
 Shape suffixes: B batch, T tokens, D model width, H heads, K head size.
 """
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -18,10 +19,10 @@ class Attention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.heads = [config.n_heads, config.n_kv_heads, config.n_kv_heads]
-        self.dropout = config.attention_dropout
+        self.dropout, self.window = config.attention_dropout, config.sliding_window
         self.rope = Rope(config)
         self.norm = RMSNorm(config.dim, config.norm_eps)
-        self.qkv = Linear(config.dim, sum(config.qkv_sizes))
+        self.qkv = Linear(config.dim, sum(config.qkv_sizes), config.qkv_bias)
         self.q_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(config.head_size, config.norm_eps) if config.qk_norm else nn.Identity()
         self.out = Linear(config.qkv_sizes[0], config.dim)
@@ -34,8 +35,17 @@ class Attention(nn.Module):
         q_BHTK, k_BHTK, v_BHTK = (
             (at_least_fp32(t) if t.is_cpu else t).transpose(1, 2) for t in (q_BTHK, k_BTHK, v_BTHK)
         )
+        length, sees_TT = x_BTD.shape[1], None
+        if self.window and self.window < length:  # only then, since a mask rules out flash attention
+            sees_TT = x_BTD.new_ones(length, length, dtype=torch.bool).tril().triu(1 - self.window)
         y_BHTK = F.scaled_dot_product_attention(
-            q_BHTK, k_BHTK, v_BHTK, dropout_p=self.dropout * self.training, is_causal=True, enable_gqa=True
+            q_BHTK,
+            k_BHTK,
+            v_BHTK,
+            sees_TT,
+            self.dropout * self.training,
+            is_causal=sees_TT is None,
+            enable_gqa=True,
         )
         return self.out(y_BHTK.to(x_BTD.dtype).transpose(1, 2).flatten(2))
 

@@ -59,6 +59,8 @@ def llama_arguments(config: ModelConfig) -> dict[str, Any]:
     }
     if config.qk_norm:
         arguments |= {"qk_norm_type": "RMSNorm", "qk_norm_eps": config.norm_eps, "qk_norm_before_rope": True}
+    if config.sliding_window:
+        arguments["window_size"] = (config.sliding_window - 1, 0)  # TE does not count the token itself
     return arguments
 
 
@@ -75,6 +77,11 @@ class TEBlock(te.TransformerLayer):
             super().__init__(**arguments)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
             raise InputError(f"TE refuses model.te_kwargs={config.te_kwargs}: {error}") from None
+        if config.qkv_bias:
+            # TE has one switch for all biases, so this projection comes from a layer that has them.
+            name = "qkv" if self.output_layernorm else "layernorm_qkv"
+            donor = te.TransformerLayer(**arguments | {"bias": True}).self_attention
+            setattr(self.self_attention, name, getattr(donor, name))
         self.config, self.arguments, self.rope = config, arguments, Rope(config)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -103,7 +110,7 @@ class TEBlock(te.TransformerLayer):
             f"Set model.te_kwargs.{name}={_spell(wanted[name])}"
             for name, value in built.items()
             if value != wanted[name]
-            and value not in _SYNONYMS.get(name, [])
+            and (wanted[name] != _DEFAULTS[name] or value not in _SYNONYMS.get(name, []))
             and name not in _HARMLESS | inert
             and not name.startswith(_HARMLESS_PREFIXES)
         ]
@@ -113,6 +120,8 @@ def _spell(value: Any) -> str:
     """A value as it is typed on the command line."""
     if value is None:
         return "null"
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_spell, value))}]"
     return (
         f"{value:g}"
         if isinstance(value, float)

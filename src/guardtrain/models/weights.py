@@ -17,6 +17,7 @@ from guardtrain.numerics.shards import copy_shard, full
 _TO_TE = {
     "attention.norm.weight": "self_attention.layernorm_qkv.layer_norm_weight",
     "attention.qkv.weight": "self_attention.layernorm_qkv.weight",
+    "attention.qkv.bias": "self_attention.layernorm_qkv.bias",
     "attention.q_norm.weight": "self_attention.q_norm.weight",
     "attention.k_norm.weight": "self_attention.k_norm.weight",
     "attention.out.weight": "self_attention.proj.weight",
@@ -26,7 +27,13 @@ _TO_TE = {
 }
 _TO_NATIVE = {te: native for native, te in _TO_TE.items()}
 # With fuse_qkv_params=false, TE keeps the three parts of the fused weight apart.
-_UNFUSED = [f"self_attention.layernorm_qkv.{part}_weight" for part in ("query", "key", "value")]
+_UNFUSED = {
+    f"attention.qkv.{kind}": [
+        f"self_attention.layernorm_qkv.{part}_{kind}" for part in ("query", "key", "value")
+    ]
+    for kind in ("weight", "bias")
+}
+_FUSED = {part: fused for fused, parts in _UNFUSED.items() for part in parts}
 
 Source = Callable[[str, torch.Size], Tensor]
 """The whole weight with a canonical name and a shape."""
@@ -47,8 +54,8 @@ def to_native(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights or gradients of a block or a whole model, in the native layout."""
     mapped = {canonical(name): tensor for name, tensor in tensors.items()}
     for block, rest in [_split(name) for name in mapped]:
-        if rest == _UNFUSED[0]:
-            mapped[block + "attention.qkv.weight"] = torch.cat([mapped.pop(block + n) for n in _UNFUSED])
+        if (fused := _FUSED.get(rest)) and block + fused not in mapped:
+            mapped[block + fused] = torch.cat([mapped.pop(block + part) for part in _UNFUSED[fused]])
     return mapped
 
 
@@ -76,9 +83,9 @@ def fill(model: nn.Module, config: ModelConfig, source: Source) -> None:
     """Set every parameter. A rank holds one whole weight at a time, and keeps its shard of it."""
     for name, parameter in model.named_parameters():
         block, rest = _split(name)
-        if rest in _UNFUSED:
-            fused = source(block + "attention.qkv.weight", torch.Size([sum(config.qkv_sizes), config.dim]))
-            weight = fused.split(config.qkv_sizes)[_UNFUSED.index(rest)]
+        if fused := _FUSED.get(rest):
+            whole = source(block + fused, torch.Size([sum(config.qkv_sizes), *parameter.shape[1:]]))
+            weight = whole.split(config.qkv_sizes)[_UNFUSED[fused].index(rest)]
         else:
             weight = source(canonical(name), parameter.shape)
         copy_shard(parameter, weight)

@@ -1,5 +1,6 @@
 """The global random streams: torch's on the CPU and on the device, Python's and NumPy's."""
 
+import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,17 @@ def restore(state: RngState, device: torch.device) -> None:
     np.random.set_state(state["numpy"])
     if device.type != "cpu" and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def seed(key: str, device: torch.device, only_torch: bool = False) -> None:
+    """Start the streams afresh, from any text."""
+    number = int.from_bytes(hashlib.sha256(key.encode()).digest()[:7])
+    torch.default_generator.manual_seed(number)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(number)
+    if not only_torch:
+        random.seed(number)
+        np.random.seed(number % 2**32)
 
 
 def has_moved(since: RngState, device: torch.device) -> bool:

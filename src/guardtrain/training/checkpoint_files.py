@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from guardtrain.errors import InputError
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
-from guardtrain.records.journal import read_document
+from guardtrain.records.journal import Record, read_document
 
 MANIFEST = "manifest.json"
 
@@ -62,3 +63,12 @@ def find_sound(source: Path) -> Path:
             f"{source} has no sound checkpoint. Name a run folder, or a folder under its checkpoints/."
         )
     return found
+
+
+def saved_architecture(output_dir: str, resume_from: str | None) -> Record | None:
+    """That of the checkpoints from which a run would resume, without the time that checking them takes."""
+    for source in map(Path, filter(None, (output_dir, resume_from))):
+        for folder in (source, *list_checkpoints(RunFolder(source).checkpoints).values()):
+            with suppress(OSError, ValueError, KeyError):
+                return json.loads((folder / MANIFEST).read_bytes())["architecture"]
+    return None

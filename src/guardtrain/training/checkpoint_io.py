@@ -1,8 +1,9 @@
-"""Moves weights, optimizer state and FP8 scales to and from a sharded checkpoint.
+"""Moves weights, optimizer state, buffers and FP8 scales to and from a sharded checkpoint.
 
 Everything goes by native names, so a checkpoint loads under either backend and any number of ranks.
 """
 
+import hashlib
 import shutil
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from guardtrain.numerics import shards
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.records.journal import Record, write_document
 from guardtrain.training.checkpoint_files import MANIFEST, file_digest
+from guardtrain.training.optimizer import parts_of
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -27,11 +29,37 @@ def _parameters(model: nn.Module) -> dict[str, Tensor]:
     return {canonical(name): parameter for name, parameter in model.named_parameters()}
 
 
+def _kind(optimizer: Optimizer) -> str:
+    return " and ".join(f"{type(part).__module__}.{type(part).__qualname__}" for part in parts_of(optimizer))
+
+
+def _buffers_to_save(model: nn.Module) -> dict[str, Tensor]:
+    """Running statistics differ between ranks. A rank saves its own wherever they are not rank 0's."""
+    live = Buffers(model).live()
+    digests = {
+        name: hashlib.sha256(
+            buffer.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data
+        ).digest()
+        for name, buffer in live.items()
+    }
+    first = shards.gather(digests)[0]
+    own = {
+        f"{_own_buffers()}/{name}": buffer
+        for name, buffer in live.items()
+        if digests[name] != first.get(name)
+    }
+    return own if shards.rank() else {f"buffers/{name}": buffer for name, buffer in live.items()}
+
+
+def _own_buffers() -> str:
+    return f"buffers of rank {shards.rank()} of {shards.world_size()}"
+
+
 def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
     """All ranks call this together, and all get an OSError if any could not write."""
     parameters = _parameters(model)
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
-    tensors |= {f"buffers/{name}": buffer for name, buffer in Buffers(model).live().items()}
+    tensors |= _buffers_to_save(model)
     values: dict[str, Any] = {}
     for name, parameter in parameters.items():
         for key, value in optimizer.state.get(parameter, {}).items():
@@ -47,9 +75,9 @@ def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
             for name, digest in part.items()
         }
         if shards.rank() == 0:
-            kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
             write_document(
-                scratch / MANIFEST, manifest | {"optimizer": kind, "optimizer_values": values, "files": files}
+                scratch / MANIFEST,
+                manifest | {"optimizer": _kind(optimizer), "optimizer_values": values, "files": files},
             )
             _publish(scratch, folder)
     except dcp.CheckpointException as error:
@@ -86,13 +114,17 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
             f"The weights in {folder} do not fit this model, starting at {name}. "
             "Use the settings that it was saved with, or another output_dir."
         )
-    kind = f"{type(optimizer).__module__}.{type(optimizer).__qualname__}"
+    kind = _kind(optimizer)
     if kind != manifest["optimizer"]:
         raise InputError(
             f"{folder} holds the state of {manifest['optimizer']}, not {kind}. Choose another output_dir."
         )
-    # Scales that the checkpoint lacks, as after a change of backend, start afresh.
-    tensors |= {key: b for name, b in Buffers(model).live().items() if (key := f"buffers/{name}") in stored}
+    # Scales that the checkpoint lacks, as after a change of backend, start afresh. So does a cache of another size.
+    for name, buffer in Buffers(model).live().items():
+        keys = (f"{home}/{name}" for home in (_own_buffers(), "buffers"))
+        tensors |= dict.fromkeys(
+            [k for k in keys if k in stored and stored[k].size == buffer.shape][:1], buffer
+        )
     optimizer.state.clear()
     on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
     for key in [*stored, *manifest["optimizer_values"]]:
@@ -110,13 +142,13 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
     dcp.load(tensors, checkpoint_id=folder, no_dist=not dist.is_initialized())
 
 
-def read_weights(folder: Path) -> dict[str, Tensor]:
-    """The whole weights, by native name, in one process."""
+def read_weights(folder: Path, kind: str = "weights") -> dict[str, Tensor]:
+    """The whole weights, or the `buffers`, by native name and in one process."""
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {
         k: torch.empty(m.size, dtype=m.properties.dtype)
         for k, m in stored.items()
-        if k.startswith("weights/")
+        if k.startswith(f"{kind}/")
     }
     dcp.load(tensors, checkpoint_id=folder, no_dist=True)
-    return {key.removeprefix("weights/"): tensor for key, tensor in tensors.items()}
+    return {key.removeprefix(f"{kind}/"): tensor for key, tensor in tensors.items()}

@@ -27,6 +27,7 @@ from guardtrain.training.checkpoint_files import (
 from guardtrain.training.config import RunConfig
 from guardtrain.training.defaults import changes_since
 from guardtrain.training.loader import Loader
+from guardtrain.training.module import TrainingModule
 
 
 class Checkpointer(Callback):
@@ -51,7 +52,8 @@ class Checkpointer(Callback):
         self.resumed_from_step: int | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._trainer = trainer
+        assert isinstance(pl_module, TrainingModule)
+        self._trainer, self._schedule = trainer, pl_module.schedule
         source, problem = None, None
         if trainer.is_global_zero:
             try:
@@ -103,6 +105,7 @@ class Checkpointer(Callback):
         fast_forward(trainer, manifest["step"])
         self._tried = self.resumed_from_step = manifest["step"]
         self._loader.cursor = manifest["cursor"]
+        self._schedule.losses = {step: float(loss) for step, loss in manifest.get("schedule_losses", [])}
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := manifest["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
@@ -172,6 +175,7 @@ class Checkpointer(Callback):
             "cursor": self._loader.cursor + (step - (self.resumed_from_step or 0)) * config.data.batch_size,
             "architecture": config.model.architecture(),
             "config": config.model_dump(mode="json"),
+            "schedule_losses": [(at, repr(loss)) for at, loss in self._schedule.losses.items()],  # NaN too
             "callbacks": {key: state for key, state in states.items() if state},
         }
         folder = folder_for(root, step)

@@ -5,6 +5,7 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -75,8 +76,36 @@ class TrainerConfig(Section):
 
 
 class ScheduleConfig(Section):
-    warmup_fraction: Annotated[float, Field(ge=0, le=1)]
-    final_lr_fraction: NonNegativeFloat
+    """With a `_target_`, the keys that are not fields are that scheduler's arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    shape: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    warmup_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
+    decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
+    final_lr_fraction: NonNegativeFloat = 0.1
+
+    @property
+    def scheduler(self) -> Spec:
+        return self.model_extra or {}
+
+    @model_validator(mode="after")
+    def _check_scheduler(self) -> Self:
+        if not self.scheduler.get("_target_", True):
+            raise ValueError(
+                "schedule=torch needs a scheduler, as in schedule._target_=torch.optim.lr_scheduler.StepLR."
+            )
+        if self.scheduler and "_target_" not in self.scheduler:
+            key = min(self.scheduler)
+            raise ValueError(f"schedule.{key} is not a setting. {choices(key, type(self).model_fields)}")
+        if self.scheduler and self.shape != "constant":
+            raise ValueError(
+                f"schedule._target_ cannot go with the {self.shape} schedule. Add schedule=torch."
+            )
+        if self.shape == "wsd" and self.warmup_fraction + self.decay_fraction > 1:
+            raise ValueError(
+                "schedule.warmup_fraction and schedule.decay_fraction add up to over 1. Lower one."
+            )
+        return self
 
 
 class CompileConfig(Section):
@@ -145,9 +174,9 @@ class RunConfig(Section):
         probe = self.guards.probe
         if not (self.guards.enabled and probe.get("enabled")):
             return []
-        is_elsewhere = probe.get("device") not in (None, device_type)
-        if "te" in (probe.get("reference"), self.model.backend) or self.compile.blocks or is_elsewhere:
-            return ["blocks.*", "head"]
+        reference, is_elsewhere = probe.get("reference"), probe.get("device") not in (None, device_type)
+        if reference != "native" or self.model.backend == "te" or self.compile.blocks or is_elsewhere:
+            return ["blocks.*"] if self.model.own_key == "module" else ["blocks.*", "head"]
         return ["head"] if self.compile.head else []
 
     @field_validator("optimizer")
@@ -172,6 +201,8 @@ class RunConfig(Section):
             raise ValueError(
                 f"trainer.replicas={trainer.replicas} must divide the {trainer.world_size} ranks."
             )
+        if self.compile.head and self.model.own_key == "module":
+            raise ValueError("compile.head has no effect on model.module. Set compile.head=false.")
         if self.compile.blocks and self.model.backend == "te":
             raise ValueError("compile.blocks needs model.backend=native: TE blocks are fused already.")
         if self.model.fp8 and self.micro_batch_size * self.data.seq_len % 16:

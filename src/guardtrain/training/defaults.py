@@ -35,6 +35,7 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
     base: Any = OmegaConf.load(conf / "config.yaml")
     del base["defaults"], base["hydra"]
     base.guards, base.output_dir = OmegaConf.load(conf / "guards" / "default.yaml"), "."
+    base.schedule = {}
     if "optimizer" not in values:
         base.optimizer = OmegaConf.load(conf / "optimizer" / "adamw.yaml")
     try:

@@ -25,8 +25,10 @@ from guardtrain.models import weights
 from guardtrain.models.llama import Head, build_block
 from guardtrain.models.te_loading import load_te
 from guardtrain.training.config import RunConfig
+from guardtrain.training.module import TrainingModule
 from guardtrain.training.objects import construct, instantiate
 from guardtrain.training.overrides import Overrides
+from guardtrain.training.own_code import build_own
 
 GUARDS: dict[str, type[Callback]] = {
     "recovery": Recovery,
@@ -48,7 +50,7 @@ def planted(config: RunConfig) -> list[Callback]:
     return [*faults, *(instantiate(f"callbacks.{i}", spec) for i, spec in enumerate(config.callbacks))]
 
 
-def guards(config: RunConfig, device_type: str) -> list[Callback]:
+def guards(config: RunConfig, device_type: str, model: TrainingModule) -> list[Callback]:
     if not config.guards.enabled:
         return [GradNormMonitor()]
     built: list[Callback] = [NonFiniteGuard()]
@@ -60,7 +62,7 @@ def guards(config: RunConfig, device_type: str) -> list[Callback]:
         diagnosis.config = _bundled(config)
     for remedies in (guard for guard in built if isinstance(guard, Remedies)):
         remedies.wording = Overrides(config)
-    built += probes(config, device_type)
+    built += probes(config, device_type, model)
     built += [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
     return [*built, GradNormMonitor()]
 
@@ -73,32 +75,46 @@ def _bundled(config: RunConfig) -> dict[str, Any]:
     return values | {"guards": {"probe": config.guards.probe}}
 
 
-def probes(config: RunConfig, device_type: str) -> list[DivergenceProbe]:
+def probes(config: RunConfig, device_type: str, model: TrainingModule) -> list[DivergenceProbe]:
     options = {name: value for name, value in config.guards.probe.items() if name != "enabled"}
-    backend = options.pop("reference")
-    if backend not in ("native", "te"):
+    reference = options.pop("reference")
+    if reference not in ("native", "te") and not isinstance(reference, dict):
         raise InputError(
-            f"guards.probe.reference={backend} is not valid. {choices(str(backend), ['native', 'te'])}"
+            f"guards.probe.reference={reference} is not valid. "
+            f"{choices(str(reference), ['native', 'te', '{_target_: your.Block}'])}"
         )
     if not (modules := config.probed(device_type)):
         return []
-    if backend == "te":
+    blocks = model.named_blocks()
+    if config.model.own_key == "module":
+        modules = list(blocks) or ["model"]
+    if reference == "te":
         load_te(options.get("device") or device_type)
+    backend = "te" if reference == "te" else "native"
     trusted = config.model.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
+    layer_of = {block: index for index, block in enumerate(blocks.values())}
+    are_both_ours = not config.model.own_key and isinstance(reference, str)
 
     @cache
-    def twin(is_head: bool) -> nn.Module:
-        """It needs no weights of its own, because each pass is given the live ones."""
-        with torch.device("meta"):
-            return Head(trusted) if is_head else build_block(trusted)
+    def twin(live: nn.Module) -> nn.Module:
+        """Ours need no weights of their own, because each pass is given the live ones."""
+        if isinstance(reference, dict) and not isinstance(live, Head):
+            return build_own("guards.probe.reference", reference, config, layer_of.get(live))
+        with torch.device("meta" if are_both_ours or isinstance(live, Head) else "cpu"):
+            return (
+                Head(trusted)
+                if isinstance(live, Head)
+                else build_block(trusted.of_layer(layer_of.get(live, 0)))
+            )
 
-    probe = construct(
-        "guards.probe",
-        DivergenceProbe,
-        modules=modules,
-        reference=lambda module: twin(isinstance(module, Head)),
-        mapping=weights.to_native if backend == "native" else lambda t: weights.to_te(weights.to_native(t)),
-        audit=lambda module: module.audit() if hasattr(module, "audit") else [],
-        **options,
-    )
-    return [probe]
+    if are_both_ours:
+        options["mapping"] = (
+            weights.to_native if backend == "native" else lambda t: weights.to_te(weights.to_native(t))
+        )
+        options["audit"] = lambda module: module.audit() if hasattr(module, "audit") else []
+    # Native, for a user's own code, is that code uncompiled, which is the probe's default.
+    if not (config.model.own_key and reference == "native"):
+        options["reference"] = twin
+    if isinstance(reference, dict):
+        twin(next(iter(blocks.values()), model))  # a mistake in it is refused now
+    return [construct("guards.probe", DivergenceProbe, modules=modules, **options)]

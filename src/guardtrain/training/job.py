@@ -14,6 +14,9 @@ from guardtrain.data.tokenizer import load_tokenizer
 from guardtrain.errors import InputError
 from guardtrain.files import cache_dir
 from guardtrain.models.hf_config import from_hf_config
+from guardtrain.models.hf_files import WeightFiles
+from guardtrain.records.console import say
+from guardtrain.training.checkpoint_files import saved_architecture
 from guardtrain.training.config import RunConfig, parse
 from guardtrain.training.memory import Room, plan_memory
 
@@ -44,10 +47,23 @@ def _refuse_if_too_large(config: RunConfig) -> None:
                 raise
 
 
+def _pretrained_settings(config: RunConfig) -> dict[str, Any]:
+    """Those of its config.json, unless that says tied and the files have a head of their own, as after a merge."""
+    name = str(config.model.pretrained)
+    settings = from_hf_config(name)
+    if not settings["tie_embeddings"] or not WeightFiles(name).has_own_head(settings["vocab_size"]):
+        return settings
+    # A run that is under way keeps the model that its checkpoints hold.
+    if (saved_architecture(config.output_dir, config.checkpoint.resume_from) or {}).get("tie_embeddings"):
+        return settings
+    say(f"{name} says tie_word_embeddings, but has an lm_head of its own. That head is loaded, and not tied.")
+    return settings | {"tie_embeddings": False}
+
+
 def prepare(values: dict[str, Any]) -> Job:
     config = parse(values)
     if config.model.pretrained:
-        config = parse(values | {"model": values["model"] | from_hf_config(config.model.pretrained)})
+        config = parse(values | {"model": values["model"] | _pretrained_settings(config)})
     _refuse_if_too_large(config)
     data, vocab_size = config.data, config.model.vocab_size
     tokenizer = load_tokenizer(config.tokenizer)

@@ -6,14 +6,13 @@ be refused. `benchmarks/memory.py` sets them beside measured peaks.
 """
 
 import re
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from guardtrain.errors import InputError
 from guardtrain.hardware import pinned_bytes
-from guardtrain.models.config import ModelConfig
-from guardtrain.training.config import RunConfig
+from guardtrain.models.sizes import Weights
+from guardtrain.training.config import RunConfig, Spec
 
 _FP32, _TOKEN = 4, 8
 _LARGE = 2e9
@@ -45,6 +44,7 @@ class Plan:
     reduces_once: bool
     """Whether FSDP keeps whole gradients between micro-batches, to reduce them once a step."""
     room: Room
+    weights: Weights
 
     @property
     def fits(self) -> bool:
@@ -64,14 +64,15 @@ class Plan:
         return f"{total} on the GPU ({listed}), and {snapshots}"
 
 
-def plan_memory(config: RunConfig, room: Room) -> Plan:
+def plan_memory(config: RunConfig, room: Room, weights: Weights | None = None) -> Plan:
     """Raises `InputError`, with the settings to change, if the run cannot fit."""
-    plan = _plan(config, room)
+    weights = weights or Weights.expected(config.model)
+    plan = _plan(config, room, weights)
     # On a GPU, a probe that runs out of memory says so and training goes on. On a CPU, the process is killed.
-    needed = _plan(_changed(config, {"guards.probe.enabled": False}), room) if room.gpu else plan
+    needed = _plan(_changed(config, {"guards.probe.enabled": False}), room, weights) if room.gpu else plan
     if config.trainer.check_memory and not needed.fits:
         raise InputError(
-            f"This run cannot fit: each rank needs {plan}. {_advice(config, room)} "
+            f"This run cannot fit: each rank needs {plan}. {_advice(config, room, weights)} "
             "To try it as it is, set trainer.check_memory=false."
         )
     return plan
@@ -81,31 +82,31 @@ def describe(plan: Plan, config: RunConfig) -> str | None:
     """The line that a large run prints."""
     if not plan.fits:
         doubt = "The probe" if config.trainer.check_memory else "That"
-        return f"Each rank needs {plan}. {doubt} will not fit. {_advice(config, plan.room)}"
+        return f"Each rank needs {plan}. {doubt} will not fit. {_advice(config, plan.room, plan.weights)}"
     return f"Each rank needs {plan}." if plan.device_bytes + plan.snapshots >= _LARGE else None
 
 
-def _plan(config: RunConfig, room: Room) -> Plan:
+def _plan(config: RunConfig, room: Room, weights: Weights) -> Plan:
     trainer = config.trainer
     defers = trainer.strategy == "fsdp" and trainer.accumulate_grad_batches > 1 and _shards(config) > 1
     if defers and trainer.reduce_gradients != "micro_batch":
-        plan = _sum_up(config, room, reduces_once=True)
+        plan = _sum_up(config, room, weights, reduces_once=True)
         spare = room.gpu or room.host - plan.snapshots
-        if trainer.reduce_gradients == "step" or plan.device_bytes <= _ROOMY * spare:
+        # The activations of a user's own code are unknown, so no room is known to be left.
+        is_roomy = plan.device_bytes <= _ROOMY * spare and not config.model.own_key
+        if trainer.reduce_gradients == "step" or is_roomy:
             return plan
-    return _sum_up(config, room, reduces_once=False)
+    return _sum_up(config, room, weights, reduces_once=False)
 
 
-def _sum_up(config: RunConfig, room: Room, reduces_once: bool) -> Plan:
+def _sum_up(config: RunConfig, room: Room, weights: Weights, reduces_once: bool) -> Plan:
     model, trainer, on_gpu = config.model, config.trainer, room.gpu is not None
     item = 2 if trainer.precision == "bf16" else _FP32
-    block, table = sum(_block_weights(model)), model.vocab_size * model.dim
-    outside = table * (1 if model.tie_embeddings else 2)
-    whole = sum(size * count for size, count in _weights(model).items())
+    whole = weights.total
     shard = _FP32 * whole // _shards(config)
     if trainer.strategy == "fsdp":
         # The tables stay gathered for a whole pass, and a block while it runs.
-        copies = item * (outside + block)
+        copies = item * (whole - weights.in_blocks + sum(weights.block))
         gradients = _FP32 * whole if reduces_once else shard
     else:
         are_cast = item < _FP32 and not model.activation_checkpointing
@@ -123,13 +124,13 @@ def _sum_up(config: RunConfig, room: Room, reduces_once: bool) -> Plan:
     device = {
         "weights": shard + copies,
         "gradients": gradients,
-        "optimizer": _optimizer_states(config) * shard,
+        "optimizer": int(_optimizer_states(config, weights) * shard),
         "activations": batches + activations,
-        "probe": _probe(config, item, logits, on_gpu),
+        "probe": _probe(config, weights.block, item, logits, on_gpu),
     }
     # In a step's first backward pass, gradients grow as activations are freed.
     peak = sum(device.values()) - (min(shard, activations) if trainer.accumulate_grad_batches == 1 else 0)
-    return Plan(device, peak, _snapshots(config, room, peak), reduces_once, room)
+    return Plan(device, peak, _snapshots(config, room, weights, peak), reduces_once, room, weights)
 
 
 def _shards(config: RunConfig) -> int:
@@ -137,30 +138,25 @@ def _shards(config: RunConfig) -> int:
     return trainer.world_size // trainer.replicas if trainer.strategy == "fsdp" else 1
 
 
-def _block_weights(model: ModelConfig) -> list[int]:
-    """The number of elements in each."""
-    rows = [sum(model.qkv_sizes), model.qkv_sizes[0], 2 * model.ffn_dim, model.ffn_dim, 1, 1]
-    return [count * model.dim for count in rows] + [model.head_size] * (2 * model.qk_norm)
+def _optimizer_states(config: RunConfig, weights: Weights) -> float:
+    """The copies of each weight, on average. An optimizer that we do not know may well keep none."""
 
+    def copies(spec: Spec) -> int:
+        if re.match(r"torch\.optim\..*Adam", str(spec.get("_target_"))):
+            return 2 + bool(spec.get("amsgrad"))
+        return int(bool(spec.get("momentum")))
 
-def _weights(model: ModelConfig) -> Counter[int]:
-    """How many weights there are of each size. A list could itself be too large."""
-    counts = Counter([model.dim, *[model.vocab_size * model.dim] * (1 if model.tie_embeddings else 2)])
-    for size in _block_weights(model):
-        counts[size] += model.n_layers
-    return counts
-
-
-def _optimizer_states(config: RunConfig) -> int:
-    """The copies of each weight. An optimizer that we do not know may well keep none."""
-    if re.match(r"torch\.optim\..*Adam", str(config.optimizer.get("_target_"))):
-        return 2 + bool(config.optimizer.get("amsgrad"))
-    return int(bool(config.optimizer.get("momentum")))
+    if not isinstance(matrices := config.optimizer.get("matrices"), dict):
+        return copies(config.optimizer)
+    share = weights.in_blocks / max(weights.total, 1)
+    return share * copies(matrices) + (1 - share) * copies(config.optimizer)
 
 
 def _block_activations(config: RunConfig, backend: str, item: int, on_gpu: bool) -> int:
     """The bytes that a block keeps for backward, for each token."""
     model = config.model
+    if model.own_key:
+        return item * model.dim * (model.own_key == "block")
     attention = sum(model.qkv_sizes) + model.qkv_sizes[0]
     if backend == "te":
         kept = item * (4 * model.dim + attention + 3 * model.ffn_dim)
@@ -174,7 +170,7 @@ def _block_activations(config: RunConfig, backend: str, item: int, on_gpu: bool)
     return kept + keeps_scores * (_FP32 + item) * model.n_heads * config.data.seq_len
 
 
-def _probe(config: RunConfig, item: int, logits: int, on_gpu: bool) -> int:
+def _probe(config: RunConfig, weights: list[int], item: int, logits: int, on_gpu: bool) -> int:
     """What probing the largest module adds: copies of its weights, and its passes."""
     model, options, modules = config.model, config.guards.probe, config.probed("cuda" if on_gpu else "cpu")
     if not modules or (on_gpu and options.get("device") == "cpu"):
@@ -189,28 +185,27 @@ def _probe(config: RunConfig, item: int, logits: int, on_gpu: bool) -> int:
         )
 
     head = min(max(copies([model.vocab_size * model.dim], 8), logits), budget)  # it is probed in parts
-    if "blocks.*" not in modules:
+    if "blocks.*" not in modules or not weights:
         return head
-    tokens, weights = config.micro_batch_size * config.data.seq_len, _block_weights(model)
+    tokens = config.micro_batch_size * config.data.seq_len
     low, high = (tokens * _block_activations(config, "native", size, on_gpu) for size in (item, 8))
     # A block's weights stay whole, and so does the input of the pass in the run's own precision.
     return max(head, copies(weights, 4) + low, min(copies(weights, 8) + high, budget))
 
 
-def _snapshots(config: RunConfig, room: Room, device_bytes: int) -> int:
+def _snapshots(config: RunConfig, room: Room, weights: Weights, device_bytes: int) -> int:
     """As many of the two as `Recovery` will keep."""
     if not config.guards.enabled:
         return 0
     rounded = int if room.gpu is None else pinned_bytes
-    sizes = _weights(config.model).items()
-    weights = sum(count * rounded(_FP32 * size // _shards(config)) for size, count in sizes)
-    one = max(weights * (1 + _optimizer_states(config)), 1)
+    shard = sum(count * rounded(_FP32 * size // _shards(config)) for size, count in weights.sizes.items())
+    one = max(int(shard * (1 + _optimizer_states(config, weights))), 1)
     if (given := config.guards.recovery.get("snapshot_budget_gb")) is not None:
         return one * min(2, _gigabytes(given) // one)
     return one * min(2, min(room.host // 2, room.spare(device_bytes)) // one)
 
 
-def _advice(config: RunConfig, room: Room) -> str:
+def _advice(config: RunConfig, room: Room, weights: Weights) -> str:
     """The mildest settings that make the run fit, found by trying them on the sums."""
     micro_batch, accumulate = config.micro_batch_size, config.trainer.accumulate_grad_batches
     splits = [n for n in range(2, min(micro_batch, 4096) + 1) if micro_batch % n == 0]
@@ -226,8 +221,11 @@ def _advice(config: RunConfig, room: Room) -> str:
         "guards.probe.enabled": [False],
     }
 
+    if config.model.own_key == "module":
+        del choices["model.loss_chunk_tokens"], choices["model.activation_checkpointing"]
+
     def fits(changes: dict[str, Any]) -> bool:
-        return _plan(_changed(config, changes), room).fits
+        return _plan(_changed(config, changes), room, weights).fits
 
     changes = {key: values[-1] for key, values in choices.items()}
     if fits(changes):

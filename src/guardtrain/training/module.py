@@ -1,84 +1,67 @@
-"""The Llama as a LightningModule."""
+"""What the trainer trains, as a LightningModule."""
 
-import hashlib
-import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from guardtrain.models import weights
-from guardtrain.models.hf import pretrained_weights
+from guardtrain.models.hf import pretrained_weights, refuse_unread
 from guardtrain.models.llama import Llama
-from guardtrain.numerics import shards
+from guardtrain.numerics import rng, shards
 from guardtrain.training import parallel
 from guardtrain.training.config import RunConfig
-from guardtrain.training.objects import instantiate
+from guardtrain.training.optimizer import build_optimizer
+from guardtrain.training.schedule import Schedule
 
 
-def lr_factor(step: int, config: RunConfig) -> float:
-    """A linear warm-up, then a cosine decay that ends at the last step."""
-    last, schedule = config.trainer.max_steps - 1, config.schedule
-    warmup = round(schedule.warmup_fraction * config.trainer.max_steps)
-    if step < warmup:
-        return (step + 1) / warmup
-    cosine = (1 + math.cos(math.pi * min(1, (step - warmup) / max(last - warmup, 1)))) / 2
-    return schedule.final_lr_fraction + (1 - schedule.final_lr_fraction) * cosine
+def compute_dtype(run: RunConfig) -> torch.dtype:
+    return torch.bfloat16 if run.trainer.precision == "bf16" else torch.float32
 
 
-class LlamaModule(Llama, LightningModule):
-    """Built on the meta device. The learning rate and the random streams are functions of the step, so
-    a resumed run has them exactly, with no state to save."""
+class TrainingModule(LightningModule):
+    """A language model whose `forward` gives the logits or, given targets, the loss of each token.
 
+    The learning rate and the random streams are functions of the step, so a resumed run has them exactly.
+    """
+
+    run: RunConfig
     reduces_once = False
     """Whether FSDP keeps whole gradients until a step's last micro-batch."""
+    _is_placed = False
 
-    def __init__(self, run: RunConfig, initial_weights: weights.Source | None = None) -> None:
-        with torch.device("meta"):
-            super().__init__(run.model, torch.bfloat16 if run.trainer.precision == "bf16" else torch.float32)
-        self.run = run
-        pretrained = run.model.pretrained
-        self._initial_weights = initial_weights or (
-            pretrained_weights(pretrained) if pretrained else weights.random_weights(run.model, run.seed)
-        )
+    def named_blocks(self) -> dict[str, nn.Module]:
+        """The parts that are sharded, compiled and probed one by one."""
+        raise NotImplementedError
+
+    def place(self, device: torch.device) -> None:
+        """Put the weights, which may be sharded by now, on `device` with their first values."""
+        raise NotImplementedError
 
     def configure_model(self) -> None:
-        if not self.embed.weight.is_meta:
+        if self._is_placed:
             return
-        device = self.trainer.strategy.root_device
-        parallel.compile_parts(self, self.run.compile)
+        self._is_placed = True
+        device, blocks = self.trainer.strategy.root_device, list(self.named_blocks().values())
         if self.run.trainer.strategy == "fsdp":
-            parallel.shard(self, self.run.trainer, device)
+            parallel.shard(self, blocks, compute_dtype(self.run), self.run, device)
             self.reduces_once = all(shards.gather(self.reduces_once))  # ranks that differed would hang
-        self.to_empty(device=device)
-        self.tie()
-        weights.fill(self, self.config, self._initial_weights)
-        if self.fp8:
-            self.fp8.create_state(self)
+        self.place(device)
+        settings = self.run.compile
+        heads = [self.get_submodule("head")] if settings.head else []
+        parallel.compile_parts([*(blocks if settings.blocks else ()), *heads], settings)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        matrices = {"params": [p for p in self.parameters() if p.ndim > 1]}
-        gains: dict[str, Any] = {"params": [p for p in self.parameters() if p.ndim <= 1]}
-        if "weight_decay" in self.run.optimizer:
-            gains["weight_decay"] = 0.0
-        spec = {key: tuple(v) if isinstance(v, list) else v for key, v in self.run.optimizer.items()}
-        optimizer = instantiate("optimizer", spec, [matrices, gains])
-        self._peak_rates = [group["lr"] for group in optimizer.param_groups]
+        optimizer = build_optimizer(self.run.optimizer, self, self.named_blocks().values())
+        self.schedule = Schedule(self.run.schedule, self.run.trainer.max_steps, optimizer)
         return optimizer
 
     def on_train_batch_start(self, batch: Tensor, batch_idx: int) -> None:
-        step = self.global_step
-        for group, peak in zip(self.trainer.optimizers[0].param_groups, self._peak_rates, strict=True):
-            group["lr"] = peak * lr_factor(step, self.run)
+        self.schedule.apply(self.global_step)
         if batch_idx % self.trainer.accumulate_grad_batches == 0:
-            seed = int.from_bytes(
-                hashlib.sha256(f"{self.run.seed}/{step}/{self.global_rank}".encode()).digest()[:7]
-            )
-            torch.default_generator.manual_seed(seed)
-            if self.device.type != "cpu":
-                torch.get_device_module(self.device).manual_seed(seed)
+            key = f"{self.run.seed}/{self.global_step}/{self.global_rank}"
+            rng.seed(key, self.device, only_torch=not self.run.model.own_key)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
         return self(batch[:, :-1], batch[:, 1:]).mean()
@@ -86,6 +69,42 @@ class LlamaModule(Llama, LightningModule):
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         loss = self(batch[:, :-1], batch[:, 1:]).mean()
         self.log("val/loss", loss, batch_size=len(batch), sync_dist=True)
+
+    def on_validation_end(self) -> None:
+        if self.schedule_awaits(self.global_step) and not self.trainer.sanity_checking:
+            self.schedule.losses[self.global_step] = float(self.trainer.callback_metrics["val/loss"])
+
+    def schedule_awaits(self, steps_taken: int) -> bool:
+        """Whether it needs this validation. The extra one of a run that stops early must not count."""
+        return self.schedule.follows_validation and steps_taken % self.run.trainer.val_every_n_steps == 0
+
+
+class LlamaModule(Llama, TrainingModule):
+    """Built on the meta device, so that no rank ever holds all the weights."""
+
+    def __init__(self, run: RunConfig, initial_weights: weights.Source | None = None) -> None:
+        self.run = run
+        with torch.device("meta"):
+            super().__init__(run.model, compute_dtype(run))
+        self._initial_weights = initial_weights or self._read_weights()
+
+    def _read_weights(self) -> weights.Source:
+        model = self.config
+        if not model.pretrained:
+            return weights.random_weights(model, self.run.seed)
+        names = weights.to_native({name: torch.empty(0) for name, _ in self.named_parameters()})
+        refuse_unread(model.pretrained, names, model.n_layers)
+        return pretrained_weights(model.pretrained, model.tie_embeddings)
+
+    def named_blocks(self) -> dict[str, nn.Module]:
+        return {f"blocks.{index}": block for index, block in enumerate(self.blocks)}
+
+    def place(self, device: torch.device) -> None:
+        self.to_empty(device=device)
+        self.tie()
+        weights.fill(self, self.config, self._initial_weights)
+        if self.fp8:
+            self.fp8.create_state(self)
 
     def translate_weights(self, saved: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Lets a bundle from either backend be replayed on this one."""

@@ -1,8 +1,11 @@
 """Builds what the config names, and reports a mistake under its key."""
 
+import os
 import pkgutil
+import sys
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -13,7 +16,7 @@ from guardtrain.training.config import Spec, explain
 T = TypeVar("T")
 
 
-def construct(key: str, factory: Callable[..., T], *args: Any, **options: Any) -> T:
+def construct(key: str, factory: Callable[..., T], /, *args: Any, **options: Any) -> T:
     try:
         return factory(*args, **options)
     except ValidationError as error:
@@ -22,20 +25,51 @@ def construct(key: str, factory: Callable[..., T], *args: Any, **options: Any) -
     except InputError:
         raise
     except TypeError as error:
-        given = ", ".join(f"{name}={value!r}" for name, value in options.items())
-        raise InputError(f"{key}: {error}. Check its arguments: {given}.") from None
+        given = ", ".join(f"{name}={_brief(value)}" for name, value in options.items())
+        raise InputError(f"{key}: {error}. Check its arguments: {given or 'it has none'}.") from None
     except (ValueError, RuntimeError) as error:
         raise InputError(f"{key}: {error}") from None
 
 
-def instantiate(key: str, spec: Spec, *args: Any) -> Any:
-    """Call `_target_` with the other entries. Unlike Hydra's, this treats them as plain data."""
+def _brief(value: Any) -> str:
+    return repr(value) if isinstance(value, str | int | float | tuple | list | dict | None) else "..."
+
+
+def resolve(key: str, spec: Spec) -> tuple[Callable[..., Any], Spec]:
+    """What `_target_` names, and the other entries."""
     options = dict(spec)
     target = options.pop("_target_", None)
+    if (
+        os.getcwd() not in sys.path
+    ):  # as it is under `python -m guardtrain`, but last, so that it hides nothing
+        sys.path.append(os.getcwd())
     try:
-        factory = pkgutil.resolve_name(target)
+        return pkgutil.resolve_name(target), options
     except (ImportError, AttributeError, TypeError, ValueError) as error:
         raise InputError(
             f"{key}._target_={target} cannot be imported ({error}). Give a dotted path."
         ) from None
+
+
+def instantiate(key: str, spec: Spec, *args: Any) -> Any:
+    """Call `_target_` with the other entries. Unlike Hydra's, this treats them as plain data."""
+    factory, options = resolve(key, spec)
     return construct(key, factory, *args, **options)
+
+
+def with_objects(key: str, value: Any, build: Callable[[str, Spec], Any]) -> Any:
+    """`value`, in which `build` has replaced each dict with a `_target_`.
+
+    As in Hydra, one with `_partial_: true` becomes a function that is yet to be called.
+    """
+    if isinstance(value, list):
+        return [with_objects(f"{key}.{index}", item, build) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    built = {name: with_objects(f"{key}.{name}", item, build) for name, item in value.items()}
+    if "_target_" not in built:
+        return built
+    if not built.pop("_partial_", False):
+        return build(key, built)
+    factory, options = resolve(key, built)
+    return partial(factory, **options)

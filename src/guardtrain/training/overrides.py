@@ -31,15 +31,21 @@ class Overrides(Wording):
 
     def _setting(self, remedy: Remedy) -> str | None:
         """One of the trainer's own that does the same."""
-        rate = self.config.optimizer.get("lr")
-        if isinstance(remedy, LowerRate) and isinstance(rate, int | float):
+        if isinstance(remedy, LowerRate) and (rate := self._only_rate()):
             return _rate_override(rate * remedy.factor)
         return _SETTINGS.get(remedy.spec)
 
     def is_adopted(self, permanent: str) -> bool:
         """The other remedies do nothing once their setting is made."""
-        rate = self.config.optimizer.get("lr")
-        return isinstance(rate, int | float) and permanent == _rate_override(rate)
+        rate = self._only_rate()
+        return rate is not None and permanent == _rate_override(rate)
+
+    def _only_rate(self) -> float | None:
+        """`optimizer.lr`, unless a group or a scheduler may have a rate that does not follow it."""
+        optimizer = self.config.optimizer
+        others = [optimizer.get("matrices") or {}, *(optimizer.get("groups") or {}).values()]
+        is_only = not self.config.schedule.scheduler and not any("lr" in other for other in others)
+        return rate if is_only and isinstance(rate := optimizer.get("lr"), int | float) else None
 
 
 def _rate_override(rate: float) -> str:

@@ -45,7 +45,9 @@ class Stopper(Guard):
         if measurement.step >= self._last_step:
             trainer.should_stop = True  # which also makes Lightning validate once more
         elif received := [number for number in STOP_SIGNALS if measurement.signals[number.name]]:
-            self.stopped_by, trainer.should_stop, trainer.limit_val_batches = received[0], True, 0
+            self.stopped_by, trainer.should_stop = received[0], True
+            if not trainer.lightning_module.schedule_awaits(measurement.step + 1):  # type: ignore[operator]
+                trainer.limit_val_batches = 0
 
 
 class ProgressView(Guard):

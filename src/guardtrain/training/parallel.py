@@ -1,6 +1,6 @@
 """Shards and compiles a model, and picks the Lightning strategy to match."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from types import MethodType
@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, Strategy
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from guardtrain.compat import pytorch
-from guardtrain.models.llama import Llama
-from guardtrain.training.config import CompileConfig, TrainerConfig
+from guardtrain.errors import InputError
+from guardtrain.training.config import CompileConfig, RunConfig, TrainerConfig
 from guardtrain.training.objects import construct, instantiate
 
 
@@ -40,26 +41,36 @@ class Fsdp2Strategy(ModelParallelStrategy):
             require(True)
 
 
-def strategy_for(config: TrainerConfig) -> Strategy | str:
+def strategy_for(config: TrainerConfig, may_leave_weights_unused: bool = False) -> Strategy | str:
     timeout = timedelta(minutes=config.timeout_minutes)
     if config.strategy == "fsdp":
         return Fsdp2Strategy(config, timeout)
-    return DDPStrategy(timeout=timeout) if config.strategy == "ddp" else "auto"
+    if config.strategy == "ddp":
+        return DDPStrategy(timeout=timeout, find_unused_parameters=may_leave_weights_unused)
+    return "auto"
 
 
-def shard(model: Llama, config: TrainerConfig, device: torch.device) -> None:
+def shard(
+    model: nn.Module, blocks: Sequence[nn.Module], dtype: torch.dtype, run: RunConfig, device: torch.device
+) -> None:
     """Each block is a unit, and the rest another. Master weights and gradient sums stay in fp32."""
+    config = run.trainer
+    for name in (name for name, weight in model.named_parameters() if weight.ndim == 0):
+        raise InputError(f"FSDP cannot shard {name}, which has no dimension. Give it the shape [1].")
     shape = {"replicate": config.replicas} if config.replicas > 1 else {}
     shape["shard"] = config.world_size // config.replicas
     mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    policy = MixedPrecisionPolicy(param_dtype=model.compute_dtype, reduce_dtype=torch.float32)
-    for unit in (*model.blocks, model):
+    # Autocast takes care of a user's code, whose inputs may be positions or masks that must stay in fp32.
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=not run.model.own_key)
+    for unit in (*blocks, model):
         fully_shard(unit, mesh=mesh, mp_policy=policy)
+    # Ranks may use different experts, and then their collectives would not match. Older versions of torch lack this.
+    if run.model.own_key and (include_unused := getattr(model, "set_reduce_scatter_unused_params", None)):
+        include_unused(True)
 
 
-def compile_parts(model: Llama, config: CompileConfig) -> None:
+def compile_parts(parts: Sequence[nn.Module], config: CompileConfig) -> None:
     """Only `forward` is compiled, so that the hooks of FSDP and the guards stay outside the graph."""
-    parts = [*(model.blocks if config.blocks else ()), *([model.head] if config.head else ())]
     if not parts:
         return
     backend = (

@@ -1,4 +1,4 @@
-"""Rebuilds the Llama of an incident bundle, and replays the incident in this process."""
+"""Rebuilds the model of an incident bundle, and replays the incident in this process."""
 
 import contextlib
 import tempfile
@@ -17,7 +17,7 @@ from guardtrain.records.bundle import read_manifest
 from guardtrain.records.journal import Record
 from guardtrain.training import device, guarding, parallel
 from guardtrain.training.defaults import stored_config
-from guardtrain.training.module import LlamaModule
+from guardtrain.training.own_code import build_module
 from guardtrain.training.rendezvous import local_group
 
 _OUR_TARGETS = (
@@ -39,22 +39,22 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
         raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")
     # This one process stands in for whichever rank failed.
     stored["faults"] = [fault | {"rank": None} for fault in stored.get("faults", [])]
-    stored.setdefault("model", {})["pretrained"] = None
+    stored["model"] = stored.get("model", {}) | {"pretrained": None, "check": False}
     config = stored_config(stored, {"trainer.accelerator": "auto", **dict(map(_parse, overrides)), **_FIXED})
     device_type = device.prepare(config.trainer)
     if config.model.backend == "te":
         load_te(device_type)
     # A fault that struck once has left its mark in the bundle or nowhere, so only lasting ones come back.
     planted = [each for each in guarding.planted(config) if not isinstance(each, Fault) or each.lasting]
-    module = LlamaModule(config, initial_weights=lambda name, shape: torch.zeros(shape))
-    callbacks = [*planted, *guarding.probes(config, device_type)]
+    module = build_module(config, initial_weights=lambda name, shape: torch.zeros(shape))
+    callbacks = [*planted, *guarding.probes(config, device_type, module)]
     with (
         tempfile.TemporaryDirectory() as scratch,
         local_group(Path(scratch), 0, 1, config.trainer) as environment,
     ):
         options: dict[str, Any] = {
             "accelerator": device_type,
-            "strategy": parallel.strategy_for(config.trainer),
+            "strategy": parallel.strategy_for(config.trainer, bool(config.model.own_key)),
             "plugins": environment,
         }
         return manifest["event"], replay(bundle, module, callbacks=callbacks, **options)
@@ -70,5 +70,5 @@ def _parse(text: str) -> tuple[str, Any]:
 
 def _targets(value: Any) -> list[Any]:
     if isinstance(value, dict):
-        return ([value["_target_"]] if "_target_" in value else []) + _targets(list(value.values()))
+        return ([value["_target_"]] if value.get("_target_") else []) + _targets(list(value.values()))
     return [target for item in value for target in _targets(item)] if isinstance(value, list) else []

@@ -18,6 +18,7 @@ from guardtrain.engine.halt import GuardHalt
 from guardtrain.guards.recovery import Recovery
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.models import weights
+from guardtrain.models.sizes import Weights
 from guardtrain.models.te_loading import load_te
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
@@ -26,10 +27,11 @@ from guardtrain.records.journal import Record
 from guardtrain.signals import receiving_requeue
 from guardtrain.training import device, guarding, parallel
 from guardtrain.training.checkpointer import Checkpointer
+from guardtrain.training.config import RunConfig
 from guardtrain.training.job import Job
 from guardtrain.training.loader import Loader
 from guardtrain.training.memory import describe, plan_memory
-from guardtrain.training.module import LlamaModule
+from guardtrain.training.own_code import build_module
 from guardtrain.training.pacing import ProgressView, Stopper
 from guardtrain.training.tracking import finish_wandb, start_wandb
 
@@ -66,12 +68,14 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     validation = Loader(
         Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches
     )
-    module, supervisor = LlamaModule(config), Supervisor()
+    module, supervisor = build_module(config), Supervisor()
+    if config.model.own_key:  # its size is known only now
+        memory = plan_memory(config, memory.room, Weights.measured(module, module.named_blocks().values()))
     module.reduces_once = memory.reduces_once
     checkpointer = Checkpointer(config, loader, supervisor.secure_state, supervisor.recorder.health)
     callbacks = [
         *guarding.planted(config),
-        *guarding.guards(config, device_type),
+        *guarding.guards(config, device_type, module),
         stopper,
         ProgressView(config),
     ]
@@ -91,7 +95,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     }
     logger = None
     if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
-        say(_headline(facts, settings.world_size), "bold")
+        say(_headline(facts, config), "bold")
         if line := describe(memory, config):
             say(line)
         logger = start_wandb(config)
@@ -99,7 +103,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
         accelerator=device_type,
         devices=settings.devices,
         num_nodes=settings.num_nodes,
-        strategy=parallel.strategy_for(settings),
+        strategy=parallel.strategy_for(settings, may_leave_weights_unused=bool(config.model.own_key)),
         precision="32-true",  # the model casts for itself: bf16-mixed cannot clip under a fused optimizer
         max_steps=settings.max_steps,
         accumulate_grad_batches=settings.accumulate_grad_batches,
@@ -150,14 +154,17 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     return summary
 
 
-def _headline(facts: Record, world_size: int) -> str:
+def _headline(facts: Record, config: RunConfig) -> str:
     blocks = {"torch": "native blocks", "cuda": "TE blocks on NVIDIA's kernels"}.get(
         facts["kernels"], "TE blocks on the CPU reference kernels"
     )
+    if own := config.model.own_key:
+        kernels = blocks.removeprefix("TE blocks") if config.model.backend == "te" else ""
+        blocks = f"{own} {getattr(config.model, own)['_target_']}{kernels}"
     precision = facts["precision"] + (" with FP8" if facts["fp8"] else "")
     return (
         f"{facts['name']}: {facts['parameters']:,} parameters, {blocks}, "
-        f"{facts['strategy']} {precision} on {world_size} x {facts['device']}"
+        f"{facts['strategy']} {precision} on {config.trainer.world_size} x {facts['device']}"
     )
 
 

@@ -1,0 +1,42 @@
+"""The sizes of a model's weights, in elements. Imports no torch, so that a size can be refused at once."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+from guardtrain.models.config import ModelConfig
+
+
+@dataclass(frozen=True)
+class Weights:
+    sizes: Counter[int]
+    """How many weights there are of each size. A list could itself be too large."""
+    block: list[int]
+    """Those of the largest block."""
+    in_blocks: int
+
+    @property
+    def total(self) -> int:
+        return sum(size * count for size, count in self.sizes.items())
+
+    @classmethod
+    def expected(cls, model: ModelConfig) -> Self:
+        """What the config tells, which is nothing about a user's own code."""
+        tables = [model.vocab_size * model.dim] * (1 if model.tie_embeddings else 2)
+        sizes = Counter([] if model.own_key == "module" else [model.dim, *tables])
+        if model.own_key:
+            return cls(sizes, [], 0)
+        rows = [sum(model.qkv_sizes), model.qkv_sizes[0], 2 * model.ffn_dim, model.ffn_dim, 1, 1]
+        vectors = [model.head_size] * (2 * model.qk_norm) + [sum(model.qkv_sizes)] * model.qkv_bias
+        block = [count * model.dim for count in rows] + vectors
+        for size in block:
+            sizes[size] += model.n_layers
+        return cls(sizes, block, model.n_layers * sum(block))
+
+    @classmethod
+    def measured(cls, model: Any, blocks: Iterable[Any]) -> Self:
+        """Of a module that is built."""
+        each = [[weight.numel() for weight in block.parameters()] for block in blocks]
+        sizes = Counter(weight.numel() for weight in model.parameters())
+        return cls(sizes, max(each, key=sum, default=[]), sum(map(sum, each)))
