@@ -125,9 +125,13 @@ def test_a_probe_that_failed_or_saw_nothing_does_not_read_as_agreement():
     assert "blocks.1, blocks.2 in 0 of 2 probed steps" in str(Run.load(Path(outcome.trainer.log_dir)).facts())
 
 
-def test_a_weight_that_a_block_only_borrows_keeps_its_gradient():
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_a_weight_that_a_block_only_borrows_keeps_its_gradient(recomputes):
     class Borrowing(Block):
         def forward(self, x):
+            return checkpoint(self.borrow, x, use_reentrant=True) if recomputes else self.borrow(x)
+
+        def borrow(self, x):
             return super().forward(x) + lender[0].embed.weight[0]
 
     def build():

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule
 
 from guardtrain.compat import pytorch
+from guardtrain.compat.patching import replaced
 from guardtrain.compat.pytorch import OptimizedModule
 from guardtrain.numerics.blocks import Hook, plain_name
 from guardtrain.numerics.norms import floats
@@ -123,18 +125,36 @@ def rerun(
 
 
 def _backward(pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> None:
-    """From pairs of an output and its gradient, fill `.grad` of the sources, and of nothing else.
+    """From pairs of an output and its gradient, fill `.grad` of the sources, and of no weight of the run.
 
-    Given tensors, torch would suspend our modes, which a recomputation inside the module needs. So it gets edges.
+    A module may borrow such a weight. Reentrant checkpointing hides that from the graph, and starts a backward pass
+    of its own from fresh copies of its inputs, so that pass is confined too.
     """
-    roots, ends = [get_gradient_edge(y) for y, _ in pairs], [*map(get_gradient_edge, sources)]
-    nodes, seen = [edge.node for edge in roots], {edge.node for edge in ends}
-    has_other_leaves = False
+    backward, ours = torch.autograd.backward, set(sources)
+
+    def confined(
+        is_wanted: Callable[[Tensor], bool], tensors: Any, grad_tensors: Any = None, **options: Any
+    ) -> None:
+        # Given tensors, torch would suspend our modes, which a recomputation needs. So it gets edges.
+        roots = [get_gradient_edge(y) if isinstance(y, Tensor) else y for y in pytorch.tree_leaves(tensors)]
+        leaves = _leaves([root.node for root in roots])
+        ends = [get_gradient_edge(leaf) for leaf in leaves if is_wanted(leaf)]
+        # Reentrant checkpointing refuses `inputs`, so they are named only if they have to be.
+        if len(ends) < len(leaves):
+            options["inputs"] = ends
+        if ends:
+            backward(roots, grad_tensors, **options)
+
+    inner = partial(confined, lambda leaf: leaf in ours or not isinstance(leaf, nn.Parameter))
+    with replaced(torch.autograd, "backward", inner):
+        confined(ours.__contains__, [y for y, _ in pairs], [grad.to(y.dtype) for y, grad in pairs])
+
+
+def _leaves(nodes: list[Any]) -> list[Tensor]:
+    """The tensors into which a backward pass from these nodes accumulates."""
+    seen = set()
     while nodes:
         if (node := nodes.pop()) not in seen:
             seen.add(node)
-            has_other_leaves |= not node.next_functions
             nodes += [child for child, _ in node.next_functions if child is not None]
-    grads = [grad.to(y.dtype) for y, grad in pairs]
-    # Reentrant checkpointing refuses `inputs`, so they are named only if they have to be.
-    torch.autograd.backward(roots, grads, inputs=ends if has_other_leaves else None)
+    return [node.variable for node in seen if hasattr(node, "variable")]
