@@ -24,6 +24,8 @@ _ROUNDING = {"bf16": 0.03, "fp32": 0.001}
 """The share of another token's effect on the logits that another order of sums may have."""
 _GRADIENT_ROUNDING = 1e-4
 """Later tokens get a gradient of exactly zero from most causal models, and fp32's noise from an FFT."""
+_LOGITS = 1024
+"""How many of each token's logits are compared. All of them could take more memory than training does."""
 _OVERRULE = "To train it as it is, set model.check=false."
 
 
@@ -116,8 +118,10 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
     # The two sequences agree up to `cut`. Then each repeats one token, so that a leak does not average out.
     cut, last = (length + 1) // 2, run.model.vocab_size - 1
     start = torch.randint(last + 1, (cut,), generator=torch.Generator().manual_seed(0))
+    rows = run.micro_batch_size if run.model.fp8 else 1  # FP8 needs a round number of tokens
     one, other = (
-        torch.cat([start, torch.full([length - cut], t)])[None].to(device) for t in (last // 2, last)
+        torch.cat([start, torch.full([length - cut], t)]).repeat(rows, 1).to(device)
+        for t in (last // 2, last)
     )
     buffers.save()
 
@@ -125,7 +129,7 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
         buffers.restore()
         rng.seed("contract", device)
         with torch.set_grad_enabled(is_training):
-            logits_BTV = model.train(is_training)(tokens_BT)
+            logits_BTV = model.train(is_training)(tokens_BT)[..., :_LOGITS].clone()
         if is_training and not logits_BTV.requires_grad:
             raise InputError(f"{key} returned logits that have no gradient. Look for detach() or no_grad().")
         if is_training:
