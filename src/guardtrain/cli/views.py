@@ -7,15 +7,23 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from guardtrain.errors import InputError
 from guardtrain.records.console import plain, say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.journal import Record
+from guardtrain.reports import tables
 from guardtrain.reports.comparison import Comparison, compare
+from guardtrain.reports.groups import Group, Trend
 from guardtrain.reports.pages import write_comparison, write_report
-from guardtrain.reports.run import Run, shown
+from guardtrain.reports.run import Run
+from guardtrain.training.defaults import stored_config
 
 _STYLES = {"finished": "green", "invalid": "red"} | dict.fromkeys(
     ["halted", "crashed", "degraded"], "bold red"
 )
+_MOST_PAIRS = 12
+"""For each setting. The page and the JSON have all."""
+_PLOT_WIDTH = 32
 
 
 def show_outcome(folder: RunFolder) -> None:
@@ -35,33 +43,75 @@ def show_outcome(folder: RunFolder) -> None:
 
 
 def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
-    comparison = compare(paths)
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    columns = [
-        "run",
-        *comparison.settings,
-        "status",
-        "steps",
-        "val_loss",
-        "retries",
-        "skips",
-        "rollbacks",
-        *(["remedies"] if any(run.remedies for run in comparison.runs.values()) else []),
-        "first_divergence_step",
-    ]
-    for name in columns:
-        table.add_column(plain({"first_divergence_step": "diverges"}.get(name, name)), overflow="fold")
-    for row in comparison.rows():
-        table.add_row(
-            *(
-                plain(shown(row[name]), _STYLES.get(row["status"], "") * (name == "status"))
-                for name in columns
-            )
-        )
-    # In a log file, rows stay on one line.
-    (rich.get_console() if rich.get_console().is_terminal else Console(width=400)).print(table)
-    for sentence in [*comparison.failures(), *comparison.partings()]:
+    comparison = compare(paths, _with_defaults)
+    _print(tables.runs_table(comparison))
+    if groups := tables.groups_table(comparison):
+        _print(groups)
+    for trend in comparison.trends:
+        _print(_plot(trend, comparison))
+    for table in tables.effect_tables(comparison):
+        more = len(table.rows) - _MOST_PAIRS
+        _print(tables.Table(table.title, table.rows[:_MOST_PAIRS], f"The page has {more} more." * (more > 0)))
+    if note := tables.effects_note(comparison):
+        say(note, "dim")
+    say("")
+    for sentence in [*comparison.failures(), *comparison.notes()]:
         say(sentence)
     if page:
         say(f"Comparison: {write_comparison(comparison, page)}")
     return comparison
+
+
+def _with_defaults(config: Record) -> Record:
+    """So that a key that an older release lacked is no difference between two runs."""
+    try:
+        return stored_config(config).model_dump(mode="json")
+    except InputError:  # an invalid job's
+        return config
+
+
+def _print(table: tables.Table) -> None:
+    drawn, columns = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), table.columns
+    for name in columns:
+        drawn.add_column(plain(name), overflow="fold", no_wrap=name.startswith("|"))
+    for row in table.rows:
+        drawn.add_row(
+            *(plain(row.cells.get(name, "")) for name in columns), style="red" if row.trouble else ""
+        )
+    say(f"\n{table.title}", "bold")
+    # In a log file, rows stay on one line.
+    (rich.get_console() if rich.get_console().is_terminal else Console(width=400)).print(drawn)
+    if table.note:
+        say(table.note, "dim")
+
+
+def _plot(trend: Trend, comparison: Comparison) -> tables.Table:
+    """A row for each group, with an `o` at its mean on a line from its best seed to its worst."""
+    losses = [x for points in trend.series.values() for _, group in points for x in group.losses.values()]
+    low, high = min(losses, default=0.0), max(losses, default=0.0)
+
+    def place(loss: float) -> int:
+        return round((loss - low) / ((high - low) or 1) * (_PLOT_WIDTH - 1))
+
+    def track(group: Group) -> str:
+        if group.mean is None:
+            return ""
+        first, mean, last = map(place, (min(group.losses.values()), group.mean, max(group.losses.values())))
+        return " " * first + "-" * (mean - first) + "o" + "-" * (last - mean)
+
+    scale = f"|{low:<{_PLOT_WIDTH // 2 - 1}.4g}{high:>{_PLOT_WIDTH // 2 - 1}.4g}|"
+    rows = [
+        tables.Row(
+            {
+                "with": name if position == 0 else "",
+                trend.setting: comparison.design.spell(trend.setting, x),
+                "loss": group.spelled_loss(),
+                scale: track(group),
+                "did not end well": group.troubles,
+            },
+            group.troubles,
+        )
+        for name, points in trend.series.items()
+        for position, (x, group) in enumerate(points)
+    ]
+    return tables.Table(trend.title(comparison.metric_name), rows)

@@ -1,4 +1,4 @@
-"""Compares runs: which settings differ, which runs failed and why, and where their curves part."""
+"""Compares runs: what was varied, how each group of seeds did, and what each setting changed."""
 
 import csv
 import io
@@ -6,77 +6,76 @@ import math
 import os
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from guardtrain.errors import InputError
 from guardtrain.files import write_text
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record, write_document
 from guardtrain.records.settings import settings_of
-from guardtrain.reports.run import Run, shown
-
-_SMOOTHING = 10
-"""Curves are means over this many steps, and must stay apart for as many."""
-_STANDARD_ERRORS = 4
-_UNCALIBRATED_GAP = 0.02
-
-
-@dataclass(frozen=True)
-class Parting:
-    baseline: str
-    other: str
-    step: int | None
-    calibrated: bool
-    shared_steps: int
-
-    def sentence(self) -> str:
-        curves = f"The loss curves of [{self.other}] and [{self.baseline}]"
-        if self.step is None and self.shared_steps < 2 * _SMOOTHING:
-            seeds = "" if self.calibrated else " With one seed, any verdict would be uncalibrated."
-            return f"{curves} share {self.shared_steps} steps, which are too few to judge.{seeds}"
-        what = (
-            f"do not part in the {self.shared_steps:,} steps that all their runs share"
-            if self.step is None
-            else f"part at step {self.step}"
-        )
-        how = (
-            "judged against the spread between seeds"
-            if self.calibrated
-            else f"by a fixed {_UNCALIBRATED_GAP:.0%} gap. This is uncalibrated: run several seeds of each"
-        )
-        return f"{curves} {what}, {how}."
+from guardtrain.reports.design import Design, Member
+from guardtrain.reports.groups import Group, Trend, trends
+from guardtrain.reports.origin import Origin
+from guardtrain.reports.partings import Parting, parting_step
+from guardtrain.reports.run import Run
 
 
 @dataclass
 class Comparison:
     runs: dict[str, Run]
+    complete: Callable[[Record], Record] = dict
+    """Adds to a stored config the keys that have come since it was written."""
 
     @cached_property
     def _flat(self) -> dict[str, Record]:
-        return {label: settings_of(run.config) for label, run in self.runs.items()}
+        return {
+            label: settings_of(self.complete(run.config)) if run.config else {}
+            for label, run in self.runs.items()
+        }
 
     @cached_property
+    def design(self) -> Design:
+        origins = {label: Origin.read(run.folder.path) for label, run in self.runs.items()}
+        is_recorded = all(origins[label] for label, flat in self._flat.items() if flat)
+        members = {}
+        for label, run in self.runs.items():
+            # Either all use the record or none, or `adamw` in one run would differ from `AdamW` in another.
+            origin = (is_recorded and origins[label]) or Origin.inferred(run.folder.path, self._flat[label])
+            members[label] = Member(run.name, self._flat[label], origin, run.status != "invalid")
+        return Design(members)
+
+    @property
     def settings(self) -> list[str]:
         """The keys whose values differ between runs."""
-        keys = dict.fromkeys(key for flat in self._flat.values() for key in flat)
-        return [key for key in keys if len({repr(flat.get(key)) for flat in self._flat.values()}) > 1]
+        return self.design.keys
 
     @cached_property
-    def groups(self) -> dict[str, list[str]]:
-        """The runs that differ only in their seed, by the settings that they share."""
-        groups = defaultdict(list)
-        for label, flat in self._flat.items():
-            shared = [f"{key}={shown(flat.get(key))}" for key in self.settings if key != "seed"]
-            groups[(" ".join(shared) or self.runs[label].name) if flat else label].append(label)
-        return dict(groups)
+    def metric(self) -> str:
+        """The final loss by which groups are compared."""
+        return "val/loss" if any("val/loss" in run.series for run in self.runs.values()) else "train/loss"
+
+    @property
+    def metric_name(self) -> str:
+        return "validation loss" if self.metric == "val/loss" else "training loss"
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The runs that differ only in their seed."""
+        return [
+            Group(cell.name, cell.values, {label: self.runs[label] for label in cell.runs}, self.metric)
+            for cell in self.design.cells
+        ]
+
+    @cached_property
+    def trends(self) -> list[Trend]:
+        return trends(self.design, self.groups)
 
     def rows(self) -> list[Record]:
-        rows = []
+        rows, group_of = [], {label: group.name for group in self.groups for label in group.runs}
         for label, run in self.runs.items():
             failure, step = run.failure() or (None, None)
             counts = {
@@ -93,6 +92,8 @@ class Comparison:
                     "failure": failure,
                     "failure_step": step,
                     "remedies": " ".join(remedy["name"] for remedy in run.remedies) or None,
+                    "health": run.health,
+                    "group": group_of[label],
                 }
             )
         return rows
@@ -112,7 +113,7 @@ class Comparison:
                 if steps
                 else ""
             )
-            key = "seed" if self.settings == ["seed"] else "run"
+            key = "seed" if self.design.swept == ["seed"] else "run"
             which = f"{key}{'s' * (len(rows) > 1)} {', '.join(str(row[key]) for row in rows)}"
             if key == "run" and "seed" in self.settings:
                 which += f" (seed{'s' * (len(rows) > 1)} {', '.join(str(row['seed']) for row in rows)})"
@@ -120,27 +121,76 @@ class Comparison:
         return sentences or [f"None of the {len(self.runs)} runs failed."]
 
     @cached_property
+    def pairs(self) -> list[tuple[Group, Group, Parting]]:
+        """The groups that differ in one setting and have both trained, baseline first."""
+        by_first_run = {next(iter(group.runs)): group for group in self.groups}
+        found = []
+        for pair in self.design.pairs():
+            baseline, other = by_first_run[pair.baseline.runs[0]], by_first_run[pair.other.runs[0]]
+            if not (baseline.curves and other.curves):
+                continue
+            change = error = None
+            if baseline.mean is not None and other.mean is not None:
+                change = other.mean - baseline.mean
+            if baseline.error is not None and other.error is not None:
+                error = math.hypot(baseline.error, other.error)
+            curves = parting_step(baseline.curves, other.curves)
+            found.append(
+                (baseline, other, Parting(baseline.name, other.name, *curves, pair.setting, change, error))
+            )
+        return found
+
+    @property
     def curve_partings(self) -> list[Parting]:
-        """Each group against the first. These are free-running curves, unlike the probe's step."""
-        curves = {
-            name: [self.runs[label] for label in labels if "train/loss" in self.runs[label].series]
-            for name, labels in self.groups.items()
-        }
-        names = [name for name, runs in curves.items() if runs]
-        return [Parting(names[0], name, *_parting_step(curves[names[0]], curves[name])) for name in names[1:]]
+        """These are free-running curves, unlike the probe's step."""
+        return [parting for _, _, parting in self.pairs]
 
     def partings(self) -> list[str]:
         return [parting.sentence() for parting in self.curve_partings]
 
+    def best(self) -> Group | None:
+        """The group with the lowest mean loss, of those whose runs all ended well."""
+        sound = [group for group in self.groups if not group.troubles and group.mean is not None]
+        return min(sound, key=lambda group: group.mean or 0.0, default=None) if len(self.groups) > 1 else None
+
+    def notes(self) -> list[str]:
+        """The best group, and the groups that trained and are in no pair."""
+        notes = []
+        if best := self.best():
+            among = (
+                ", of the groups whose runs all ended well" if any(g.troubles for g in self.groups) else ""
+            )
+            notes.append(f"Lowest {self.metric_name}{among}: {best.spelled_loss()} with {best.name}.")
+        trained = [group for group in self.groups if group.curves]
+        paired = {id(group) for *both, _ in self.pairs for group in both}
+        alone = [group for group in trained if id(group) not in paired]
+        if len(trained) > 1 and len(alone) == len(trained):
+            notes.append(
+                "No two groups that trained differ in exactly one setting, so no change is put down to any of "
+                f"{', '.join(self.design.factors)}."
+            )
+        elif len(trained) > 1 and alone:
+            names = "; ".join(group.name for group in alone[:3]) + "; ..." * (len(alone) > 3)
+            notes.append(
+                f"Left out of the pairs, since no group that trained is one setting away: {names}"
+                + "." * (len(alone) <= 3)
+            )
+        return notes
+
     def write_json(self, path: Path) -> None:
-        partings = [vars(parting) for parting in self.curve_partings]
+        best = self.best()
         write_document(
             path,
             {
                 "settings": self.settings,
+                "swept": self.design.swept,
+                "metric": self.metric,
                 "runs": self.rows(),
                 "failures": self.failures(),
-                "partings": partings,
+                "groups": [group.record() for group in self.groups],
+                "best": best and best.name,
+                "partings": [vars(parting) for parting in self.curve_partings],
+                "plots": [trend.record() for trend in self.trends],
             },
         )
 
@@ -150,7 +200,7 @@ class Comparison:
         write_text(path, text.getvalue())
 
 
-def compare(paths: list[Path]) -> Comparison:
+def compare(paths: list[Path], complete: Callable[[Record], Record] = dict) -> Comparison:
     folders: list[Path] = []
     for path in paths:
         found = _runs_under(path)
@@ -158,7 +208,7 @@ def compare(paths: list[Path]) -> Comparison:
             raise InputError(f"{path} holds no runs. Name run folders, or the folder of a sweep.")
         folders += [folder.resolve() for folder in found]
     home = Path(os.path.commonpath([folder.parent for folder in folders]))
-    return Comparison({str(folder.relative_to(home)): Run.load(folder) for folder in folders})
+    return Comparison({str(folder.relative_to(home)): Run.load(folder) for folder in folders}, complete)
 
 
 def _runs_under(path: Path, depth: int = 3) -> list[Path]:
@@ -174,34 +224,3 @@ def _inert(value: Any) -> Any:
     return (
         f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
     )
-
-
-def _parting_step(baseline: list[Run], other: list[Run]) -> tuple[int | None, bool, int]:
-    series = [run.series["train/loss"] for run in (*baseline, *other)]
-    steps = series[0].steps
-    for each in series[1:]:
-        steps = np.intersect1d(steps, each.steps)
-    calibrated = min(len(baseline), len(other)) > 1
-    if not len(steps):
-        return None, calibrated, 0
-    window = min(_SMOOTHING, len(steps))
-    losses = np.stack([s.values[np.searchsorted(s.steps, steps)] for s in series])
-    curves = np.stack([_trailing_mean(loss, window) for loss in losses])
-    first, second = curves[: len(baseline)], curves[len(baseline) :]
-    gap = np.abs(first.mean(0) - second.mean(0))
-    if calibrated:
-        # A few seeds estimate the spread badly at any one step, so it is pooled over the steps before.
-        variance = first.var(0, ddof=1) / len(first) + second.var(0, ddof=1) / len(second)
-        allowed = _STANDARD_ERRORS * np.sqrt(_trailing_mean(variance, 5 * window))
-    else:
-        allowed = _UNCALIBRATED_GAP * np.abs(first.mean(0))
-    is_lost = np.isnan(losses[: len(baseline)]).any(0) != np.isnan(losses[len(baseline) :]).any(0)
-    lasting = np.convolve((gap > allowed) | is_lost, np.ones(window), "valid") == window
-    return (int(steps[lasting.argmax()]) if lasting.any() else None), calibrated, len(steps)
-
-
-def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
-    """Of the finite values, and NaN where the window has none."""
-    finite, kernel = np.isfinite(values), np.ones(window)
-    sums, counts = (np.convolve(x, kernel)[: len(values)] for x in (np.where(finite, values, 0), finite))
-    return np.divide(sums, counts, out=np.full(len(values), math.nan), where=counts > 0)

@@ -9,6 +9,7 @@ import numpy as np
 from guardtrain.records.event import label
 from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.groups import Group, Trend
 from guardtrain.reports.log import Curve
 from guardtrain.reports.run import Run, Series
 from guardtrain.reports.scan import Scan
@@ -26,7 +27,13 @@ ACTION_COLOURS = {
 }
 KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a"}
 """For a scan, whose events are all only logged."""
-_SYMBOLS = {"divergence": "diamond", "drift": "circle-open", "regression": "square"}
+_SYMBOLS = {
+    "divergence": "diamond",
+    "drift": "circle-open",
+    "regression": "square",
+    "setup": "star",
+    "hard batch": "triangle-up-open",
+}
 """These share the colour of everything that is only logged."""
 _POINTS = 120_000
 """For all the lines of one figure together."""
@@ -34,6 +41,8 @@ _MAX_BUCKETS = 4000
 _HEAT_COLUMNS = 800
 _MAX_MARKS = 3000
 _MAX_SHADES = 200
+_DASHES = ["solid", "dash", "dot"]
+_MAX_LEGEND = 24
 
 
 def thin(series: Series, buckets: int) -> Series:
@@ -238,17 +247,20 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
         ("Gradient norm", "grad_norm/total", {"type": "log"}),
     ):
         traces = []
-        for index, (group, labels) in enumerate(comparison.groups.items()):
-            colour = PALETTE[index % len(PALETTE)]
-            runs = {name: run for name in labels if key in (run := comparison.runs[name]).series}
+        for index, group in enumerate(comparison.groups):
+            colour, dash = PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+            runs = {name: run for name, run in group.runs.items() if key in run.series}
             for position, (name, run) in enumerate(runs.items()):
                 style = {
                     "legendgroup": str(index),
                     "showlegend": position == 0,
                     "opacity": max(0.3, len(runs) ** -0.5),
+                    "line": {"color": colour, "width": 1.5, "dash": dash},
                 }
-                hover: Figure = {"hovertext": _text(f"run {name}"), "hoverinfo": "x+y+text"}
-                traces.append(_line(group, run.series[key], colour, len(comparison.runs), **style, **hover))
+                hover: Figure = {"hovertext": _text(f"run {name}: {group.name}"), "hoverinfo": "x+y+text"}
+                traces.append(
+                    _line(group.name, run.series[key], colour, len(comparison.runs), **style, **hover)
+                )
                 failed_at = (run.failure() or (None, None))[1]
                 before = run.series[key].steps <= (run.steps if failed_at is None else failed_at)
                 finite = np.flatnonzero(np.isfinite(run.series[key].values) & before)
@@ -268,5 +280,90 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
                         )
                     )
         if traces:
-            figures[title] = _figure(traces, axis, 320)
+            figures[title] = _figure(traces, axis, 340, **_legend(len(comparison.groups)))
     return figures
+
+
+def _legend(entries: int) -> Figure:
+    """Beside the plot, since the names of groups are long."""
+    legend = {"x": 1.01, "y": 1, "font": {"size": 11}, "tracegroupgap": 0}
+    return {"legend": legend, "showlegend": 1 < entries <= _MAX_LEGEND}
+
+
+def trend_figures(comparison: Comparison) -> dict[str, Figure]:
+    return {trend.title(comparison.metric_name): _trend_figure(trend) for trend in comparison.trends}
+
+
+def _trend_figure(trend: Trend) -> Figure:
+    """Means with their spread, and each seed as a faint dot. Crosses along the top mark runs that ended badly."""
+
+    def hover(group: Group) -> str:
+        return "<br>".join(map(_text, (group.name, group.spelled_loss(), group.spelled_outcomes())))
+
+    traces: list[Figure] = []
+    for index, (name, points) in enumerate(trend.series.items()):
+        colour, dash = PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+        style = {"legendgroup": str(index), "hoverinfo": "text", "mode": "markers", "showlegend": False}
+        seeds = [(x, run, loss) for x, group in points if group.spread for run, loss in group.losses.items()]
+        troubled = [(x, group) for x, group in points if group.troubles]
+        spreads = [group.spread for _, group in points]
+        traces += [
+            style
+            | {
+                "name": _text(name or "mean"),
+                "x": [x for x, _ in points],
+                "y": [group.mean for _, group in points],
+                "error_y": {"array": spreads, "color": colour, "thickness": 1, "width": 5},
+                "mode": "lines+markers" if trend.is_matched else "markers",
+                "line": {"color": colour, "width": 1.5, "dash": dash},
+                "marker": {
+                    "size": 8,
+                    "color": colour,
+                    "symbol": ["circle-open" if group.troubles else "circle" for _, group in points],
+                },
+                "hovertext": [hover(group) for _, group in points],
+                "showlegend": True,
+            },
+            style
+            | {
+                "x": [x for x, _, _ in seeds],
+                "y": [loss for _, _, loss in seeds],
+                "marker": {"size": 4, "color": colour, "opacity": 0.4},
+                "hovertext": [_text(f"run {run}: {loss:.4g}") for _, run, loss in seeds],
+            },
+            style
+            | {
+                "x": [x for x, _ in troubled],
+                "y": [index % 4] * len(troubled),
+                "yaxis": "y2",
+                "mode": "markers+text" if len(troubled) <= 6 else "markers",
+                "text": [_text(group.troubles) for _, group in troubled],
+                "textposition": ["middle left" if x > points[0][0] else "middle right" for x, _ in troubled],
+                "textfont": {"size": 11, "color": colour},
+                "marker": {"symbol": "x", "size": 8, "color": colour},
+                "hovertext": [hover(group) for _, group in troubled],
+            },
+        ]
+    groups = [group for points in trend.series.values() for _, group in points]
+    losses = np.array([loss for group in groups for loss in group.losses.values()])
+    is_wide = len(losses) and losses.min() > 0 and losses.max() > 20 * losses.min()
+    y_axis: Figure = {"type": "log"} if is_wide else {}
+    band = 0.06 * min(len(trend.series), 4) if any(group.troubles for group in groups) else 0.001
+    y_axis["domain"] = [0, 1 - band]  # the crosses get a band of their own
+    figure = _figure([trace for trace in traces if trace["x"]], y_axis, 340, **_legend(len(trend.series)))
+    values = sorted({x for points in trend.series.values() for x, _ in points})
+    ticks = {"tickvals": values, "ticktext": [f"{x:.4g}" for x in values]} if len(values) <= 8 else {}
+    figure["layout"]["xaxis"] |= ticks | {
+        "title": {"text": _text(trend.setting), "standoff": 4},
+        "type": "log" if trend.is_log else "linear",
+        "exponentformat": "e",
+        "minorloglabels": "complete",
+    }
+    figure["layout"]["yaxis2"] = {
+        "anchor": "x",
+        "domain": [1 - band, 1],
+        "range": [min(len(trend.series), 4) - 0.5, -0.5],
+        "visible": False,
+        "fixedrange": True,
+    }
+    return figure

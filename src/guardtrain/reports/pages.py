@@ -16,9 +16,11 @@ from guardtrain.reports.figures import (
     comparison_figures,
     run_figures,
     scan_figures,
+    trend_figures,
 )
 from guardtrain.reports.run import Run, shown
 from guardtrain.reports.scan import Scan
+from guardtrain.reports.tables import effect_tables, effects_note, groups_table, runs_table
 
 _MAX_CARDS = 200
 
@@ -33,8 +35,16 @@ def _render(template: str, path: Path, **context: Any) -> Path:
 
 
 def write_report(run: Run) -> Path:
-    # The halt comes first, since it is what the reader came for, and then the remedies.
-    cards = sorted(run.events, key=lambda e: (e["action"] != "halt", e["action"] != "remedy"))[:_MAX_CARDS]
+    # The halt comes first, since it is what the reader came for. Then come the remedies, and what harms a model
+    # without a NaN, so that hundreds of skips cannot push those off the page.
+    cards = sorted(
+        run.events,
+        key=lambda e: (
+            e["action"] != "halt",
+            e["action"] != "remedy",
+            e["kind"] not in ("regression", "setup"),
+        ),
+    )[:_MAX_CARDS]
     return _render(
         "report.html",
         run.folder.report,
@@ -57,6 +67,16 @@ def write_comparison(comparison: Comparison, path: Path) -> Path:
     links = {
         name: "./" + quote(os.path.relpath(report, path.parent.resolve())) for name, report in reports.items()
     }
+    trends = trend_figures(comparison)
     return _render(
-        "comparison.html", path, comparison=comparison, links=links, figures=comparison_figures(comparison)
+        "comparison.html",
+        path,
+        comparison=comparison,
+        links=links,
+        groups=groups_table(comparison),
+        effects=effect_tables(comparison),
+        effects_note=effects_note(comparison),
+        runs=runs_table(comparison),
+        figures=trends | comparison_figures(comparison),
+        leading_figures=len(trends),
     )

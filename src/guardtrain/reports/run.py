@@ -79,6 +79,19 @@ class Run:
         return self.status == "finished" and self.summary.get("health") == "degraded"
 
     @property
+    def health(self) -> str | None:
+        """None if it was not measured, or the run did not live to report it."""
+        return self.summary.get("health") if self.status in ("finished", "halted", "interrupted") else None
+
+    @property
+    def outcome(self) -> str:
+        """In a word: the health of a finished run, and the status of any other."""
+        if self.status != "finished":
+            return self.status
+        is_lost = self.lost_at() is not None or math.isnan(self.last("val/loss") or 0.0)
+        return "non-finite" if is_lost else self.health or "finished"
+
+    @property
     def is_guarded(self) -> bool:
         return self.config.get("guards", {}).get("enabled", True)
 
@@ -88,8 +101,16 @@ class Run:
             return self.summary.get("steps", 0)
         return int(self.series["train/loss"].steps[-1]) + 1
 
+    def of_kind(self, kind: str) -> list[Record]:
+        return [event for event in self.events if event["kind"] == kind]
+
     def last(self, key: str) -> float | None:
         return float(self.series[key].values[-1]) if key in self.series else None
+
+    def final(self, key: str) -> float | None:
+        """The last value, if the run reached its end and the value is finite."""
+        value = self.last(key) if self.status == "finished" else None
+        return value if value is not None and math.isfinite(value) else None
 
     def lost_at(self) -> int | None:
         """The first step whose loss was not finite and whose update no guard left out."""
@@ -115,8 +136,10 @@ class Run:
             )
         if (step := self.lost_at()) is not None:
             return "trained on a non-finite loss", step
+        if self.outcome == "non-finite":
+            return "ended with a non-finite validation loss", None
         if self.summary.get("health") == "degraded":
-            found = [event for event in self.events if event["kind"] == "regression"]
+            found = self.of_kind("regression")
             return "is degraded: it got worse", found[-1].get("since") if found else None
         return None
 
@@ -175,8 +198,14 @@ class Run:
         )
         if health := summary.get("health"):
             facts["health"] = "; ".join([health, *summary.get("ailments", [])])
+        if steps := [event.get("since", event["step"]) for event in self.of_kind("regression")]:
+            facts["regressions"] = f"since step {_few(steps)}"
+        if topics := [event.get("topic") or event["where"] for event in self.of_kind("setup")]:
+            facts["setup findings"] = _few(topics)
         if summary.get("hard_batches"):
             facts["hard batches"] = f"{summary['hard_batches']:,} applied"
+        if self.remedies:
+            facts["remedies in force"] = _few([remedy["name"] for remedy in self.remedies])
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"
@@ -187,6 +216,11 @@ class Run:
         if failures := summary.get("watch_failures"):
             facts["failed to watch"] = "; ".join(failures)
         return facts
+
+
+def _few(items: list[Any]) -> str:
+    names = list(dict.fromkeys(map(shown, items)))
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _coverage(probed: dict[str, dict[str, int]]) -> str:

@@ -1,0 +1,57 @@
+"""How a run's config was asked for, which the config itself does not say.
+
+`optimizer=muon` is one decision and changes many keys. So the command keeps this record beside the config, and a
+comparison can tell what the user varied from what followed.
+"""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+import yaml
+
+from guardtrain.records.journal import Record, read_document, write_document
+
+_FILE = "origin.json"
+_TARGET = "._target_"
+
+
+@dataclass(frozen=True)
+class Origin:
+    choices: dict[str, str] = field(default_factory=dict)
+    """The option of each config group, such as `recipe` or `optimizer`."""
+    overridden: list[str] = field(default_factory=list)
+    """The keys and groups that the command line named."""
+    derived: list[str] = field(default_factory=list)
+    """The keys whose values were worked out from others: by an interpolation, or from a pretrained model."""
+
+    def write(self, folder: Path) -> None:
+        write_document(folder / _FILE, asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        if not (folder / _FILE).exists():
+            return None
+        record = read_document(folder / _FILE)
+        return cls(record["choices"], record["overridden"], record["derived"])
+
+    @classmethod
+    def inferred(cls, folder: Path, settings: Record) -> Self:
+        """For a run without the record. A class stands for its group, and Hydra keeps a sweep's command line."""
+        choices = {
+            key.removesuffix(_TARGET): str(value).rpartition(".")[2]
+            for key, value in settings.items()
+            if key.endswith(_TARGET)
+        }
+        try:
+            overrides = yaml.safe_load((folder.parent / "multirun.yaml").read_bytes())["hydra"]["overrides"]
+            swept = [key_of(override) for override in overrides["task"] if "," in override]
+        except (OSError, yaml.YAMLError, KeyError, TypeError):
+            swept = []
+        if "recipe" in swept and "name" in settings:
+            choices["recipe"] = str(settings["name"])
+        return cls(choices, [*choices, *(key for key in swept if key in settings)])
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
