@@ -1,117 +1,104 @@
-"""Composes configs with Hydra, and runs one job or a sweep."""
+"""Composes configs with Hydra, and hands them to one job or to a sweep."""
 
 import os
 import re
 import sys
+from contextlib import ExitStack
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import hydra
+from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
-from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
+from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from guardtrain.cli import exits, launch
+from guardtrain.cli import exits, jobs
 from guardtrain.cli.recipes import find_recipes
-from guardtrain.cli.views import show_comparison
+from guardtrain.cli.sweep import NoLoss, Stop, Sweep
 from guardtrain.errors import InputError, choices
-from guardtrain.records.console import say
-from guardtrain.records.folder import RunFolder
-from guardtrain.training.defaults import changes_since, packaged, stored_config
-from guardtrain.training.job import prepare
+from guardtrain.training.defaults import packaged, stored_config
 
-_LENGTH = ("trainer.max_steps", "trainer.stop_after_step")
+_OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
 
 
-class _Jobs:
-    """What Hydra calls for each composed config."""
+class _Task:
+    """What Hydra calls for each composed config. A launcher may pickle it."""
 
-    def __init__(self, stamp: str) -> None:
-        self._stamp = stamp
-        self.codes: list[int] = []
-        self.sweep: list[Path] = []
+    def __init__(self) -> None:
+        self.stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+        self.sweep: Sweep | None = None
+        self.code = exits.FINISHED
+        self.error: Exception | None = None
 
-    def run(self, config: DictConfig) -> None:
-        settings = HydraConfig.get()
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        values["name"] = values["name"] or settings.runtime.choices["recipe"]
-        # A requeued job must come back to its folder, which it cannot if that is named after the time.
-        is_dated = "${now:" in str([config, settings.run, settings.sweep])
-        if settings.mode != RunMode.MULTIRUN:
-            if values["output_dir"] is None and settings.run.dir != ".":
-                values["output_dir"] = settings.run.dir
-            if values["output_dir"] is None and launch.is_started_by_cluster():
-                raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
-            folder = Path(
-                str(values["output_dir"] or _unused(f"{values['name']}-{self._stamp}"))
-            ).expanduser()
-            job = prepare(values | {"output_dir": str(folder)})
-            self.codes.append(launch.run(job, resumes=values["output_dir"] is not None and not is_dated))
-        elif not self.codes or self.codes[-1] < 128:  # a signal ends the sweep
-            self.sweep.append(Path(settings.sweep.dir) / str(settings.sweep.subdir))
-            values["wandb"]["group"] = values["wandb"]["group"] or Path(settings.sweep.dir).name
-            say(f"\nJob {settings.job.num}: {' '.join(settings.overrides.task)}", "bold")
-            resumes = self._stamp not in str(settings.sweep.dir) and not is_dated
-            self.codes.append(_run_in_sweep(values | {"output_dir": str(self.sweep[-1])}, resumes))
+    def run(self, config: DictConfig) -> float | NoLoss | None:
+        def request() -> jobs.Request:
+            try:
+                return jobs.Request.of(config)
+            except OmegaConfBaseException as error:
+                raise _translate(error, {}) from None
+
+        if self.sweep:
+            return self.sweep.run_job(request)
+        try:
+            self.code = jobs.run_alone(request(), self.stamp)
+        except Exception as error:
+            self.error = error  # Hydra would add a line of its own to it
+        return None
+
+
+class SweepStart(Callback):
+    """Hydra's one call in the command's own process before any job. It builds this by name, hence the class's state."""
+
+    task: ClassVar[_Task]
+    until_the_end: ClassVar[ExitStack]
+
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        settings = config.hydra
+        folder = str(settings.sweep.dir)
+        is_dated = self.task.stamp in folder or "${now:" in str(config)
+        self.task.sweep = Sweep(Path(folder), resumes=not is_dated)
+        self.task.sweep.pass_signals_on(
+            self.until_the_end, settings.runtime.choices["hydra/launcher"] == "basic"
+        )
 
 
 def run_hydra() -> int:
-    broken = register_recipes()
-    stamp = f"{datetime.now():%Y%m%d-%H%M%S}"
+    broken, task = register_recipes(), _Task()
     OmegaConf.register_new_resolver(
-        "sweep_dir", lambda given: given or str(_unused(f"sweep-{stamp}")), use_cache=True
+        "sweep_dir", lambda given: given or str(jobs.unused(f"sweep-{task.stamp}")), use_cache=True
+    )
+    start = {"_target_": f"{__name__}.{SweepStart.__name__}"}
+    ConfigStore.instance().store(
+        "config", HydraConf(callbacks={"guardtrain": start}), "hydra", provider="hydra"
     )
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises, where it would print and exit with 1
     # Hydra's parser refuses a flag between two overrides.
     sys.argv[1:] = sorted(map(_quoted, sys.argv[1:]), key=lambda word: word not in ("-m", "--multirun"))
-    jobs = _Jobs(stamp)
-    errors: list[Exception] = []
 
-    @hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")
-    def job(config: DictConfig) -> None:
-        try:
-            if not errors:
-                jobs.run(config)
-        except Exception as error:
-            errors.append(error)  # Hydra would add a line of its own to it
+    def job(config: DictConfig) -> float | NoLoss | None:
+        return task.run(config)
 
     try:
-        job()
-    except (HydraException, OmegaConfBaseException, ValueError, OSError, RecursionError) as error:
-        raise _translate(error, broken) from None
-    if errors:
-        raise _translate(errors[0], broken) if isinstance(errors[0], OmegaConfBaseException) else errors[0]
-    if jobs.sweep:
-        home = Path(os.path.commonpath([run.parent for run in jobs.sweep]))
-        show_comparison([run for run in jobs.sweep if RunFolder(run).is_run()], home / "comparison.html")
-    return max(jobs.codes, default=exits.FINISHED)
-
-
-def _run_in_sweep(values: dict[str, Any], resumes: bool) -> int:
-    folder = RunFolder(values["output_dir"])
-    has_trained = folder.checkpoints.exists() and bool(folder.read_config())
-    try:
-        job = prepare(values)
-        # Folders go by job number, so another sweep's job would be resumed and shown as this one.
-        changed = changes_since(folder.read_config(), job.config) if has_trained else {}
-        if others := [phrase for key, phrase in changed.items() if key not in _LENGTH]:
-            raise InputError(
-                f"{folder.path} holds another job: this one has {', '.join(others)}. "
-                "Choose another hydra.sweep.dir."
-            )
-        return launch.run(job, resumes=resumes)
-    except InputError as error:
-        if has_trained:
-            raise
-        with folder.held():
-            exits.report(error)
-            folder.write_config(values)
-            folder.write_summary({"name": values["name"], "status": "invalid", "error": str(error)})
-        return exits.BAD_INPUT
+        with ExitStack() as stack:
+            SweepStart.task, SweepStart.until_the_end = task, stack
+            hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")(job)()
+    except Stop:
+        pass
+    except Exception as error:
+        # submitit composes a job's config in the job, and brings back only the text of an error.
+        is_bad_input = isinstance(error, _OF_BAD_INPUT) or "Could not override" in str(error)
+        # Once jobs have run, a ValueError is the sweeper's. Optuna raises one if every trial has failed.
+        is_bad_input |= isinstance(error, ValueError) and not (task.sweep and task.sweep.has_begun())
+        task.error = _translate(error, broken) if is_bad_input else error
+    if task.sweep:
+        return task.sweep.finish(task.error)
+    if task.error:
+        raise task.error
+    return task.code
 
 
 def register_recipes() -> dict[str, InputError]:
@@ -150,14 +137,6 @@ def _quoted(argument: str) -> str:
     )
 
 
-def _unused(name: str) -> Path:
-    path, attempt = Path("runs") / name, 1
-    while path.exists():
-        attempt += 1
-        path = path.with_name(f"{name}-{attempt}")
-    return path
-
-
 def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
     text = str(error).strip()
     if isinstance(error, OSError) and error.filename:
@@ -171,7 +150,7 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
         return broken.get(name) or InputError(
             f"There is no {group} named {name}. {choices(name, error.options or [])}"
         )
-    if match := re.match(r"Could not override '([^']+)'", text):
+    if match := re.search(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
     if isinstance(error, OverrideParseException):
         return InputError(

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from guardtrain.cli.startup import load_training_libraries
 from guardtrain.cli.views import show_outcome
 from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder, tally
+from guardtrain.reports.origin import Origin
 from guardtrain.signals import REQUEUE, STOP_SIGNALS, hold_requeue, receiving_requeue
 from guardtrain.training.checkpoint_files import list_checkpoints
 from guardtrain.training.job import Job
 
-_REQUEUED = 128 + REQUEUE
+REQUEUED = 128 + REQUEUE
 
 
 def is_started_by_cluster() -> bool:
@@ -27,41 +29,72 @@ def is_started_by_cluster() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ or slurm.is_one_task_of_several()
 
 
-def run(job: Job, show: bool = True, resumes: bool = False) -> int:
-    """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it."""
+def is_first_rank() -> bool:
+    return not is_started_by_cluster() or int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
+
+
+def run(
+    job: Job, show: bool = True, origin: Origin | None = None, stop: Callable[[], int | None] = lambda: None
+) -> int:
+    """`stop` is asked again and again, and may answer with a signal for the workers."""
     folder = RunFolder(job.config.output_dir)
     if is_started_by_cluster():
-        return _run_as_rank(job, folder)
+        return _run_as_rank(job, folder, origin)
     if job.config.trainer.num_nodes > 1:
         raise InputError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks.")
-    with folder.held(), tempfile.TemporaryDirectory(prefix="guardtrain-") as scratch:
-        code, failure = _supervise(job, Path(scratch))
+    with _holding(folder, origin), tempfile.TemporaryDirectory(prefix="guardtrain-") as scratch:
+        code, failure = _supervise(job, Path(scratch), stop)
         if code == exits.BAD_INPUT:
             raise InputError(failure)
         if failure:
             exits.report(failure)
-            status = "crashed" if code == exits.CRASHED else "interrupted"
-            steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
-            known = {"name": job.config.name} | folder.read_summary() | tally(folder.events)
-            folder.write_summary(known | {"status": status, "steps": steps, "error": failure})
+            if not folder.checkpoints.exists():  # it may not have lived to write its config
+                folder.write_config(job.config.model_dump(mode="json"))
+            record_failure(folder, "crashed" if code == exits.CRASHED else "interrupted", failure)
         if show:
             show_outcome(folder)
-    if code == _REQUEUED and resumes:
-        _requeue(folder)
     return code
 
 
-def _requeue(folder: RunFolder) -> None:
+def record_failure(folder: RunFolder, status: str, error: str) -> None:
+    """For workers that could not write the summary themselves."""
+    steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
+    known = {"name": folder.read_config().get("name")} | folder.read_summary() | tally(folder.events)
+    folder.write_summary(known | {"status": status, "steps": steps, "error": error})
+
+
+@contextlib.contextmanager
+def _holding(folder: RunFolder, origin: Origin | None) -> Iterator[None]:
+    """A resume may yet be refused, so its origin replaces the earlier one only afterwards."""
+
+    def write_origin() -> None:
+        with contextlib.suppress(OSError):  # a comparison can do without it
+            if origin:
+                origin.write(folder.path)
+
+    with folder.held():
+        if not folder.checkpoints.exists():
+            write_origin()
+        yield
+        write_origin()
+
+
+def requeue(interrupted: list[RunFolder]) -> None:
+    if not is_started_by_cluster():  # otherwise the first rank has seen to it
+        _requeue(interrupted)
+
+
+def _requeue(interrupted: list[RunFolder]) -> None:
     """A job that could not save is not requeued, or it might take the same steps for ever."""
     if not slurm.is_batch_job():
         return
-    if folder.read_summary().get("steps") in list_checkpoints(folder.checkpoints):
+    if all(run.read_summary().get("steps") in list_checkpoints(run.checkpoints) for run in interrupted):
         slurm.requeue()
     else:
         exits.report("The job was not requeued, because its last step was not saved.")
 
 
-def _run_as_rank(job: Job, folder: RunFolder) -> int:
+def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
     load_training_libraries()
     from guardtrain.numerics import shards
     from guardtrain.training.run import quieten, train
@@ -73,19 +106,19 @@ def _run_as_rank(job: Job, folder: RunFolder) -> int:
             f"{ranks} ranks were started, and trainer.devices x trainer.num_nodes is {settings.world_size}. "
             "Set them to the ranks on each node and the number of nodes."
         )
-    is_first = int(os.environ.get("RANK") or os.environ["SLURM_PROCID"]) == 0
-    with folder.held() if is_first else contextlib.nullcontext():
+    is_first = is_first_rank()
+    with _holding(folder, origin) if is_first else contextlib.nullcontext():
         code = exits.for_summary(train(job))
         if is_first:
             show_outcome(folder)
-    if code == _REQUEUED:
+    if code == REQUEUED:
         if is_first:
-            _requeue(folder)
+            _requeue([folder])
         shards.wait_for_all()  # srun may kill the first rank as soon as another exits with this code
     return code
 
 
-def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
+def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple[int, str | None]:
     """The job's exit code, and what went wrong if the workers could not record it themselves."""
     (scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     ranks = job.config.trainer.devices
@@ -99,6 +132,10 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
         for worker in workers:
             worker.send_signal(signal.SIGKILL if received.count(signal.SIGINT) > 1 else number)
 
+    def heed_stop() -> None:
+        if not received and (number := stop()):
+            forward(number, None)
+
     handlers = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         for rank in range(ranks):
@@ -107,7 +144,7 @@ def _supervise(job: Job, scratch: Path) -> tuple[int, str | None]:
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             workers.append(subprocess.Popen(command, env=environment | place, stdin=subprocess.PIPE))
         with receiving_requeue(forward):
-            rank, code = _first_failure(workers)
+            rank, code = _first_failure(workers, heed_stop)
     finally:
         for worker in workers:
             worker.kill()
@@ -136,7 +173,7 @@ def _is_orderly(code: int) -> bool:
     return code in (exits.FINISHED, exits.HALTED) or code - 128 in STOP_SIGNALS
 
 
-def _first_failure(workers: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
+def _first_failure(workers: list[subprocess.Popen[bytes]], meanwhile: Callable[[], None]) -> tuple[int, int]:
     """Wait for a rank to fail, or for rank 0, which writes the records, to end. Returns the rank and its code."""
     while True:
         codes = [worker.poll() for worker in workers]
@@ -150,3 +187,4 @@ def _first_failure(workers: list[subprocess.Popen[bytes]]) -> tuple[int, int]:
         if codes[0] is not None:
             return 0, codes[0]
         time.sleep(0.05)
+        meanwhile()

@@ -39,6 +39,9 @@ def work(scratch: Path) -> int:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save
+    signal.signal(
+        signal.SIGUSR2, signal.SIG_IGN
+    )  # submitit's warning, on which the launcher has the job save
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
         code = work(Path(sys.argv[1]))

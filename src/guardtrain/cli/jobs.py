@@ -1,0 +1,157 @@
+"""From a config that Hydra has composed to a job that has run: alone, or as one of a sweep."""
+
+import os
+import signal
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+from guardtrain.cli import exits, launch
+from guardtrain.cli.ledger import Entry, Ledger
+from guardtrain.errors import InputError
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.records.settings import settings_of
+from guardtrain.reports.origin import Origin, key_of
+from guardtrain.training.defaults import changes_since
+from guardtrain.training.job import Job, prepare
+
+_LENGTH = ("trainer.max_steps", "trainer.stop_after_step")
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user asked of one job."""
+
+    values: dict[str, Any]
+    origin: Origin
+    is_dated: bool
+    """A requeued job must come back to its folder, which it cannot if that is named after the time."""
+
+    @classmethod
+    def of(cls, config: DictConfig) -> "Request":
+        settings = HydraConfig.get()
+        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        written: Any = OmegaConf.to_container(config, resolve=False)
+        values["name"] = values["name"] or settings.runtime.choices["recipe"]
+        origin = Origin(
+            {
+                group: str(option)
+                for group, option in settings.runtime.choices.items()
+                if "hydra/" not in group
+            },
+            [key_of(override) for override in settings.overrides.task],
+            [key for key, value in settings_of(written).items() if "${" in str(value)],
+        )
+        return cls(values, origin, "${now:" in str([config, settings.run, settings.sweep]))
+
+    def prepare(self, folder: Path) -> tuple[Job, Origin]:
+        job = prepare(self.values | {"output_dir": str(folder)})
+        asked, made = settings_of(self.values), settings_of(job.config.model_dump(mode="json"))
+        filled_in = [key for key, value in made.items() if asked.get(key) != value]  # by a pretrained model
+        return job, replace(self.origin, derived=[*self.origin.derived, *filled_in])
+
+
+def unused(name: str) -> Path:
+    path, attempt = Path("runs") / name, 1
+    while path.exists():
+        attempt += 1
+        path = path.with_name(f"{name}-{attempt}")
+    return path
+
+
+def run_alone(request: Request, stamp: str) -> int:
+    given, hydras = request.values["output_dir"], HydraConfig.get().run.dir
+    if given is None and hydras != ".":
+        given = hydras
+    if given is None and launch.is_started_by_cluster():
+        raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
+    job, origin = request.prepare(
+        Path(str(given or unused(f"{request.values['name']}-{stamp}"))).expanduser()
+    )
+    code = launch.run(job, origin=origin)
+    if code == launch.REQUEUED and given is not None and not request.is_dated:
+        launch.requeue([RunFolder(job.config.output_dir)])
+    return code
+
+
+def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: bool) -> int:
+    """An `InputError` is one for the whole sweep. Any other failure is this job's, and is put in its folder.
+
+    `is_in_command` says that this is the command's own process, and not one that a launcher started.
+    """
+    settings, folder = HydraConfig.get(), RunFolder(entry.folder)
+    request.values["wandb"]["group"] = request.values["wandb"]["group"] or Path(settings.sweep.dir).name
+    if int(os.environ.get("SUBMITIT_LOCAL_NTASKS", 1)) > 1:
+        raise InputError(
+            "submitit's local launcher would start the whole job in each task. "
+            "Set hydra.launcher.tasks_per_node=1, and the ranks with trainer.devices."
+        )
+    say(f"\nJob {entry.number}: {' '.join(settings.overrides.task)}", "bold")
+    has_trained = folder.checkpoints.exists() and bool(folder.read_config())
+    try:
+        job, origin = request.prepare(folder.path)
+        # Folders go by job number, so another sweep's job would be resumed and shown as this one.
+        changed = changes_since(folder.read_config(), job.config) if has_trained else {}
+        if others := [phrase for key, phrase in changed.items() if key not in _LENGTH]:
+            raise InputError(
+                f"{folder.path} holds another job: this one has {', '.join(others)}. "
+                "Choose another hydra.sweep.dir."
+            )
+        if is_in_command:
+            return launch.run(job, origin=origin)
+        is_rank = launch.is_started_by_cluster()
+        with _under_launcher(ledger) as stop, nullcontext() if is_rank else ledger.training(entry.number):
+            number = stop()
+            return 128 + number if number else launch.run(job, origin=origin, stop=stop)
+    except InputError as error:
+        if has_trained:
+            raise
+        code, status, problem = exits.BAD_INPUT, "invalid", str(error)
+    except Exception as error:
+        traceback.print_exc()
+        code, status, problem = exits.CRASHED, "crashed", f"{type(error).__name__}: {error}"
+    if launch.is_first_rank():
+        with folder.held():
+            exits.report(problem)
+            if not has_trained:
+                folder.write_config(request.values | {"output_dir": entry.folder})
+                request.origin.write(folder.path)
+            known = folder.read_summary() if has_trained else {"name": request.values["name"]}
+            folder.write_summary(known | {"status": status, "error": problem})
+    return code
+
+
+@contextmanager
+def _under_launcher(ledger: Ledger) -> Iterator[Callable[[], int | None]]:
+    """Yields a function that gives the signal with which the job should stop, if there is one.
+
+    submitit's handler of SIGUSR2 requeues the job and exits at once. It has to wait until the job has saved.
+    """
+    os.environ["TTY_COMPATIBLE"] = "0"  # the progress bars of several jobs would overwrite each other
+    # This stays: joblib kills all its processes when an idle one dies of Ctrl-C. The command passes that on.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    received: list[int] = []
+
+    def stop_first(number: int, frame: Any) -> None:
+        received.append(number)
+        signal.raise_signal(signal.SIGTERM)
+
+    submitits = signal.getsignal(signal.SIGUSR2)
+    if callable(submitits):
+        signal.signal(signal.SIGUSR2, stop_first)
+    try:
+        yield lambda: signal.SIGTERM if received else ledger.stop_signal()
+    finally:
+        signal.signal(signal.SIGUSR2, submitits)
+    if received:
+        try:
+            signal.raise_signal(signal.SIGUSR2)
+        except Exception as error:  # its way to say that the job has no tries left
+            exits.report(error)

@@ -1,0 +1,136 @@
+"""A sweep under any of Hydra's launchers and sweepers: what a job returns, how it stops, and how it ends.
+
+A launcher may send a copy of the `Sweep` to another process for each job, and nothing that the copy learns comes
+back. So results travel through the run folders and the `Ledger`, for Hydra's own launcher too.
+"""
+
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+
+from guardtrain.cli import exits, jobs, launch
+from guardtrain.cli.ledger import Entry, Ledger
+from guardtrain.cli.views import show_comparison
+from guardtrain.errors import InputError
+from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.reports.run import Run
+from guardtrain.signals import receiving_requeue
+
+
+class Stop(BaseException):
+    """Leaves Hydra at once. It would take an `Exception` for one job's failure, and start the next."""
+
+
+@dataclass(frozen=True)
+class NoLoss:
+    """What a failed job returns.
+
+    Optuna's sweeper marks a trial as failed and goes on if its result does not convert to a float. It gives up the
+    whole sweep if the job raises or returns NaN, and it takes infinity for a result.
+    """
+
+    reason: str
+    ends_sweep: bool = False
+
+    def __float__(self) -> float:
+        raise Stop if self.ends_sweep else RuntimeError(self.reason)
+
+
+def _process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
+
+
+class Sweep:
+    def __init__(self, folder: Path, resumes: bool) -> None:
+        """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it."""
+        self._ledger, self._resumes = Ledger(folder), resumes
+        self._command = _process()
+
+    def pass_signals_on(self, until: ExitStack, runs_jobs_itself: bool) -> None:
+        """A signal to the command has its jobs save and stop, and no more begin."""
+        before = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        for number, handler in before.items():
+            until.callback(signal.signal, number, handler)
+        if not runs_jobs_itself:  # otherwise it stays pending for the job that runs now or next
+            until.enter_context(receiving_requeue(self._stop))
+
+    def has_begun(self) -> bool:
+        return bool(self._ledger.entries())
+
+    def _stop(self, number: int, frame: Any) -> None:
+        if self._ledger.stop_signal() is None:
+            self._ledger.ask_to_stop(number)
+            self._ledger.wait()  # here, because joblib kills its jobs as an exception passes
+            raise Stop
+        if number == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise Stop
+
+    def run_job(self, request: Callable[[], jobs.Request]) -> float | NoLoss:
+        """The job's validation loss, for the sweeper."""
+        settings, ledger, is_in_command = HydraConfig.get(), self._ledger, _process() == self._command
+        folder = Path(settings.sweep.dir) / str(settings.sweep.subdir)
+        entry = Entry(settings.job.num, settings.runtime.output_dir if settings.job.chdir else str(folder))
+        if ledger.is_refused() or ledger.stop_signal():
+            return NoLoss("the sweep has stopped", ends_sweep=True)
+        write = ledger.write if launch.is_first_rank() else lambda entry: None
+        write(entry)
+        try:
+            code = jobs.run_in_sweep(request(), entry, ledger, is_in_command)
+        except InputError as error:
+            ledger.refuse(replace(entry, code=exits.BAD_INPUT, refusal=str(error)))
+            return NoLoss(str(error), ends_sweep=True)
+        write(replace(entry, code=code))
+        if code > 128 and is_in_command:
+            raise Stop
+        if not RunFolder(entry.folder).is_run():
+            return NoLoss(f"job {entry.number} did not start")
+        run = Run.load(Path(entry.folder))
+        loss, failure = run.final("val/loss"), run.failure()
+        if code == exits.FINISHED and loss is not None and not failure:
+            return loss
+        return NoLoss(f"job {entry.number} {failure[0] if failure else 'has no final validation loss'}")
+
+    def finish(self, error: Exception | None) -> int:
+        """Compare the runs, and give the exit code. `error` is what the launcher or the sweeper raised."""
+        self._ledger.wait()
+        entries, stopped_by = self._ledger.entries(), self._ledger.stop_signal()
+        if not stopped_by and all(entry.code is not None for entry in entries):
+            self._ledger.remove()  # otherwise a job may yet start, and must find that it is not to
+        if refusal := next((entry.refusal for entry in entries if entry.refusal), None):
+            raise InputError(refusal)
+        if error and not entries:
+            raise error
+        codes = [128 + stopped_by] if stopped_by else [entry.code or exits.FINISHED for entry in entries]
+        folders = [folder for entry in entries if (folder := RunFolder(entry.folder)).is_run()]
+        for entry in entries:
+            if entry.code is None:
+                _mark_as_lost(RunFolder(entry.folder), "interrupted" if stopped_by else "crashed")
+        if folders:
+            home = Path(os.path.commonpath([folder.path.parent for folder in folders]))
+            show_comparison([folder.path for folder in folders], home / "comparison.html")
+        if error:
+            exits.report(f"The sweep ended early. {error}".strip())
+            codes.append(exits.BAD_INPUT if isinstance(error, InputError) else exits.CRASHED)
+        if stopped_by:
+            say("The sweep was stopped before its end.", "yellow")
+        code = max(codes, default=exits.FINISHED)
+        if code == launch.REQUEUED and self._resumes:
+            launch.requeue([f for f in folders if f.read_summary().get("status") == "interrupted"])
+        return code
+
+
+def _mark_as_lost(folder: RunFolder, status: str) -> None:
+    """A job that was killed leaves its run as `running`. One that lives on elsewhere still holds its folder."""
+    if folder.read_summary().get("status") == "running":
+        with suppress(InputError), folder.held():
+            launch.record_failure(
+                folder, status, "Its launcher's process was killed. The same command resumes it."
+            )
