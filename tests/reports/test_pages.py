@@ -1,6 +1,7 @@
 """The report and the comparison, in a real browser with no network."""
 
 import csv
+import itertools
 import math
 import shutil
 
@@ -136,6 +137,50 @@ def test_markup_stays_text_on_both_pages(visit, tmp_path):
         assert any(MARKUP in text for text in page.locator("svg text").all_text_contents())
     page.click("table a")
     assert page.url.endswith("/report.html")
+
+
+@pytest.mark.browser
+def test_the_report_shows_what_harms_without_a_nan_and_the_documents(visit, tmp_path):
+    documents = [
+        {"file": MARKUP, "line": 8812, "row": None, "excerpt": MARKUP},
+        {"file": "b.parquet", "line": None, "row": 0, "excerpt": "two\nlines"},
+    ]
+    events = [
+        Event(step=1, kind="spike", cause="batch", details={"documents": documents}),
+        *(Event(step=2, kind="nonfinite", action="skip") for _ in range(250)),
+        Event(step=3, kind="setup", details={"topic": "first loss"}),
+        Event(step=4, kind="regression", details={"since": 2}),
+    ]
+    page = visit(write_report(Run.load(write_run(tmp_path, [1.0] * 5, events=events))))
+    assert page.locator("article h2").all_inner_texts()[:3] == [
+        "Step 3: setup",
+        "Step 4: regression",
+        "Step 1: hard batch",
+    ]
+    assert "regressions began at step 2 setup findings first loss" in " ".join(page.inner_text("dl").split())
+    assert page.locator("figcaption").all_inner_texts() == [f"{MARKUP}, line 8,812", "b.parquet, row 0"]
+    assert page.locator("blockquote").all_inner_texts() == [MARKUP, "two\nlines"]
+    assert page.locator("main img, main a").count() == 0
+
+
+@pytest.mark.browser
+def test_the_page_of_a_sweep_plots_the_loss_against_a_swept_number(visit, tmp_path):
+    for number, (kind, rate, seed) in enumerate(itertools.product(("a", MARKUP), (0.001, 0.1), (0, 1))):
+        halt = [Event(step=1, kind="blowup", action="halt")] * (number == 7)
+        write_run(
+            tmp_path / str(number), [2 + rate + seed] * 3, {"kind": kind, MARKUP: rate, "seed": seed}, halt
+        )
+    page = visit(write_comparison(compare([tmp_path]), tmp_path / "comparison.html"))
+    plot = page.evaluate("(({data, layout}) => ({data, layout}))(document.getElementById('figure-0'))")
+    means = [trace for trace in plot["data"] if "error_y" in trace]
+    assert plot["layout"]["xaxis"]["type"] == "log"
+    assert [trace["y"] for trace in means] == [pytest.approx([2.501, 2.6]), pytest.approx([2.501, 2.1])]
+    assert means[1]["error_y"]["array"] == [pytest.approx(0.5**0.5), None]
+    assert {MARKUP, f"kind={MARKUP}", "1 halted"} <= set(
+        page.locator("#figure-0 svg text").all_text_contents()
+    )
+    assert {"Changing only kind", f"Changing only {MARKUP}"} <= set(page.locator("h2").all_inner_texts())
+    assert page.locator("main img, main svg a, main a[href*='example']").count() == 0
 
 
 def test_a_formula_stays_text_in_the_csv(tmp_path):

@@ -1,5 +1,6 @@
 """What the terminal shows of a finished run and of a comparison."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import rich
@@ -23,7 +24,7 @@ _STYLES = {"finished": "green", "invalid": "red"} | dict.fromkeys(
 )
 _MOST_PAIRS = 12
 """For each setting. The page and the JSON have all."""
-_PLOT_WIDTH = 32
+_PLOT_WIDTH = 24
 
 
 def show_outcome(folder: RunFolder) -> None:
@@ -51,7 +52,7 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
         _print(_plot(trend, comparison))
     for table in tables.effect_tables(comparison):
         more = len(table.rows) - _MOST_PAIRS
-        _print(tables.Table(table.title, table.rows[:_MOST_PAIRS], f"The page has {more} more." * (more > 0)))
+        _print(replace(table, rows=table.rows[:_MOST_PAIRS], note=f"The page has {more} more." * (more > 0)))
     if note := tables.effects_note(comparison):
         say(note, "dim")
     say("")
@@ -71,18 +72,33 @@ def _with_defaults(config: Record) -> Record:
 
 
 def _print(table: tables.Table) -> None:
-    drawn, columns = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False), table.columns
-    for name in columns:
-        drawn.add_column(plain(name), overflow="fold", no_wrap=name.startswith("|"))
-    for row in table.rows:
-        drawn.add_row(
-            *(plain(row.cells.get(name, "")) for name in columns), style="red" if row.trouble else ""
-        )
-    say(f"\n{table.title}", "bold")
     # In a log file, rows stay on one line.
-    (rich.get_console() if rich.get_console().is_terminal else Console(width=400)).print(drawn)
+    console = rich.get_console() if rich.get_console().is_terminal else Console(width=400)
+    say(f"\n{table.title}", "bold")
+    for index, columns in enumerate(_side_by_side(table, console.width)):
+        drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, padding=(0, 1, 0, 0))
+        for name in columns:
+            drawn.add_column(plain(name), overflow="fold")
+        for row in table.rows:
+            drawn.add_row(
+                *(plain(row.cells.get(name, "")) for name in columns), style="red" * bool(row.trouble)
+            )
+        console.print(*[""] * bool(index), drawn)
     if table.note:
         say(table.note, "dim")
+
+
+def _side_by_side(table: tables.Table, width: int) -> list[list[str]]:
+    """The columns in sets that fit, each led by those that name a row. Folding them would break up the numbers."""
+    cells = {name: [name, *(row.cells.get(name, "") for row in table.rows)] for name in table.columns}
+    leading = [name for name in table.columns if name in table.naming]
+    sets = [list(leading)]
+    for name in (name for name in table.columns if name not in leading):
+        needed = sum(max(map(len, cells[each])) + 2 for each in [*sets[-1], name]) - 2
+        if needed > width and sets[-1] != leading:
+            sets.append(list(leading))
+        sets[-1].append(name)
+    return sets
 
 
 def _plot(trend: Trend, comparison: Comparison) -> tables.Table:
@@ -114,4 +130,4 @@ def _plot(trend: Trend, comparison: Comparison) -> tables.Table:
         for name, points in trend.series.items()
         for position, (x, group) in enumerate(points)
     ]
-    return tables.Table(trend.title(comparison.metric_name), rows)
+    return tables.Table(trend.title(comparison.metric_name), rows, ["with", trend.setting])

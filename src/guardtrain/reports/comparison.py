@@ -2,7 +2,6 @@
 
 import csv
 import io
-import math
 import os
 import re
 from collections import defaultdict
@@ -21,7 +20,7 @@ from guardtrain.reports.design import Design, Member
 from guardtrain.reports.groups import Group, Trend, trends
 from guardtrain.reports.origin import Origin
 from guardtrain.reports.partings import Parting, parting_step
-from guardtrain.reports.run import Run
+from guardtrain.reports.run import Run, few
 
 
 @dataclass
@@ -129,14 +128,9 @@ class Comparison:
             baseline, other = by_first_run[pair.baseline.runs[0]], by_first_run[pair.other.runs[0]]
             if not (baseline.curves and other.curves):
                 continue
-            change = error = None
-            if baseline.mean is not None and other.mean is not None:
-                change = other.mean - baseline.mean
-            if baseline.error is not None and other.error is not None:
-                error = math.hypot(baseline.error, other.error)
-            curves = parting_step(baseline.curves, other.curves)
+            curves, change = parting_step(baseline.curves, other.curves), other.change_from(baseline)
             found.append(
-                (baseline, other, Parting(baseline.name, other.name, *curves, pair.setting, change, error))
+                (baseline, other, Parting(baseline.name, other.name, *curves, pair.setting, *change))
             )
         return found
 
@@ -154,13 +148,20 @@ class Comparison:
         return min(sound, key=lambda group: group.mean or 0.0, default=None) if len(self.groups) > 1 else None
 
     def notes(self) -> list[str]:
-        """The best group, and the groups that trained and are in no pair."""
+        """The best group, what the probe saw, and the groups that trained and are in no pair."""
         notes = []
         if best := self.best():
             among = (
                 ", of the groups whose runs all ended well" if any(g.troubles for g in self.groups) else ""
             )
             notes.append(f"Lowest {self.metric_name}{among}: {best.spelled_loss()} with {best.name}.")
+            reach = (best.mean or 0.0) + (best.spread or 0.0)
+            near = [g.name for g in self.groups if g is not best and g.mean is not None and g.mean < reach]
+            if near and best.spread:
+                notes.append(f"Within that spread, or lower: {few(near, '; ')}.")
+        if diverged := [label for label, run in self.runs.items() if run.of_kind("divergence")]:
+            which = "runs" if len(diverged) > 1 else "run"
+            notes.append(f"The probe saw a block leave its reference in {which} {few(diverged)}.")
         trained = [group for group in self.groups if group.curves]
         paired = {id(group) for *both, _ in self.pairs for group in both}
         alone = [group for group in trained if id(group) not in paired]
@@ -170,11 +171,8 @@ class Comparison:
                 f"{', '.join(self.design.factors)}."
             )
         elif len(trained) > 1 and alone:
-            names = "; ".join(group.name for group in alone[:3]) + "; ..." * (len(alone) > 3)
-            notes.append(
-                f"Left out of the pairs, since no group that trained is one setting away: {names}"
-                + "." * (len(alone) <= 3)
-            )
+            names = few([group.name for group in alone], "; ")
+            notes.append(f"Left out of the pairs, since no group that trained is one setting away: {names}.")
         return notes
 
     def write_json(self, path: Path) -> None:

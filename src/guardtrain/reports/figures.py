@@ -41,7 +41,7 @@ _MAX_BUCKETS = 4000
 _HEAT_COLUMNS = 800
 _MAX_MARKS = 3000
 _MAX_SHADES = 200
-_DASHES = ["solid", "dash", "dot"]
+_DASHES = ["solid", "dot", "dash"]
 _MAX_LEGEND = 24
 
 
@@ -179,7 +179,7 @@ def run_figures(run: Run) -> dict[str, Figure]:
         ("guards/lr_factor", "The remedy's factor on the learning rate"),
     ):
         if key in series:
-            figures[title] = _figure([_line(key, series[key], PALETTE[3])], {"type": "log"}, 180)
+            figures[title] = _figure([_line(key, series[key], PALETTE[3])], {"type": "log", "nticks": 4}, 180)
     last = max(run.steps, 1)
     for figure in figures.values():  # so that a step is at the same place in each
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
@@ -216,7 +216,8 @@ def scan_figures(scan: Scan) -> dict[str, Figure]:
             _line(curve.name, _series(curve), PALETTE[i % len(PALETTE)], len(curves))
             for i, curve in enumerate(curves)
         ]
-        figure = figures[title] = _figure(lines, {"type": "log"} if _needs_log_axis(curves) else {})
+        is_log = _needs_log_axis([curve.values for curve in curves])
+        figure = figures[title] = _figure(lines, {"type": "log"} if is_log else {})
         for kind, colour in KIND_COLOURS.items():
             if events := [event for event in marked if event["kind"] == kind]:
                 _mark(figure, kind, events, colour)
@@ -233,22 +234,39 @@ def _series(curve: Curve) -> Series:
     return Series(curve.steps, np.where(np.isfinite(curve.values), curve.values, np.nan))
 
 
-def _needs_log_axis(curves: list[Curve]) -> bool:
+def _needs_log_axis(curves: list[np.ndarray]) -> bool:
     """Whether a peak would flatten the rest, and a log axis would hide no value."""
-    values = np.concatenate([curve.values[np.isfinite(curve.values)] for curve in curves])
+    values = np.concatenate([curve[np.isfinite(curve)] for curve in curves])
     return bool(len(values) and values.min() > 0 and values.max() / 20 > np.median(values))
 
 
+def _stroke(index: int) -> tuple[str, str]:
+    return PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+
+
+def _strokes(comparison: Comparison) -> list[tuple[str, str]]:
+    """A colour for each value of one setting and a dash for the rest, where there are enough of both."""
+    design = comparison.design
+    for setting in reversed(design.factors):
+        values = [group.values or {} for group in comparison.groups]
+        own = [design.describe({k: v for k, v in each.items() if k == setting}) for each in values]
+        rest = [design.describe({k: v for k, v in each.items() if k != setting}) for each in values]
+        colours = dict(zip(dict.fromkeys(own), PALETTE, strict=False))
+        dashes = dict(zip(dict.fromkeys(rest), _DASHES, strict=False))
+        if all(values) and colours.keys() == set(own) and dashes.keys() == set(rest):
+            return [(colours[first], dashes[second]) for first, second in zip(own, rest, strict=True)]
+    return [_stroke(index) for index in range(len(comparison.groups))]
+
+
 def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
-    figures = {}
-    for title, key, axis in (
-        ("Training loss (a cross marks a failure)", "train/loss", {}),
-        ("Validation loss", "val/loss", {}),
-        ("Gradient norm", "grad_norm/total", {"type": "log"}),
+    figures, strokes = {}, _strokes(comparison)
+    for title, key in (
+        ("Training loss (a cross marks a failure)", "train/loss"),
+        ("Validation loss", "val/loss"),
+        ("Gradient norm", "grad_norm/total"),
     ):
         traces = []
-        for index, group in enumerate(comparison.groups):
-            colour, dash = PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+        for index, (group, (colour, dash)) in enumerate(zip(comparison.groups, strokes, strict=True)):
             runs = {name: run for name, run in group.runs.items() if key in run.series}
             for position, (name, run) in enumerate(runs.items()):
                 style = {
@@ -280,6 +298,8 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
                         )
                     )
         if traces:
+            curves = [run.series[key].values for run in comparison.runs.values() if key in run.series]
+            axis = {"type": "log"} if key == "grad_norm/total" or _needs_log_axis(curves) else {}
             figures[title] = _figure(traces, axis, 340, **_legend(len(comparison.groups)))
     return figures
 
@@ -287,7 +307,7 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
 def _legend(entries: int) -> Figure:
     """Beside the plot, since the names of groups are long."""
     legend = {"x": 1.01, "y": 1, "font": {"size": 11}, "tracegroupgap": 0}
-    return {"legend": legend, "showlegend": 1 < entries <= _MAX_LEGEND}
+    return {"legend": legend, "showlegend": entries <= _MAX_LEGEND}
 
 
 def trend_figures(comparison: Comparison) -> dict[str, Figure]:
@@ -302,7 +322,7 @@ def _trend_figure(trend: Trend) -> Figure:
 
     traces: list[Figure] = []
     for index, (name, points) in enumerate(trend.series.items()):
-        colour, dash = PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+        colour, dash = _stroke(index)
         style = {"legendgroup": str(index), "hoverinfo": "text", "mode": "markers", "showlegend": False}
         seeds = [(x, run, loss) for x, group in points if group.spread for run, loss in group.losses.items()]
         troubled = [(x, group) for x, group in points if group.troubles]
@@ -310,10 +330,10 @@ def _trend_figure(trend: Trend) -> Figure:
         traces += [
             style
             | {
-                "name": _text(name or "mean"),
+                "name": _text(name),
                 "x": [x for x, _ in points],
                 "y": [group.mean for _, group in points],
-                "error_y": {"array": spreads, "color": colour, "thickness": 1, "width": 5},
+                "error_y": {"array": spreads, "color": colour, "thickness": 1, "visible": any(spreads)},
                 "mode": "lines+markers" if trend.is_matched else "markers",
                 "line": {"color": colour, "width": 1.5, "dash": dash},
                 "marker": {
@@ -322,7 +342,7 @@ def _trend_figure(trend: Trend) -> Figure:
                     "symbol": ["circle-open" if group.troubles else "circle" for _, group in points],
                 },
                 "hovertext": [hover(group) for _, group in points],
-                "showlegend": True,
+                "showlegend": bool(name),
             },
             style
             | {
@@ -346,13 +366,14 @@ def _trend_figure(trend: Trend) -> Figure:
         ]
     groups = [group for points in trend.series.values() for _, group in points]
     losses = np.array([loss for group in groups for loss in group.losses.values()])
-    is_wide = len(losses) and losses.min() > 0 and losses.max() > 20 * losses.min()
-    y_axis: Figure = {"type": "log"} if is_wide else {}
+    y_axis: Figure = {"type": "log"} if _needs_log_axis([losses]) else {}
     band = 0.06 * min(len(trend.series), 4) if any(group.troubles for group in groups) else 0.001
     y_axis["domain"] = [0, 1 - band]  # the crosses get a band of their own
     figure = _figure([trace for trace in traces if trace["x"]], y_axis, 340, **_legend(len(trend.series)))
     values = sorted({x for points in trend.series.values() for x, _ in points})
-    ticks = {"tickvals": values, "ticktext": [f"{x:.4g}" for x in values]} if len(values) <= 8 else {}
+    places = np.log(values) if trend.is_log else np.array(values)
+    has_room = np.diff(places).min() > np.ptp(places) / 12
+    ticks = {"tickvals": values, "ticktext": [f"{x:.4g}" for x in values]} if has_room else {}
     figure["layout"]["xaxis"] |= ticks | {
         "title": {"text": _text(trend.setting), "standoff": 4},
         "type": "log" if trend.is_log else "linear",

@@ -10,7 +10,7 @@ import numpy as np
 
 from guardtrain.records.journal import Record
 from guardtrain.reports.design import Design, is_number
-from guardtrain.reports.run import Run, shown
+from guardtrain.reports.run import Run, with_error
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Group:
         """A repeat of a seed says nothing of the spread between seeds. The longest is taken."""
         by_seed = {}
         for label in sorted(labels, key=lambda label: self.runs[label].steps):
-            by_seed[str(self.runs[label].config.get("seed"))] = label
+            by_seed[_seed(self.runs[label])] = label
         return [label for label in labels if label in by_seed.values()]
 
     @cached_property
@@ -55,9 +55,22 @@ class Group:
         """The standard deviation between seeds."""
         return statistics.stdev(self.losses.values()) if len(self.losses) > 1 else None
 
-    @property
-    def error(self) -> float | None:
-        return None if self.spread is None else self.spread / math.sqrt(len(self.losses))
+    def change_from(self, baseline: "Group") -> tuple[float | None, float | None]:
+        """In the mean, with its standard error.
+
+        Runs with the same seed share their weights and data, so where both groups have the same seeds, the error
+        is that of the differences seed by seed.
+        """
+        if self.mean is None or baseline.mean is None:
+            return None, None
+        old, new = ({_seed(g.runs[run]): loss for run, loss in g.losses.items()} for g in (baseline, self))
+        if self.spread is None or baseline.spread is None:
+            error = None
+        elif old.keys() == new.keys():
+            error = statistics.stdev(new[seed] - old[seed] for seed in old) / math.sqrt(len(old))
+        else:
+            error = math.sqrt(baseline.spread**2 / len(old) + self.spread**2 / len(new))
+        return self.mean - baseline.mean, error
 
     @cached_property
     def outcomes(self) -> dict[str, int]:
@@ -74,7 +87,7 @@ class Group:
         return _listed(self.outcomes)
 
     def spelled_loss(self) -> str:
-        return shown(self.mean) + ("" if self.spread is None else f" ± {self.spread:.2g}")
+        return "-" if self.mean is None else with_error(self.mean, self.spread)
 
     def record(self) -> Record:
         return {
@@ -126,6 +139,8 @@ def trends(design: Design, groups: list[Group]) -> list[Trend]:
                 series[shared].append((values[setting], group))
         return {name: sorted(points, key=lambda point: point[0]) for name, points in series.items()}
 
+    if not any(group.losses for _, group in recorded):
+        return []
     found = []
     for setting in swept:
         series = along(setting, [setting])
@@ -141,6 +156,10 @@ def _suits_log_axis(values: list[float]) -> bool:
         return False
     linear, log = (np.diff(axis).max() / np.ptp(axis) for axis in (np.array(values, float), np.log(values)))
     return bool(log <= linear)
+
+
+def _seed(run: Run) -> str:
+    return str(run.config.get("seed"))
 
 
 def _listed(counts: dict[str, int]) -> str:

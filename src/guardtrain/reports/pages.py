@@ -9,6 +9,7 @@ import jinja2
 
 from guardtrain.files import write_text
 from guardtrain.records.event import label
+from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.figures import (
     ACTION_COLOURS,
@@ -34,17 +35,13 @@ def _render(template: str, path: Path, **context: Any) -> Path:
     return path
 
 
+def _rank_of_card(event: Record) -> int:
+    """The halt is what the reader came for. And hundreds of skips must not push the rarer events off the page."""
+    return {"halt": 0, "remedy": 1}.get(event["action"], 2 if event["kind"] in ("regression", "setup") else 3)
+
+
 def write_report(run: Run) -> Path:
-    # The halt comes first, since it is what the reader came for. Then come the remedies, and what harms a model
-    # without a NaN, so that hundreds of skips cannot push those off the page.
-    cards = sorted(
-        run.events,
-        key=lambda e: (
-            e["action"] != "halt",
-            e["action"] != "remedy",
-            e["kind"] not in ("regression", "setup"),
-        ),
-    )[:_MAX_CARDS]
+    cards = sorted(run.events, key=_rank_of_card)[:_MAX_CARDS]
     return _render(
         "report.html",
         run.folder.report,

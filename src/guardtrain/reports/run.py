@@ -29,6 +29,16 @@ def shown(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def with_error(value: float, error: float | None, sign: str = "") -> str:
+    """Both to the second digit of the error."""
+    if not error:
+        return f"{value:{sign}.4g}" + ("" if error is None else " ± 0")
+    if abs(value) >= 1e6:
+        return f"{value:{sign}.3g} ± {error:.2g}"
+    places = min(max(1 - math.floor(math.log10(error)), 0), 8)
+    return f"{value:{sign}.{places}f} ± {error:.{places}f}"
+
+
 def counted(count: int, singular: str, plural: str) -> str:
     return f"{count:,} {singular if count == 1 else plural}"
 
@@ -131,7 +141,7 @@ class Run:
             ]
         if self.status in ("crashed", "invalid"):
             return (
-                f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0]}",
+                f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0].rstrip('.')}",
                 None,
             )
         if (step := self.lost_at()) is not None:
@@ -199,13 +209,11 @@ class Run:
         if health := summary.get("health"):
             facts["health"] = "; ".join([health, *summary.get("ailments", [])])
         if steps := [event.get("since", event["step"]) for event in self.of_kind("regression")]:
-            facts["regressions"] = f"since step {_few(steps)}"
+            facts["regressions"] = f"began at step {few(steps)}"
         if topics := [event.get("topic") or event["where"] for event in self.of_kind("setup")]:
-            facts["setup findings"] = _few(topics)
+            facts["setup findings"] = few(topics)
         if summary.get("hard_batches"):
             facts["hard batches"] = f"{summary['hard_batches']:,} applied"
-        if self.remedies:
-            facts["remedies in force"] = _few([remedy["name"] for remedy in self.remedies])
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"
@@ -218,9 +226,9 @@ class Run:
         return facts
 
 
-def _few(items: list[Any]) -> str:
+def few(items: list[Any], separator: str = ", ") -> str:
     names = list(dict.fromkeys(map(shown, items)))
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    return separator.join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _coverage(probed: dict[str, dict[str, int]]) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.groups import Group
 from guardtrain.reports.partings import UNCALIBRATED
-from guardtrain.reports.run import shown
+from guardtrain.reports.run import shown, with_error
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Row:
 class Table:
     title: str
     rows: list[Row]
+    naming: list[str]
+    """The columns that say what a row is about."""
     note: str = ""
 
     @property
@@ -40,7 +42,7 @@ def runs_table(comparison: Comparison) -> Table:
         for name, key in (("probe diverges at", "first_divergence_step"), ("failed at", "failure_step")):
             cells[name] = "" if row[key] is None else str(row[key])
         rows.append(Row(cells, str(run.summary.get("error") or row["failure"]) if row["failure"] else ""))
-    return Table("Runs", rows)
+    return Table("Runs", rows, ["run"])
 
 
 def groups_table(comparison: Comparison) -> Table | None:
@@ -60,7 +62,7 @@ def groups_table(comparison: Comparison) -> Table | None:
         for group in comparison.groups
     ]
     note = "The loss is the mean ± the standard deviation, over the seeds that reached their end with a finite loss."
-    return Table("Groups of seeds", rows, note)
+    return Table("Groups of seeds", rows, ["group", *comparison.design.factors], note)
 
 
 def effect_tables(comparison: Comparison) -> list[Table]:
@@ -73,9 +75,8 @@ def effect_tables(comparison: Comparison) -> list[Table]:
         else:
             shared = _settings(comparison, baseline)
             sides = shared.pop(setting), _settings(comparison, other)[setting]
-        change = "-" if parting.loss_change is None else f"{parting.loss_change:+.3g}"
-        if parting.loss_change_error is not None:
-            change += f" ± {parting.loss_change_error:.2g}"
+        loss_change = parting.loss_change
+        change = "-" if loss_change is None else with_error(loss_change, parting.loss_change_error, "+")
         troubles = "; ".join(
             f"{side}: {group.troubles}"
             for side, group in zip(sides, (baseline, other), strict=True)
@@ -84,9 +85,10 @@ def effect_tables(comparison: Comparison) -> list[Table]:
         cells = {"from": sides[0], "to": sides[1], **shared, f"change in {comparison.metric_name}": change}
         cells |= {"the training curves": parting.verdict(), "did not end well": troubles}
         rows.setdefault(setting, []).append(Row(cells, troubles))
+    naming = ["from", "to", *comparison.design.factors]
     return [
-        Table(f"Changing only {setting}" if setting else "Runs whose settings were not recorded", found)
-        for setting, found in rows.items()
+        Table(f"Changing only {key}" if key else "Runs whose settings were not recorded", found, naming)
+        for key, found in rows.items()
     ]
 
 
