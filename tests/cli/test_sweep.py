@@ -1,6 +1,7 @@
 import csv
 import json
 
+from guardtrain.reports.comparison import compare
 from tests.support.cli import QUICK, guardtrain, refused, summary
 from tests.support.wandb_file import WandbFile
 
@@ -48,6 +49,7 @@ def test_a_sweep_over_recipes_and_device_counts_goes_on_after_a_halt(tmp_path):
     guardtrain("compare", "sweep", "--json", "out.json", "--csv", "out.csv", cwd=tmp_path)
     result = json.loads((tmp_path / "out.json").read_text())
     assert result["settings"] == ["name", "model.backend", "trainer.devices", "guards.probe.every_n_steps"]
+    assert [pair["setting"] for pair in result["partings"]] == ["recipe"] * 2 + ["trainer.devices"] * 2
     assert [row["first_divergence_step"] for row in result["runs"]] == [2, None, None, None]
     assert not any(parting["calibrated"] for parting in result["partings"]) and "uncalibrated" in done.stdout
     with (tmp_path / "out.csv").open() as file:
@@ -66,6 +68,10 @@ def test_invalid_and_crashed_jobs_are_recorded(tmp_path):
     done = guardtrain("-m", *arguments, cwd=tmp_path, code=2)
     assert [summary(tmp_path / "sweep" / job)["status"] for job in "01"] == ["invalid", "crashed"]
     assert "Rank 0 failed with exit code 9" in done.stderr
+    assert [group.name for group in compare([tmp_path / "sweep"]).groups] == [
+        "model.n_heads=3",
+        "model.n_heads=2",
+    ]
 
 
 def test_a_sweep_folder_resumes_its_own_jobs_and_no_others(tmp_path):

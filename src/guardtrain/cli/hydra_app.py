@@ -11,9 +11,14 @@ from typing import Any, ClassVar
 import hydra
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.errors import (
+    HydraException,
+    InstantiationException,
+    MissingConfigException,
+    OverrideParseException,
+)
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain.cli import exits, jobs
@@ -60,10 +65,12 @@ class SweepStart(Callback):
         settings = config.hydra
         folder = str(settings.sweep.dir)
         is_dated = self.task.stamp in folder or "${now:" in str(config)
-        self.task.sweep = Sweep(Path(folder), resumes=not is_dated)
-        self.task.sweep.pass_signals_on(
-            self.until_the_end, settings.runtime.choices["hydra/launcher"] == "basic"
-        )
+        if "max_failure_rate" in settings.sweeper:  # or Optuna's would announce an end that does not come
+            with read_write(settings):
+                settings.sweeper.max_failure_rate = 1.0
+        has_launcher = settings.runtime.choices["hydra/launcher"] != "basic"
+        self.task.sweep = Sweep(Path(folder), not is_dated, has_launcher)
+        self.task.sweep.pass_signals_on(self.until_the_end)
 
 
 def run_hydra() -> int:
@@ -152,6 +159,11 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
         )
     if match := re.search(r"Could not override '([^']+)'", text):
         return _unknown_key(match[1])
+    if isinstance(error, InstantiationException) and error.__cause__:
+        cause = " ".join(str(error.__cause__).split())
+        return InputError(
+            f"Hydra could not set up its plugin. Check its options and its installation. {cause}"
+        )
     if isinstance(error, OverrideParseException):
         return InputError(
             f"{error.override} is not an override. Write key=value, and quote a value with odd characters."

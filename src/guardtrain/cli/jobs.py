@@ -135,8 +135,7 @@ def _under_launcher(ledger: Ledger) -> Iterator[Callable[[], int | None]]:
     submitit's handler of SIGUSR2 requeues the job and exits at once. It has to wait until the job has saved.
     """
     os.environ["TTY_COMPATIBLE"] = "0"  # the progress bars of several jobs would overwrite each other
-    # This stays: joblib kills all its processes when an idle one dies of Ctrl-C. The command passes that on.
-    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.signal(signal.SIGINT, lambda *_: None)  # one that came before the job is in the ledger
     received: list[int] = []
 
     def stop_first(number: int, frame: Any) -> None:

@@ -137,6 +137,7 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
             forward(number, None)
 
     handlers = {number: signal.signal(number, forward) for number in (signal.SIGINT, signal.SIGTERM)}
+    mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a sweep under a launcher blocks it
     try:
         for rank in range(ranks):
             command = [sys.executable, "-m", "guardtrain.cli.worker", str(scratch)]
@@ -149,6 +150,7 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
         for worker in workers:
             worker.kill()
             worker.communicate()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if code in (exits.BAD_INPUT, exits.CRASHED) and (told := scratch / f"error-{rank}").exists():

@@ -7,9 +7,11 @@ back. So results travel through the run folders and the `Ledger`, for Hydra's ow
 import os
 import signal
 import socket
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -44,23 +46,44 @@ class NoLoss:
         raise Stop if self.ends_sweep else RuntimeError(self.reason)
 
 
+@contextmanager
+def _ctrl_c_kept_from_children() -> Iterator[None]:
+    """A terminal sends it to a launcher's own processes too, and their death would kill the jobs before they save.
+
+    They inherit this thread's mask. An idle thread takes the signal for this process.
+    """
+    resource_tracker.ensure_running()  # joblib would start it later, and that unblocks the signal
+    ended = threading.Event()
+    threading.Thread(target=ended.wait, daemon=True).start()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        ended.set()
+
+
 def _process() -> tuple[str, int]:
     return socket.gethostname(), os.getpid()
 
 
 class Sweep:
-    def __init__(self, folder: Path, resumes: bool) -> None:
-        """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it."""
-        self._ledger, self._resumes = Ledger(folder), resumes
+    def __init__(self, folder: Path, resumes: bool, has_launcher: bool) -> None:
+        """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it.
+
+        `has_launcher` is false for Hydra's own, which runs one job after another in this process.
+        """
+        self._ledger, self._resumes, self._has_launcher = Ledger(folder), resumes, has_launcher
         self._command = _process()
 
-    def pass_signals_on(self, until: ExitStack, runs_jobs_itself: bool) -> None:
+    def pass_signals_on(self, until: ExitStack) -> None:
         """A signal to the command has its jobs save and stop, and no more begin."""
         before = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         for number, handler in before.items():
             until.callback(signal.signal, number, handler)
-        if not runs_jobs_itself:  # otherwise it stays pending for the job that runs now or next
+        if self._has_launcher:  # otherwise it stays pending for the job that runs now or next
             until.enter_context(receiving_requeue(self._stop))
+            until.enter_context(_ctrl_c_kept_from_children())
 
     def has_begun(self) -> bool:
         return bool(self._ledger.entries())
@@ -80,7 +103,8 @@ class Sweep:
         entry = Entry(settings.job.num, settings.runtime.output_dir if settings.job.chdir else str(folder))
         if ledger.is_refused() or ledger.stop_signal():
             return NoLoss("the sweep has stopped", ends_sweep=True)
-        write = ledger.write if launch.is_first_rank() else lambda entry: None
+        # Under torchrun, each rank is a command with a ledger. Under submitit, a job's ranks share one.
+        write = ledger.write if is_in_command or launch.is_first_rank() else lambda entry: None
         write(entry)
         try:
             code = jobs.run_in_sweep(request(), entry, ledger, is_in_command)
@@ -102,20 +126,24 @@ class Sweep:
         """Compare the runs, and give the exit code. `error` is what the launcher or the sweeper raised."""
         self._ledger.wait()
         entries, stopped_by = self._ledger.entries(), self._ledger.stop_signal()
-        if not stopped_by and all(entry.code is not None for entry in entries):
+        if not (self._has_launcher and (stopped_by or any(entry.code is None for entry in entries))):
             self._ledger.remove()  # otherwise a job may yet start, and must find that it is not to
         if refusal := next((entry.refusal for entry in entries if entry.refusal), None):
             raise InputError(refusal)
         if error and not entries:
             raise error
         codes = [128 + stopped_by] if stopped_by else [entry.code or exits.FINISHED for entry in entries]
-        folders = [folder for entry in entries if (folder := RunFolder(entry.folder)).is_run()]
         for entry in entries:
             if entry.code is None:
                 _mark_as_lost(RunFolder(entry.folder), "interrupted" if stopped_by else "crashed")
+        folders = [folder for entry in entries if (folder := RunFolder(entry.folder)).is_run()]
         if folders:
             home = Path(os.path.commonpath([folder.path.parent for folder in folders]))
             show_comparison([folder.path for folder in folders], home / "comparison.html")
+        if self._has_launcher:  # what the jobs said is in its logs, or mixed up with each other
+            for entry in entries:
+                if problem := RunFolder(entry.folder).read_summary().get("error"):
+                    exits.report(f"Job {entry.number}: {problem}")
         if error:
             exits.report(f"The sweep ended early. {error}".strip())
             codes.append(exits.BAD_INPUT if isinstance(error, InputError) else exits.CRASHED)
@@ -128,8 +156,8 @@ class Sweep:
 
 
 def _mark_as_lost(folder: RunFolder, status: str) -> None:
-    """A job that was killed leaves its run as `running`. One that lives on elsewhere still holds its folder."""
-    if folder.read_summary().get("status") == "running":
+    """A killed job leaves its run as `running`, or leaves none. One that lives on elsewhere holds its folder."""
+    if folder.read_summary().get("status") == "running" or (status == "crashed" and not folder.is_run()):
         with suppress(InputError), folder.held():
             launch.record_failure(
                 folder, status, "Its launcher's process was killed. The same command resumes it."
