@@ -113,6 +113,9 @@ def test_every_key_of_the_dashboard_is_one_that_runs_log(run):
     logged = {key for row in file.history for key in row}
     panels = [panel for section in workspace.build("entity", "project").sections for panel in section.panels]
     assert len(panels) > 10
+    pinned = workspace.build("entity", "project").runset_settings.pinned_columns
+    assert {column.removeprefix("summary:") for column in pinned[1:]} <= logged | file.summary.keys()
+    assert "summary:health" in pinned
     for panel in panels:
         if hasattr(panel, "table_name"):
             assert any(key.startswith(panel.table_name) for key in logged)

@@ -7,6 +7,8 @@ from guardtrain.errors import InputError
 from guardtrain.records.event import COUNTERS, EVENTS_TABLE
 
 _STEP = "trainer/global_step"
+_PINNED = ("status", "health", "val_loss", "guards/remedies")
+"""Beside each run's name in the list of runs."""
 
 
 def build(entity: str, project: str) -> Any:
@@ -24,6 +26,8 @@ def build(entity: str, project: str) -> Any:
     sections = {
         "Health": [
             plot("Loss", "train/loss", "val/loss"),
+            plot("Degraded: 1 while the model is worse than it was", "guards/degraded"),
+            plot("Regressions so far", "guards/regressions"),
             plot("Gradient norm", "grad_norm/total", log_y=True),
             plot("Gradient norm by block", metric_regex="^grad_norm/(?!total$)", log_y=True),
             plot("Learning rate", "train/lr"),
@@ -34,6 +38,8 @@ def build(entity: str, project: str) -> Any:
             panels.WeavePanelSummaryTable(table_name=EVENTS_TABLE),
             plot("Actions so far", *(f"guards/{name}" for name in COUNTERS.values())),
             plot("Remedies, and their factor on the rate", metric_regex="^guards/(remedies|lr_factor)$"),
+            plot("Hard batches applied so far", "guards/hard_batches"),
+            plot("Setup findings so far", "guards/setup_findings"),
             plot("Events so far", "guards/events"),
         ],
         "TE against native": [
@@ -43,12 +49,14 @@ def build(entity: str, project: str) -> Any:
             plot("Validation loss by recipe", "val/loss", groupby="name", groupby_rangefunc="minmax"),
             panels.BarPlot(title="Final validation loss", metrics=["val_loss"]),
             panels.BarPlot(title="Actions", metrics=list(COUNTERS.values())),
+            panels.BarPlot(title="Hard batches", metrics=["hard_batches"]),
         ],
     }
     return workspaces.Workspace(
         entity=entity,
         project=project,
         name="guardtrain",
+        runset_settings=workspaces.RunsetSettings(pinned_columns=[f"summary:{key}" for key in _PINNED]),
         sections=[
             workspaces.Section(name=name, panels=members, is_open=True) for name, members in sections.items()
         ],

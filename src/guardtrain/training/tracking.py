@@ -1,15 +1,26 @@
-"""The trainer's W&B run: offline unless asked, never prompting, and never in training's way."""
+"""The trainer's W&B run: offline unless asked, never prompting, and never in training's way.
+
+A run folder remembers its W&B run, and a resume names that again. Online, W&B then appends to it. Offline, each
+start writes a part of its own under that ID, and `wandb sync` appends the parts in the order of their starts.
+"""
 
 import contextlib
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
 from guardtrain.compat.lightning import wandb_init_arguments
+from guardtrain.errors import InputError
 from guardtrain.records.console import say
+from guardtrain.records.folder import RunFolder
+from guardtrain.records.journal import read_document, write_document
+from guardtrain.training.checkpoint_files import list_checkpoints
 from guardtrain.training.config import RunConfig
+
+_REMEMBERED = Path("wandb", "run.json")
 
 
 class TolerantWandbLogger(WandbLogger):
@@ -26,7 +37,7 @@ class TolerantWandbLogger(WandbLogger):
 
 def start_wandb(config: RunConfig) -> WandbLogger | None:
     """Call on rank 0 only."""
-    settings = config.wandb
+    settings, folder = config.wandb, Path(config.output_dir).resolve()
     if settings.mode == "disabled":
         return None
     if settings.mode == "offline":
@@ -38,6 +49,8 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             raise RuntimeError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
         logger = TolerantWandbLogger(
             name=Path(config.output_dir).name,
+            id=os.environ.get("WANDB_RUN_ID") or _earlier_id(folder),
+            resume="allow",  # an offline part records this too, and without it a sync would overwrite
             save_dir=config.output_dir,
             project=settings.project,
             entity=settings.entity,
@@ -50,14 +63,42 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
         arguments.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is gone
         # A W&B service that a parent process started has another working directory.
         arguments["dir"] = os.path.abspath(config.output_dir)
-        _ = logger.experiment  # starts the run
+        run = logger.experiment  # starts the run
+        if run.resumed:  # it has brought back how the run last ended
+            run.summary.update({"status": "running", "error": None})
     except Exception as error:
         say(f"W&B did not start ({error}). The run folder still gets every record.")
         return None
+    with contextlib.suppress(OSError):
+        write_document(folder / _REMEMBERED, {"id": run.id, "folder": str(folder)})
     return logger
 
 
+def _earlier_id(folder: Path) -> str | None:
+    """Of the W&B run to continue. A folder without a checkpoint starts again, and a copy goes its own way."""
+    if not list_checkpoints(RunFolder(folder).checkpoints):
+        return None
+    remembered = _remembered(folder)
+    if not remembered:  # a folder of an earlier release has only W&B's own files, which are named by the ID
+        parts = sorted(folder.glob("wandb/*run-[0-9]*/run-*.wandb"), key=lambda part: part.stat().st_mtime)
+        return parts[-1].stem.removeprefix("run-") if parts else None
+    home = Path(remembered["folder"])
+    is_copy = _remembered(home) == remembered and not home.samefile(folder)
+    return None if is_copy else remembered["id"]
+
+
+def _remembered(folder: Path) -> dict[str, Any]:
+    with contextlib.suppress(InputError):
+        return read_document(folder / _REMEMBERED)
+    return {}
+
+
 def finish_wandb(logger: WandbLogger, summary: dict[str, Any]) -> None:
+    """Call in the `finally` of the fit. A resume that was refused leaves the W&B run as its folder has it."""
+    was_refused = isinstance(sys.exception(), InputError)
     with contextlib.suppress(Exception):
+        if was_refused and (folder := RunFolder(str(logger.save_dir))).is_run():
+            summary = folder.read_summary()
+            logger.experiment.config.update(folder.read_config(), allow_val_change=True)
         logger.experiment.summary.update(summary)
         logger.experiment.finish(exit_code=0 if summary.get("status") == "finished" else 1)
