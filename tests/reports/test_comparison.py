@@ -99,6 +99,12 @@ def test_an_older_sweep_has_its_groups_inferred(tmp_path):
     assert sorted(setting for setting, *_ in pairs(tmp_path)) == ["optimizer"] * 2 + ["recipe"] * 2
 
 
+def test_somebody_elses_origin_file_is_left_alone(tmp_path):
+    (tmp_path / "origin.json").write_text('{"x": 0}')
+    made_up(tmp_path, "seed=1")
+    assert (tmp_path / "origin.json").read_text() == '{"x": 0}' and len(compare([tmp_path]).groups) == 1
+
+
 def test_a_key_that_an_older_release_lacked_is_no_difference(tmp_path, capsys):
     old = shutil.copytree(Path(__file__).parents[1] / "release/format_1/run", tmp_path / "old")
     new = RunFolder(shutil.copytree(old, tmp_path / "new"))

@@ -10,6 +10,7 @@ from typing import Self
 
 import yaml
 
+from guardtrain.errors import InputError
 from guardtrain.records.journal import Record, read_document, write_document
 
 _FILE = "origin.json"
@@ -26,14 +27,17 @@ class Origin:
     """The keys whose values were worked out from others: by an interpolation, or from a pretrained model."""
 
     def write(self, folder: Path) -> None:
-        write_document(folder / _FILE, asdict(self))
+        """Never over somebody else's file."""
+        if self.read(folder) or not (folder / _FILE).exists():
+            write_document(folder / _FILE, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        if not (folder / _FILE).exists():
+        try:
+            record = read_document(folder / _FILE)
+            return cls(record["choices"], record["overridden"], record["derived"])
+        except (InputError, KeyError):  # there is none, or it is not ours
             return None
-        record = read_document(folder / _FILE)
-        return cls(record["choices"], record["overridden"], record["derived"])
 
     @classmethod
     def inferred(cls, folder: Path, settings: Record) -> Self:
