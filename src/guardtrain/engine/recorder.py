@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
@@ -14,6 +15,8 @@ from guardtrain.records.event import COUNTERS, Event
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.views import View
 from guardtrain.shield import Shield
+
+_COUNTED_KINDS = {"regression": "regressions", "setup": "setup_findings"}
 
 
 class Recorder:
@@ -31,6 +34,7 @@ class Recorder:
         self.probed: dict[str, dict[str, int]] = {}
         self._said: set[str] = set()
         self._views: Sequence[View] = ()
+        self._kinds: Counter[str] = Counter()
 
     def start(
         self, address: str, step: int, views: Sequence[View], every_n_steps: int, is_first_rank: bool
@@ -49,6 +53,14 @@ class Recorder:
                 folder = self.destination.fetch_records() if elsewhere else self.folder
                 folder.continue_from(step)
                 self._write_summary("running", step)
+                self._recall(list(folder.events))
+
+    def _recall(self, earlier: list[dict[str, Any]]) -> None:
+        """The views of a resumed run go on from the events in its folder."""
+        self._kinds = Counter(event["kind"] for event in earlier)
+        for view in self._views:
+            with self.shield(f"Sending an event to {view.name}"):
+                view.recall(earlier)
 
     def _reason_to_go_elsewhere(self) -> tuple[str, str] | None:
         """The name of a subfolder and why it is needed, if writing here could destroy something."""
@@ -76,6 +88,7 @@ class Recorder:
     def event(self, event: Event) -> None:
         """All ranks call this with the same event."""
         self._counts["events"] += 1
+        self._kinds[event.kind] += 1
         if isinstance(topic := event.details.get("topic"), str):
             self.topics.add(topic)
         if event.action in COUNTERS:
@@ -114,6 +127,8 @@ class Recorder:
     def _show(self, row: dict[str, float], step: int) -> None:
         counts = {f"guards/{name}": count for name, count in self._counts.items()}
         counts["guards/hard_batches"] = self.hard_batches
+        counts |= {f"guards/{name}": self._kinds[kind] for kind, name in _COUNTED_KINDS.items()}
+        counts["guards/degraded"] = int(bool(self.health.ailments))
         counts["guards/remedies"] = len(self.health.remedies)
         for view in self._views:
             with self.shield(f"Logging to {view.name}"):

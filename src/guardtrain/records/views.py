@@ -24,6 +24,9 @@ class View:
     def metrics(self, row: Mapping[str, float], step: int) -> None:
         self._logger.log_metrics(row, step)
 
+    def recall(self, earlier: list[Record]) -> None:
+        """Gets the events from before a resume."""
+
     def event(self, record: Record, is_first_divergence: bool) -> None:
         pass
 
@@ -40,15 +43,26 @@ class WandbView(View):
         self._table: Any = None
         self._alerted: dict[str, float] = {}
 
+    def recall(self, earlier: list[Record]) -> None:
+        """W&B continues the table only if it has resumed online. Otherwise the new table takes its place."""
+        if earlier and not self._logger.experiment.resumed:
+            self._add_to_table(earlier)
+
+    def _add_to_table(self, records: list[Record]) -> None:
+        import wandb
+
+        if self._table is None:
+            self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
+        for record in records:
+            cells = record | {"ranks": " ".join(map(str, record["ranks"] or []))}
+            self._table.add_data(*(cells[column] for column in _COLUMNS))
+        self._log_table(self._table, records[-1]["step"])
+
     def event(self, record: Record, is_first_divergence: bool) -> None:
         import wandb
 
         run = self._logger.experiment
-        if self._table is None:
-            self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
-        cells = record | {"ranks": " ".join(map(str, record["ranks"] or []))}
-        self._table.add_data(*(cells[column] for column in _COLUMNS))
-        self._log_table(self._table, record["step"])
+        self._add_to_table([record])
 
         title, now = f"guardtrain: {label(record)}", time.monotonic()
         is_quiet = now - self._alerted.get(title, -_SECONDS_BETWEEN_ALERTS) >= _SECONDS_BETWEEN_ALERTS
