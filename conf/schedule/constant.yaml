@@ -1,3 +1,3 @@
 # A linear warm-up, then optimizer.lr to the end.
+defaults: [cosine, _self_]
 shape: constant
-warmup_fraction: 0.1

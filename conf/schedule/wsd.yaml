@@ -1,4 +1,3 @@
 # A linear warm-up, a stable phase, and a linear decay to trainer.max_steps.
 defaults: [cosine, _self_]
 shape: wsd
-decay_fraction: 0.2  # of trainer.max_steps

@@ -178,10 +178,15 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
 def _unknown_key(key: str) -> InputError:
     section: Any = stored_config({"name": "", "output_dir": ""}).model_dump() | {"recipe": None}
     for part in key.split("."):
-        if section == {}:
-            return InputError(f"{key} is not set yet. To add it, write ++{key}=...")
         if not isinstance(section, dict) or part not in section:
             break
         section = section[part]
-    options = choices(part, section) if isinstance(section, dict) else ""
-    return InputError(f"{key} is not a setting. {options}".strip())
+    if not isinstance(section, dict):
+        return InputError(f"{key} is not a setting.")
+    addition = f"To add it, write ++{key}=..."
+    if not section.keys() - {"_target_"}:
+        return InputError(f"{key} is not set yet. {addition}")
+    takes_arguments = "_target_" in section or key.startswith("schedule.")
+    return InputError(
+        f"{key} is not a setting. {choices(part, section)} {addition * takes_arguments}".strip()
+    )
