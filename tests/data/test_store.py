@@ -10,8 +10,6 @@ from hypothesis import strategies as st
 
 from guardtrain.data import readers
 from guardtrain.data.batches import Sequences, hold_out, shuffled
-from guardtrain.data.store import build_store, open_store
-from guardtrain.data.tokenizer import load_tokenizer
 from guardtrain.errors import InputError
 
 TEXT = "Première ligne\n\n  second line ✓\nthird\n"
@@ -19,21 +17,6 @@ DOCUMENTS = ["one é", "two\nlines", "three"]
 LINES = "".join(
     json.dumps({"id": i, "text": text}, ensure_ascii=False) + "\n" for i, text in enumerate(DOCUMENTS)
 )
-
-
-@pytest.fixture
-def tokens(tmp_path):
-    def read(name, content=None, tokenizer="bytes", vocab_size=256, **options):
-        if content is not None:
-            (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        files = readers.find_files([str(tmp_path / name)])
-        store = build_store(
-            files, load_tokenizer(tokenizer), cache=tmp_path / ".cache", vocab_size=vocab_size, **options
-        )
-        return open_store(store).tolist()
-
-    return read
 
 
 SAVED_AS = {

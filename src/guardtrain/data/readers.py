@@ -1,101 +1,125 @@
-"""Finds data files and reads them in bounded memory, as pieces of documents or as tokens."""
+"""Finds data files, and reads those that hold text in bounded memory, as pieces of documents."""
 
 import glob
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
-from guardtrain.data.text import open_bytes, open_text
+from guardtrain.data.delimited import has_column, read_delimited
+from guardtrain.data.formats import (
+    ENCODING_FIX,
+    FORMATS,
+    MAX_LINE,
+    Piece,
+    Reading,
+    format_of,
+    pieces_of,
+    suffix_of,
+    too_long,
+    unpacked_name,
+)
+from guardtrain.data.text import open_text
 from guardtrain.errors import InputError, choices
 from guardtrain.records.console import say
 
-Format = Literal["text", "jsonl", "parquet", "bin"]
-
-MAX_LINE = 64 * 2**20
-"""Characters in one line of JSON Lines."""
 _PIECE = 2**16
-_FORMATS: dict[str, Format] = {
-    **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
-    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
-    ".parquet": "parquet",
-    ".bin": "bin",
-}
-_LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}  # by the first of the header's 256 integers
-_ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252 or utf-16-le."
+_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Piece:
-    text: str
-    starts_document: bool = True
+def matches(pattern: str) -> list[Path]:
+    """A path that exists is itself, even if it looks like a glob."""
+    path = Path(pattern).expanduser()
+    return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def files_under(folder: Path) -> list[Path]:
+    """All but the hidden ones."""
+    visible = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
+    return sorted(filter(Path.is_file, visible))
 
 
-def format_of(path: Path) -> Format:
-    return _FORMATS.get(_suffix(path), "text")
-
-
-def find_files(patterns: list[str]) -> list[Path]:
+def find_files(patterns: list[str], reading: Reading | None = None) -> list[Path]:
     """Files, folders and globs, each in the order of its names. A folder gives the files of known types."""
     files = []
     for pattern in patterns:
-        path = Path(pattern).expanduser()
         found: list[Path] = []
         others: list[Path] = []
-        for match in [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True))):
-            if not match.is_dir():
-                found.append(match)
-                continue
-            visible = (match / name for name in glob.glob("**", root_dir=match, recursive=True))
-            for file in sorted(filter(Path.is_file, visible)):
-                (found if _suffix(file) in _FORMATS else others).append(file)
+        for match in matches(pattern):
+            inside = files_under(match) if match.is_dir() else [match]
+            taken = _data_among(inside, reading or Reading()) if match.is_dir() else inside
+            found += taken
+            others += sorted(set(inside) - set(taken))
         if not found:
-            problem = f"holds no {', '.join(_FORMATS)} files" if path.is_dir() else "does not exist"
+            is_folder = Path(pattern).expanduser().is_dir()
+            problem = f"holds no {', '.join(FORMATS)} files" if is_folder else "does not exist"
             raise InputError(
                 f"The data path {pattern} {problem}. Set data.path to a file, a folder or a glob."
             )
         if others:
             say(
-                f"Leaving out {others[0]}{' and others' * (len(others) > 1)}: only known types are read from a folder."
+                f"Leaving out {others[0]}{' and others' * (len(others) > 1)}: a folder gives only what looks "
+                "like its data. To read another file, name it in data.path."
             )
         files += found
     return list(dict.fromkeys(files))
 
 
+def _data_among(files: list[Path], reading: Reading) -> list[Path]:
+    """A corpus often lies beside a table of metadata, an array of statistics, or the archive that it came from."""
+    known = dict.fromkeys(file for file in files if suffix_of(file) in FORMATS)
+    has_corpus = any(format_of(file) not in ("csv", "tsv", "npy") for file in known)
+
+    def is_data(file: Path) -> bool:
+        twin = file.with_name(unpacked_name(file))
+        if twin != file and twin in known and file.suffix.lower() != ".gz":
+            return False  # zstd keeps the archive when it unpacks one, and gzip does not
+        if has_corpus and format_of(file) in ("csv", "tsv"):
+            return has_column(file, reading)
+        return not (has_corpus and format_of(file) == "npy")
+
+    return list(filter(is_data, known))
+
+
+def read_documents(path: Path, reading: Reading) -> Iterator[Piece]:
+    match format_of(path):
+        case "jsonl":
+            return read_jsonl(path, reading.field, reading.encoding)
+        case "csv" | "tsv":
+            return read_delimited(path, reading)
+        case "parquet" | "arrow":
+            return read_column(path, reading.field)
+    return read_text(path, reading.encoding)
+
+
 def read_text(path: Path, encoding: str | None) -> Iterator[Piece]:
     """One document, without the blank space around it, cut between lines where it can be."""
     held, is_first = "", True
-    with open_text(path, encoding, _ENCODING_FIX) as file:
+    with open_text(path, encoding, ENCODING_FIX) as file:
         while True:
             held = held.lstrip("\n") if is_first else held
             if more := file.read(_PIECE - len(held)):
                 held += more
                 continue
+            line = file.line - held.count("\n")
             if len(held) < _PIECE:
                 break
             # Blank space stays with the piece that follows it, which is how tokenisers split.
             cut = len(held[: max(held.rstrip().rfind("\n"), 0) or max(held.rstrip().rfind(" "), 0)].rstrip())
-            yield Piece(held[: cut or _PIECE], is_first)
+            yield Piece(held[: cut or _PIECE], line, is_first)
             held, is_first = held[cut or _PIECE :], False
     if held.strip():
-        yield Piece(held.rstrip() + "\n", is_first)
+        yield Piece(held.rstrip() + "\n", line, is_first)
 
 
 def read_jsonl(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
-    with open_text(path, encoding, _ENCODING_FIX) as file:
+    with open_text(path, encoding, ENCODING_FIX) as file:
         while True:
-            where = f"{path}, line {file.line},"
+            number, where = file.line, f"{path}, line {file.line},"
             if not (line := file.readline(MAX_LINE + 1)):
                 return
             if len(line) > MAX_LINE:
-                raise InputError(f"{where} is longer than {MAX_LINE:,} characters. Split the document.")
+                raise too_long(where)
             if line.isspace():
                 continue
             try:
@@ -111,63 +135,52 @@ def read_jsonl(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
                 raise InputError(f'{where} is not an object. Write each document as {{"{field}": "..."}}.')
             if field not in record:
                 raise InputError(f"{where} has no field {field!r}. Set data.field. {choices(field, record)}")
-            yield from _document(record[field], field, where)
+            yield from pieces_of(record[field], field, number, where)
 
 
-def read_parquet(path: Path, field: str) -> Iterator[Piece]:
+def read_column(path: Path, field: str) -> Iterator[Piece]:
+    """Of a Parquet or Arrow file."""
     try:
         import pyarrow
-        import pyarrow.parquet
     except ImportError:
         raise InputError(f"Reading {path} needs pyarrow. Install guardtrain's `parquet` extra.") from None
+    kind, row = format_of(path).title(), 0
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            if field not in (names := file.schema_arrow.names):
+        with pyarrow.OSFile(str(path)) as file:
+            names, batches = _parquet_batches(file, field) if kind == "Parquet" else _arrow_batches(file)
+            if field not in names:
                 raise InputError(f"{path} has no column {field!r}. Set data.field. {choices(field, names)}")
-            values = (
-                value for batch in file.iter_batches(256, columns=[field]) for value in batch[0].to_pylist()
-            )
-            for row, value in enumerate(values, 1):
-                yield from _document(value, field, f"{path}, row {row},")
+            for batch in batches:
+                for value in batch.column(batch.schema.names.index(field)):
+                    row += 1
+                    yield from pieces_of(value.as_py(), field, row, f"{path}, row {row},")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}, row {row}, is not UTF-8 text. Fix that row.") from None
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def _document(value: Any, field: str, where: str) -> Iterator[Piece]:
-    if not isinstance(value, str):
-        raise InputError(f"{where} has {str(value)[:40]} in {field!r}, not text. Fix it, or set data.field.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
+        after = f" after row {row}" * bool(row)
         raise InputError(
-            f"{where} holds half of a surrogate pair, which is not text. Fix that line."
+            f"{path} is not a readable {kind} file{after} ({error}). Copy it again, or unpack it."
         ) from None
-    for start in range(0, len(value), 16 * _PIECE):
-        yield Piece(value[start : start + 16 * _PIECE], start == 0)
 
 
-def read_tokens(path: Path, vocab_size: int) -> Iterator[np.ndarray]:
-    """A `.bin` file of nanoGPT (bare uint16) or of llm.c (a header, then uint16 or uint32)."""
-    with open_bytes(path) as file:
-        header = np.frombuffer(file.read(1024).ljust(1024, b"\0"), "<i4")
-        has_header = int(header[0]) in _LLM_C_DTYPES
-        dtype = np.dtype(_LLM_C_DTYPES.get(int(header[0]), "<u2"))
-        file.seek(1024 if has_header else 0)
-        count = 0
-        while chunk := file.read(2**22):
-            if len(chunk) % dtype.itemsize:
-                raise InputError(f"{path} ends in the middle of a token. Copy or write it again.")
-            tokens = np.frombuffer(chunk, dtype)
-            if tokens.max() >= vocab_size:
-                index = int(np.argmax(tokens >= vocab_size))
-                raise InputError(
-                    f"{path}, token {count + index + 1:,}, is {tokens[index]}, outside the vocabulary of "
-                    f"{vocab_size}. Raise model.vocab_size."
-                )
-            count += len(tokens)
-            yield tokens
-    if has_header and count != header[2]:
-        raise InputError(f"{path} has {count:,} tokens and its header says {header[2]:,}. Copy it again.")
+def _parquet_batches(file: Any, field: str) -> tuple[list[str], Iterator[Any]]:
+    import pyarrow.parquet
+
+    # By default pyarrow reads ahead, by whole row groups, and one of those may be the whole file.
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+    return table.schema_arrow.names, table.iter_batches(_ROWS, columns=[field])
+
+
+def _arrow_batches(file: Any) -> tuple[list[str], Iterator[Any]]:
+    """`datasets` writes Arrow's stream format, and most other programs its file format."""
+    import pyarrow.ipc
+
+    if file.read_at(6, 0) == b"ARROW1":
+        table = pyarrow.ipc.open_file(file)
+        return table.schema.names, map(table.get_batch, range(table.num_record_batches))
+    file.seek(0)
+    stream = pyarrow.ipc.open_stream(file)
+    return stream.schema.names, stream
 
 
 def builtin_text() -> str:

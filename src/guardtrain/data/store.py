@@ -1,9 +1,13 @@
-"""Tokenises once, into a memory-mapped store that is named by its content."""
+"""Tokenises once, into a memory-mapped store that is named by its content.
+
+Beside the tokens goes an index of the line or row that each came from, which `places.py` reads.
+"""
 
 import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import numpy as np
@@ -11,10 +15,14 @@ import rich
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from guardtrain.data import readers
-from guardtrain.data.readers import Piece
+from guardtrain.data.formats import TOKEN_FORMATS, Chunk, Piece, Reading, format_of
+from guardtrain.data.places import INDEX, entries_for
+from guardtrain.data.text import open_bytes
+from guardtrain.data.token_files import bare_dtype, read_tokens
 from guardtrain.data.tokenizer import Tokenizer
 from guardtrain.errors import InputError
 from guardtrain.files import atomic
+from guardtrain.records.console import say
 from guardtrain.records.journal import FORMAT_VERSION, read_document, write_document
 
 _BATCH_CHARACTERS = 2**20
@@ -27,22 +35,27 @@ def open_store(path: Path) -> np.ndarray:
     return np.memmap(tokens, meta["dtype"], "r")
 
 
+def separator_of(path: Path) -> int | None:
+    return read_document(path / "store.json").get("separator")
+
+
 def build_store(
-    files: list[Path],
-    tokenizer: Tokenizer,
-    *,
-    cache: Path,
-    vocab_size: int,
-    field: str = "text",
-    encoding: str | None = None,
+    files: list[Path], tokenizer: Tokenizer, *, cache: Path, vocab_size: int, **options: Any
 ) -> Path:
-    """The store for `files`, or for the built-in text if there are none. Of several callers, one builds it."""
-    has_tokens = any(readers.format_of(file) == "bin" for file in files)
+    """The store for `files`, or for the built-in text if there are none. Of several callers, one builds it.
+
+    `options` are the fields of `Reading`.
+    """
+    reading = Reading(**options)
+    has_tokens = any(format_of(file) in TOKEN_FORMATS for file in files)
     largest = vocab_size if has_tokens else tokenizer.vocab_size
-    key = hashlib.sha256(repr((FORMAT_VERSION, tokenizer.fingerprint, largest, field, encoding)).encode())
+    key = hashlib.sha256(
+        repr((FORMAT_VERSION, tokenizer.fingerprint, largest, reading.field, reading.encoding)).encode()
+    )
     for file in files:
-        with readers.open_bytes(file) as raw:
-            key.update(readers.format_of(file).encode() + hashlib.file_digest(raw, "sha256").digest())  # type: ignore[call-overload]
+        key.update(_way_of_reading(file, reading, vocab_size).encode())
+        with open_bytes(file) as raw:
+            key.update(hashlib.file_digest(raw, "sha256").digest())
     if not files:
         key.update(readers.builtin_text().encode())
     path = cache / key.hexdigest()[:32]
@@ -53,7 +66,8 @@ def build_store(
             if not path.exists():
                 for abandoned in cache.glob(f".{path.name}.*.partial"):
                     shutil.rmtree(abandoned)
-                _write(path, _tokens(files, tokenizer, vocab_size, field, encoding), dtype, len(files))
+                chunks = _chunks(files, tokenizer, vocab_size, reading)
+                _write(path, chunks, dtype, len(files), tokenizer.separator)
     except OSError as error:
         raise InputError(
             f"Cannot write a token store in {cache} ({error.strerror}). Set data.cache_dir."
@@ -61,7 +75,19 @@ def build_store(
     return path
 
 
-def _write(path: Path, arrays: Iterable[tuple[int, np.ndarray]], dtype: np.dtype, file_count: int) -> None:
+def _way_of_reading(file: Path, reading: Reading, vocab_size: int) -> str:
+    """For the store's name. It is asked before the cache is, so a store of misread tokens is never used."""
+    kind = format_of(file)
+    if kind in TOKEN_FORMATS and (dtype := bare_dtype(file, reading.token_dtype, vocab_size)):
+        if not reading.token_dtype and dtype.itemsize > 2:
+            say(f"Reading {file} as {dtype}, since the vocabulary needs {8 * dtype.itemsize}-bit tokens.")
+        return kind if dtype == "<u2" else f"{kind} of {dtype.str}"
+    return f"unquoted {kind}" if kind in ("csv", "tsv") and not reading.quoting else kind
+
+
+def _write(
+    path: Path, chunks: Iterable[tuple[int, Chunk]], dtype: np.dtype, file_count: int, separator: int | None
+) -> None:
     columns = (
         TextColumn("Tokenising"),
         BarColumn(),
@@ -75,45 +101,60 @@ def _write(path: Path, arrays: Iterable[tuple[int, np.ndarray]], dtype: np.dtype
     ):
         task = bar.add_task("", total=file_count if file_count > 1 else None, tokens=0)
         scratch.mkdir()
-        with (scratch / "tokens.bin").open("wb") as out:
-            for files_done, array in arrays:
-                out.write(array.astype(dtype, copy=False).data)
-                count += len(array)
-                bar.update(task, completed=files_done, tokens=count)
-        write_document(scratch / "store.json", {"dtype": dtype.str, "tokens": count})
+        with (scratch / "tokens.bin").open("wb") as out, (scratch / INDEX).open("wb") as index:
+            for file, chunk in chunks:
+                out.write(chunk.tokens.astype(dtype, copy=False).data)
+                index.write(entries_for(chunk, file, count).tobytes())
+                count += len(chunk.tokens)
+                bar.update(task, completed=file, tokens=count)
+        write_document(scratch / "store.json", {"dtype": dtype.str, "tokens": count, "separator": separator})
 
 
-def _tokens(
-    files: list[Path], tokenizer: Tokenizer, vocab_size: int, field: str, encoding: str | None
-) -> Iterator[tuple[int, np.ndarray]]:
+def _chunks(
+    files: list[Path], tokenizer: Tokenizer, vocab_size: int, reading: Reading
+) -> Iterator[tuple[int, Chunk]]:
+    """Each with the index of its file."""
     if not files:
-        yield 0, tokenizer.encode([readers.builtin_text()])[0]
+        yield 0, next(_encode([Piece(readers.builtin_text(), 1)], tokenizer, False, by_line=True))
     for index, file in enumerate(files):
-        match readers.format_of(file):
-            case "bin":
-                arrays = readers.read_tokens(file, vocab_size)
-            case "jsonl":
-                arrays = _encode(readers.read_jsonl(file, field, encoding), tokenizer, index > 0)
-            case "parquet":
-                arrays = _encode(readers.read_parquet(file, field), tokenizer, index > 0)
-            case "text":
-                arrays = _encode(readers.read_text(file, encoding), tokenizer, index > 0)
+        if format_of(file) in TOKEN_FORMATS:
+            chunks = read_tokens(file, reading.token_dtype, vocab_size)
+        else:
+            pieces = readers.read_documents(file, reading)
+            chunks = _encode(pieces, tokenizer, index > 0, by_line=format_of(file) == "text")
         is_empty = True
-        for array in arrays:
+        for chunk in chunks:
             is_empty = False
-            yield index, array
+            yield index, chunk
         if is_empty:
-            raise InputError(f"{file} is empty. Remove it, or set data.path to files that hold text.")
+            has_fields = format_of(file) not in ("text", *TOKEN_FORMATS)
+            what = f"is empty, or has no text in {reading.field!r}" if has_fields else "is empty"
+            raise InputError(f"{file} {what}. Remove it, or set data.path to files that hold text.")
 
 
-def _encode(pieces: Iterable[Piece], tokenizer: Tokenizer, follows_document: bool) -> Iterator[np.ndarray]:
+def _encode(
+    pieces: Iterable[Piece], tokenizer: Tokenizer, follows_document: bool, by_line: bool
+) -> Iterator[Chunk]:
+    """A text file is one document, so it is indexed `by_line`."""
     separator = np.array([] if tokenizer.separator is None else [tokenizer.separator], np.uint32)
+    none = np.zeros(0, np.int64)
     for batch in _batches(pieces):
-        parts = []
-        for piece, tokens in zip(batch, tokenizer.encode([piece.text for piece in batch]), strict=True):
-            parts += [separator, tokens] if piece.starts_document and follows_document else [tokens]
-            follows_document = True
-        yield np.concatenate(parts)
+        texts = [piece.text for piece in batch]
+        encoded = tokenizer.encode_lines(texts) if by_line else [(t, none) for t in tokenizer.encode(texts)]
+        parts, starts, numbers, count = [], [], [], 0
+        for piece, (tokens, line_starts) in zip(batch, encoded, strict=True):
+            if piece.starts_document:
+                if follows_document:
+                    parts.append(separator)
+                    count += len(separator)
+                starts.append(count)
+                numbers.append(piece.number)
+            if by_line:
+                starts += (count + line_starts).tolist()
+                numbers += range(piece.number + 1, piece.number + 1 + len(line_starts))
+            parts.append(tokens)
+            count, follows_document = count + len(tokens), True
+        yield Chunk(np.concatenate(parts), np.array(starts, np.int64), np.array(numbers, np.int64))
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:

@@ -18,16 +18,29 @@ class Tokenizer(Protocol):
     separator: int | None
     """The token that stands between documents."""
     fingerprint: str
+    address: str
+    """A name by which `load_tokenizer` finds it again without the network, to decode."""
 
     def encode(self, texts: list[str]) -> list[np.ndarray]: ...
 
+    def encode_lines(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The same tokens, and for each line end the index of the first token that begins after it."""
+
+    def decode(self, tokens: np.ndarray) -> str: ...
+
 
 class ByteTokenizer:
-    vocab_size, fingerprint = 256, "bytes"
+    vocab_size, fingerprint, address = 256, "bytes", "bytes"
     separator: int | None = 0
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+    def encode_lines(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(tokens, np.flatnonzero(tokens == ord("\n")) + 1) for tokens in self.encode(texts)]
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return bytes(tokens.tolist()).decode(errors="replace")
 
 
 class HubTokenizer:
@@ -39,6 +52,7 @@ class HubTokenizer:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer.json ({error}). Set data.tokenizer.") from None
+        self.address = str(path.absolute())
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.vocab_size = max(self._tokenizer.get_vocab().values()) + 1
@@ -48,6 +62,19 @@ class HubTokenizer:
 
     def encode(self, texts: list[str]) -> list[np.ndarray]:
         return [np.array(e.ids) for e in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_lines(self, texts: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
+        """By the tokens' offsets in the text, since some tokenizers have no token for a line end."""
+        found = []
+        encodings = self._tokenizer.encode_batch(texts, add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            starts = np.fromiter((start for start, _ in encoding.offsets), np.int64)
+            ends = np.flatnonzero(np.frombuffer(text.encode("utf-32-le"), "<u4") == ord("\n"))
+            found.append((np.array(encoding.ids), np.searchsorted(starts, ends, "right")))
+        return found
+
+    def decode(self, tokens: np.ndarray) -> str:
+        return self._tokenizer.decode(tokens.tolist(), skip_special_tokens=False)
 
 
 def _declared_end_token(name: str) -> list[str]:

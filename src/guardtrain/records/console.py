@@ -7,7 +7,7 @@ from typing import Any
 import rich
 from rich.text import Text
 
-from guardtrain.records.event import label
+from guardtrain.records.event import label, quotations
 
 _STYLES = {
     "retry": "cyan",
@@ -24,6 +24,11 @@ def plain(text: object, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", str(text)), style)
 
 
+def printable(text: str) -> str:
+    """One line, with an escape such as `\\n` or `\\x1b` for each character that is invisible or acts on a terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def print_event(record: dict[str, Any]) -> None:
     console = rich.get_console()
     head = Text.assemble(
@@ -37,6 +42,8 @@ def print_event(record: dict[str, Any]) -> None:
         )
         message = Text(("\n" + " " * len(head)).join(lines))
     console.print(head + message, soft_wrap=True)
+    for line in quotations(record):
+        console.print(plain(" " * len(head) + line), soft_wrap=True)
 
 
 def say(text: str, style: str = "") -> None:

@@ -18,6 +18,7 @@ DONE: dict[str, str] = {
 EVENTS_TABLE = "guards/event_table"
 """The key under which W&B gets the events."""
 COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
+_QUOTED = 3
 
 
 @dataclass(kw_only=True, frozen=True)
@@ -43,6 +44,22 @@ class Event:
         fields = asdict(self)
         details = fields.pop("details")
         return fields | {key: value for key, value in details.items() if key not in fields}
+
+
+def place_of(document: dict[str, Any]) -> str:
+    """Such as `web.jsonl, line 8,812`, for one of an event's `documents`."""
+    unit = next((unit for unit in ("line", "row", "token") if document.get(unit)), None)
+    return f"{document['file']}, {unit} {document[unit]:,}" if unit else document["file"]
+
+
+def quotations(record: dict[str, Any]) -> list[str]:
+    """A line for each of the first few documents of an event record. A user's finding may use the name otherwise."""
+    documents = record.get("documents")
+    return [
+        f'{place_of(each)}: "{each["excerpt"]}"'
+        for each in (documents[:_QUOTED] if isinstance(documents, list) else [])
+        if isinstance(each, dict) and each.keys() >= {"file", "excerpt"}
+    ]
 
 
 def label(record: dict[str, Any]) -> str:

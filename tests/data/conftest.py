@@ -1,0 +1,20 @@
+import pytest
+
+from guardtrain.data import readers
+from guardtrain.data.store import build_store, open_store
+from guardtrain.data.tokenizer import load_tokenizer
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    def read(name, content=None, tokenizer="bytes", vocab_size=256, **options):
+        if content is not None:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        files = readers.find_files([str(tmp_path / name)])
+        store = build_store(
+            files, load_tokenizer(tokenizer), cache=tmp_path / ".cache", vocab_size=vocab_size, **options
+        )
+        return open_store(store).tolist()
+
+    return read
