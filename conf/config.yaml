@@ -46,9 +46,15 @@ model:
 
 data:
   path: null        # a file, folder or glob, or a list of them; by default Python's language reference
-  val_path: null    # by default the last val_fraction of the tokens is held out
-  field: text       # of JSON Lines and Parquet
+  val_path: null    # by default a dataset's validation split, or else the last val_fraction of the tokens
+  mix: null         # in place of path: {NAME: {path: ..., weight: ...}, ...}; each may set the next seven, and val_path
+  field: text       # of JSON Lines, CSV, TSV, Parquet and Arrow
   encoding: null    # for text that is neither UTF-8 nor marked
+  quoting: true     # false for CSV or TSV in which quotes are ordinary characters
+  token_dtype: null # of token files with no header, such as uint32; by default uint16, unless that is in doubt
+  subset: null      # which config of a Hugging Face dataset folder; by default its default one
+  split: null       # which of its splits to train on; by default train
+  val_split: null   # which to validate on; by default validation, if it has one
   tokenizer: null   # bytes, or a Hugging Face name, folder or tokenizer.json; by default the model's, or bytes
   seq_len: 128
   batch_size: 8     # sequences in one step, over all ranks and accumulated batches
@@ -93,6 +99,7 @@ wandb:
   project: guardtrain
   entity: null
   group: null       # in a sweep, the sweep folder's name
+  excerpts: false   # whether events in W&B quote your documents; the run folder always does
 
 hydra:
   output_subdir: null

@@ -20,6 +20,8 @@ class Origin:
     """`file:line`. For a backward operation, the line of its forward."""
     samples: list[int] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    first_tokens: dict[int, int] = field(default_factory=dict)
+    """For each of `samples` in which only some positions are bad, the first of those."""
     is_norm: bool = False
     """Whether `value` is only a norm, which has no sign and overflows early."""
 
@@ -27,6 +29,9 @@ class Origin:
         """Note the samples and positions from a mask over [sample] or [sample, position]."""
         self.samples = indices_along(bad, 0) if bad.ndim else []
         self.tokens = indices_along(bad, 1) if bad.ndim == 2 else []
+        self.first_tokens = {
+            sample: int(bad[sample].nonzero()[0]) for sample in self.samples if not bad[sample].all()
+        }
 
     def details(self) -> dict[str, Any]:
         names = ("micro_batch", "operation", "source", "samples", "tokens")

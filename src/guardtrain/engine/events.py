@@ -48,6 +48,9 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
         sentences.append(
             "It comes back step after step, so it is no accident. Look at what differs in a first pass."
         )
+    if incident.provenance:
+        details["documents"] = incident.provenance.documents
+        sentences.append(incident.provenance.sentence)
     if incident.cure:
         details |= {"remedy": incident.cure.change, "permanent": incident.cure.permanent}
         sentences.append(f"From here on, {incident.cure.change}.")

@@ -65,6 +65,15 @@ class Cure:
 
 
 @dataclass(frozen=True)
+class Provenance:
+    """Where in the user's files the samples of an incident came from."""
+
+    sentence: str
+    """For the message. It quotes no data."""
+    documents: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class Incident:
     """A finding, and what has been learned about it so far."""
 
@@ -90,6 +99,8 @@ class Incident:
     batch_holds_nan: bool = False
     comes_back: bool = False
     """Whether retries have cured the same fault in the steps just before, so that it is no accident."""
+    provenance: Provenance | None = None
+    """Added last, so that it stays out of the bundle."""
 
     def tried(self, experiment: str, passed: bool) -> Self:
         return replace(self, experiments={**self.experiments, experiment: passed})

@@ -25,6 +25,8 @@ class Recorder:
     def __init__(self) -> None:
         self.outcome: dict[str, Any] = {}
         self.shield = Shield()
+        self.shares_excerpts = False
+        """Whether the views get an event's `documents`, which quote the user's data."""
         self._counts: dict[str, Any] = dict.fromkeys([*COUNTERS.values(), "events"], 0)
         self.health = Health()
         self.hard_batches = self.logged_surprises = 0
@@ -60,7 +62,10 @@ class Recorder:
         self._kinds = Counter(event["kind"] for event in earlier)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
-                view.recall(earlier)
+                view.recall([*map(self._for_views, earlier)])
+
+    def _for_views(self, record: dict[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in record.items() if key != "documents" or self.shares_excerpts}
 
     def _reason_to_go_elsewhere(self) -> tuple[str, str] | None:
         """The name of a subfolder and why it is needed, if writing here could destroy something."""
@@ -108,7 +113,7 @@ class Recorder:
             print_event(record)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
-                view.event(record, is_first_divergence)
+                view.event(self._for_views(record), is_first_divergence)
         self._show({}, event.step)
 
     def finish_step(self, step: int) -> None:

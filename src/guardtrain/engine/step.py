@@ -150,6 +150,7 @@ class Engine:
         if self._logs_surprise():
             self.recorder.logged_surprises += 1
             incident = self.watchers.refine("explain_surprise", incident, self._trials)
+            incident = self.watchers.refine("find_documents", incident)
             reason = "The step is applied."
             if incident.cause == "state":
                 reason = (
@@ -225,6 +226,7 @@ class Engine:
         self.watchers.call("rolled_back", step)
 
     def _record(self, incident: Incident, outcome: Outcome) -> Event:
+        incident = self.watchers.refine("find_documents", incident)
         event, self.last_failed_step = build_event(incident, outcome), incident.step
         if outcome.action == "halt":
             # State that a detector has just found bad is not saved, unless it has been put back.

@@ -217,6 +217,10 @@ class Watcher:
         """The action is chosen, and the state is still the one that failed. Returns fields for the event."""
         return {}
 
+    def find_documents(self, incident: Incident) -> Incident:
+        """Its event is about to be built. A watcher that knows the data gives it a `provenance`."""
+        return incident
+
     def rolled_back(self, step: int) -> None:
         """The state is again the one from before `step`."""
 

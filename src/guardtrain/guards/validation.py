@@ -75,7 +75,8 @@ class ValidationGuard(Guard):
         of_first_rank = shards.gather(metrics)[0]  # a metric that is not synced differs between ranks
         for name, loss in of_first_rank.items():
             if "loss" in name.lower() and math.isfinite(loss):
-                verdict = self._losses.validated(name, step, loss)
+                is_part = name.rpartition("/")[0] in of_first_rank  # as val/loss/code is of val/loss
+                verdict = self._losses.validated(name, step, loss, is_part)
                 self.run.health.set(name, verdict.ailment)
                 if verdict.news:
                     details = {"metric": name, "since": verdict.since}

@@ -33,8 +33,8 @@ class ValidationLosses:
         self.recent.append(loss)
         del self.recent[:-_RECENT]
 
-    def validated(self, name: str, step: int, loss: float) -> Verdict:
-        """`loss` must be finite."""
+    def validated(self, name: str, step: int, loss: float, is_part: bool = False) -> Verdict:
+        """`loss` must be finite. That of a part of the data is not compared with training's, which is of the whole."""
         if loss <= self.best.get(name, loss):
             self.best[name], self.best_step[name] = loss, step
         best, since = self.best[name], self.best_step[name]
@@ -48,7 +48,7 @@ class ValidationLosses:
         nearest = min(max(loss, min(self.recent)), max(self.recent)) if len(self.recent) == _RECENT else loss
         # Dropout, augmentation and penalties make the loss in training the higher one by design.
         least_gap = _RISE * abs(nearest) if loss > nearest else 3 * abs(loss)
-        if abs(loss - nearest) > max(least_gap, _RISE * progress):
+        if not is_part and abs(loss - nearest) > max(least_gap, _RISE * progress):
             hint = (
                 "look for overfitting, and for layers or inputs that differ in eval mode."
                 if loss > nearest

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from guardtrain.records.destination import Destination
-from guardtrain.records.event import EVENTS_TABLE, label
+from guardtrain.records.event import EVENTS_TABLE, label, quotations
 from guardtrain.records.journal import Record
 
 _COLUMNS = ["step", "kind", "action", "phase", "where", "ranks", "cause", "restored_step", "message"]
@@ -54,7 +54,7 @@ class WandbView(View):
         if self._table is None:
             self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
         for record in records:
-            cells = record | {"ranks": " ".join(map(str, record["ranks"] or []))}
+            cells = record | {"ranks": " ".join(map(str, record["ranks"] or [])), "message": _with_quotations(record)}
             self._table.add_data(*(cells[column] for column in _COLUMNS))
         self._log_table(self._table, records[-1]["step"])
 
@@ -116,3 +116,7 @@ class SharedWandbView(WandbView):
 
     def _log_table(self, table: Any, step: int) -> None:
         self.metrics({EVENTS_TABLE: table}, step)
+
+
+def _with_quotations(record: Record) -> str:
+    return "\n".join([record["message"], *quotations(record)])

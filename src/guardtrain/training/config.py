@@ -18,32 +18,10 @@ from pydantic import (
 
 from guardtrain.errors import InputError, choices
 from guardtrain.models.config import ModelConfig, Section
+from guardtrain.training.data_config import DataConfig
 
 Spec = dict[str, Any]
 """Keyword arguments, with the import path of what takes them under `_target_`."""
-
-
-class DataConfig(Section):
-    path: str | list[str] | None
-    val_path: str | list[str] | None
-    field: str
-    encoding: str | None
-    tokenizer: str | None
-    seq_len: PositiveInt
-    batch_size: PositiveInt
-    val_fraction: Annotated[float, Field(gt=0, lt=1)]
-    cache_dir: str | None
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, name: str | None) -> str | None:
-        try:
-            "".encode(name or "utf-8")
-        except LookupError:
-            raise ValueError(
-                f"data.encoding={name} is no text encoding. Try utf-8, utf-16-le or cp1252."
-            ) from None
-        return name
 
 
 class TrainerConfig(Section):
@@ -143,6 +121,7 @@ class WandbConfig(Section):
     project: str
     entity: str | None
     group: str | None
+    excerpts: bool = False
 
 
 class RunConfig(Section):

@@ -1,37 +1,29 @@
 """Everything that can be checked or prepared before torch is imported and workers start."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from pydantic import BaseModel
 
 from guardtrain import hardware
-from guardtrain.data.batches import hold_out
-from guardtrain.data.readers import find_files
-from guardtrain.data.store import build_store, open_store
 from guardtrain.data.tokenizer import load_tokenizer
 from guardtrain.errors import InputError
-from guardtrain.files import cache_dir
 from guardtrain.models.hf_config import from_hf_config
 from guardtrain.models.hf_files import WeightFiles
 from guardtrain.records.console import say
 from guardtrain.training.checkpoint_files import saved_architecture
 from guardtrain.training.config import RunConfig, parse
 from guardtrain.training.memory import Room, plan_memory
+from guardtrain.training.sources import Source, prepare_sources
 
 
 class Job(BaseModel):
     config: RunConfig
-    store: Path
-    val_store: Path | None
+    sources: list[Source]
 
     def tokens(self) -> tuple[np.ndarray, np.ndarray]:
-        """For training, and for validation."""
-        data, tokens = self.config.data, open_store(self.store)
-        if self.val_store:
-            return tokens, open_store(self.val_store)
-        return hold_out(tokens, data.val_fraction, data.seq_len)
+        """For training, and for validation. In a mix, those of the first source."""
+        return self.sources[0].tokens(self.config.data)
 
 
 def _refuse_if_too_large(config: RunConfig) -> None:
@@ -72,25 +64,4 @@ def prepare(values: dict[str, Any]) -> Job:
             f"The tokenizer {config.tokenizer} has {tokenizer.vocab_size} tokens, and the model's vocabulary "
             f"{vocab_size}. Set model.vocab_size={tokenizer.vocab_size}."
         )
-
-    def store(paths: str | list[str] | None) -> Path:
-        if paths in ("", []):
-            raise InputError("A data path is empty. Name a file, or set it to null.")
-        files = find_files([paths] if isinstance(paths, str) else paths or [])
-        cache = Path(data.cache_dir).expanduser() if data.cache_dir else cache_dir() / "tokens"
-        return build_store(
-            files, tokenizer, cache=cache, vocab_size=vocab_size, field=data.field, encoding=data.encoding
-        )
-
-    job = Job(
-        config=config, store=store(data.path), val_store=store(data.val_path) if data.val_path else None
-    )
-    for tokens, source, use in zip(
-        job.tokens(), (data.path, data.val_path), ("training", "validation"), strict=True
-    ):
-        if len(tokens) <= data.seq_len:
-            raise InputError(
-                f"{source or data.path or 'The built-in text'} leaves {len(tokens)} tokens for {use}, and one "
-                f"sequence takes {data.seq_len + 1}. Add data, or lower data.seq_len."
-            )
-    return job
+    return Job(config=config, sources=prepare_sources(data, tokenizer, vocab_size))

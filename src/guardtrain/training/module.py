@@ -14,6 +14,7 @@ from guardtrain.training import parallel
 from guardtrain.training.config import RunConfig
 from guardtrain.training.optimizer import build_optimizer
 from guardtrain.training.schedule import Schedule
+from guardtrain.training.sources import validation_values
 
 
 def compute_dtype(run: RunConfig) -> torch.dtype:
@@ -30,6 +31,11 @@ class TrainingModule(LightningModule):
     reduces_once = False
     """Whether FSDP keeps whole gradients until a step's last micro-batch."""
     _is_placed = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.token_losses: dict[int, Tensor] = {}
+        """Of this step's first passes, by micro-batch. `DocumentFinder` reads and clears them."""
 
     def named_blocks(self) -> dict[str, nn.Module]:
         """The parts that are sharded, compiled and probed one by one."""
@@ -64,11 +70,14 @@ class TrainingModule(LightningModule):
             rng.seed(key, self.device, only_torch=not self.run.model.own_key)
 
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        return self(batch[:, :-1], batch[:, 1:]).mean()
+        losses_BT = self(batch[:, :-1], batch[:, 1:])
+        self.token_losses.setdefault(batch_idx % self.run.trainer.accumulate_grad_batches, losses_BT.detach())
+        return losses_BT.mean()
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
         loss = self(batch[:, :-1], batch[:, 1:]).mean()
-        self.log("val/loss", loss, batch_size=len(batch), sync_dist=True)
+        for name, value in validation_values(self.run, batch_idx, loss).items():
+            self.log(name, value, batch_size=len(batch), sync_dist=True)
 
     def on_validation_end(self) -> None:
         if self.schedule_awaits(self.global_step) and not self.trainer.sanity_checking:

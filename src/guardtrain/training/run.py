@@ -13,7 +13,6 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from guardtrain.data.batches import Sequences
 from guardtrain.engine.halt import GuardHalt
 from guardtrain.guards.recovery import Recovery
 from guardtrain.loops.lightning import Supervisor
@@ -28,8 +27,9 @@ from guardtrain.signals import receiving_requeue
 from guardtrain.training import device, guarding, parallel
 from guardtrain.training.checkpointer import Checkpointer
 from guardtrain.training.config import RunConfig
+from guardtrain.training.documents import DocumentFinder
 from guardtrain.training.job import Job
-from guardtrain.training.loader import Loader
+from guardtrain.training.loader import loaders_for
 from guardtrain.training.memory import describe, plan_memory
 from guardtrain.training.own_code import build_module
 from guardtrain.training.pacing import ProgressView, Stopper
@@ -63,11 +63,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     device_type = device.prepare(settings)
     memory = plan_memory(config, device.room(settings))
     kernels = load_te(device_type) if config.model.backend == "te" else "torch"
-    training_tokens, validation_tokens = job.tokens()
-    loader = Loader(Sequences(training_tokens, config.data.seq_len, config.seed), config)
-    validation = Loader(
-        Sequences(validation_tokens, config.data.seq_len, seed=0), config, settings.val_batches
-    )
+    loader, validation = loaders_for(job)
     module, supervisor = build_module(config), Supervisor()
     if config.model.own_key:  # its size is known only now
         memory = plan_memory(config, memory.room, Weights.measured(module, module.named_blocks().values()))
@@ -76,11 +72,13 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     callbacks = [
         *guarding.planted(config),
         *guarding.guards(config, device_type, module),
+        DocumentFinder(job, loader, module.token_losses),
         stopper,
         ProgressView(config),
     ]
     for recovery in (callback for callback in callbacks if isinstance(callback, Recovery)):
         recovery.saved.spare_bytes = memory.room.spare(memory.device_bytes)
+    supervisor.recorder.shares_excerpts = config.wandb.excerpts
     facts = supervisor.recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
@@ -169,7 +167,7 @@ def _headline(facts: Record, config: RunConfig) -> str:
 
 
 def _latest_metrics(folder: RunFolder) -> Record:
-    losses: Record = {"train_loss": None, "val_loss": None}
+    losses: Record = {"train_loss": None, "val_loss": None, "val_losses": None}
     speeds: deque[float] = deque(maxlen=1000)
     for row in folder.metrics:
         losses |= {
@@ -177,6 +175,11 @@ def _latest_metrics(folder: RunFolder) -> Record:
             for name, key in (("train_loss", "train/loss"), ("val_loss", "val/loss"))
             if key in row
         }
+        if "val/loss" in row:
+            by_source = {
+                key.removeprefix("val/loss/"): row[key] for key in row if key.startswith("val/loss/")
+            }
+            losses["val_losses"] = by_source or None
         if row.get("train/tokens_per_second"):
             speeds.append(row["train/tokens_per_second"])
     return losses | {"tokens_per_second": statistics.harmonic_mean(speeds) if speeds else None}

@@ -1,0 +1,172 @@
+"""Names the documents behind an incident or a hard batch.
+
+A sequence's position says which tokens of which store it holds, and the store's index says where those came from.
+A sequence often spans several documents, so each token first gets a share of the blame, from the best evidence
+that there is. The documents with the most blame are named.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from guardtrain.data.batches import Mixture
+from guardtrain.data.excerpts import excerpt
+from guardtrain.data.places import Place, Places, has_index
+from guardtrain.data.store import open_store, separator_of
+from guardtrain.data.tokenizer import load_tokenizer
+from guardtrain.engine.findings import Divergence, Incident, Provenance
+from guardtrain.guards.base import Guard
+from guardtrain.numerics import shards
+from guardtrain.numerics.norms import ABSURD, LISTED
+from guardtrain.records.event import place_of
+from guardtrain.training.job import Job
+from guardtrain.training.loader import Loader
+
+Evidence = Literal["position", "loss", "sample", "batch"]
+
+_SENTENCES: dict[Evidence, str] = {  # from the strongest evidence to the weakest
+    "position": "The bad values begin in {}.",
+    "loss": "The loss stands out most in {}.",
+    "sample": "The bad samples hold {}.",
+    "batch": "No sample stands out. The batch holds {}.",
+}
+_BYSTANDER = "It struck in {}, through no fault of the data."
+_LEAST_SHARE = 1 / 4
+"""By its loss, a document is named if it has this share of the worst one's blame."""
+_UNITS = {"parquet": "row", "arrow": "row", "bin": "row", "npy": "row"}
+_WORK = "Finding an event's documents"
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    """The part of one document that is in one sequence."""
+
+    evidence: Evidence
+    blame: float
+    source: int
+    place: Place | None
+    """None in a store that has no index. It still takes its blame, so that no other document gets it."""
+    token: int
+    """In the store: where the worst of it begins."""
+    rank: int
+
+
+class DocumentFinder(Guard):
+    """In a healthy step it only drops the module's `token_losses`, which are never copied or read."""
+
+    def __init__(self, job: Job, loader: Loader, token_losses: dict[int, Tensor]) -> None:
+        self._job, self._loader, self._token_losses = job, loader, token_losses
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._first_step = self.run.step()
+        self._load_tokenizer = cache(load_tokenizer)
+        yield
+
+    def after_update(self) -> None:
+        self._token_losses.clear()
+
+    def find_documents(self, incident: Incident) -> Incident:
+        if incident.cause == "state" or isinstance(incident.finding, Divergence):  # the data is not to blame
+            return incident
+        mine = None
+        with self.run.shield(_WORK):  # a rank on which it fails must still join in the gather
+            mine = _worst(list(self._suspects(incident)))
+        gathered = shards.gather(mine)
+        if None in gathered:  # the others' documents may be innocent
+            return incident
+        suspects = _worst([each for part in gathered for each in part or ()])
+        with self.run.shield(_WORK):
+            if documents := [self._describe(each) for each in suspects if each.place]:
+                places = "; ".join(map(place_of, documents[:3])) + ("; and others" if documents[3:] else "")
+                wording = _BYSTANDER if incident.cause == "transient" else _SENTENCES[suspects[0].evidence]
+                sentence = wording.format(places)
+                return replace(incident, provenance=Provenance(sentence, documents))
+        return incident
+
+    def _suspects(self, incident: Incident) -> Iterator[_Suspect]:
+        config, mixture = self._job.config, self._loader.sequences
+        assert isinstance(mixture, Mixture)
+        accumulate = config.trainer.accumulate_grad_batches
+        indices = {
+            index: Places(source.store, len(open_store(source.store)))
+            for index, source in enumerate(self._job.sources)
+            if has_index(source.store)
+        }
+        for micro_batch, losses_BT in self._token_losses.items():
+            first = self._loader.position((incident.step - self._first_step) * accumulate + micro_batch)
+            for sample, losses_T in enumerate(losses_BT.double().cpu().numpy()):
+                if not (found := _blame(incident, micro_batch, sample, losses_T)):
+                    continue
+                evidence, blame = found
+                source, position = mixture.locate(first + sample)
+                start = mixture.sources[source].start(position)
+                end = start + len(blame)
+                for place in indices[source].between(start, end) if source in indices else [None]:
+                    low, high = (max(place.start, start), min(place.end, end)) if place else (start, end)
+                    total, offset = _worst_stretch(blame[low - start : high - start])
+                    if total > 0:
+                        yield _Suspect(evidence, total, source, place, low + offset, shards.rank())
+
+    def _describe(self, suspect: _Suspect) -> dict[str, Any]:
+        source, place = self._job.sources[suspect.source], suspect.place
+        assert place is not None
+        file, kind = source.files[place.file]
+        document: dict[str, Any] = {"file": file, "line": None, "row": None}
+        if place.number:
+            document[_UNITS.get(kind, "line")] = place.number
+        else:
+            document["token"] = suspect.token - place.start + 1
+        tokenizer, separator = self._load_tokenizer(source.tokenizer), separator_of(source.store)
+        document["excerpt"] = excerpt(open_store(source.store), place, suspect.token, tokenizer, separator)
+        return document | {"source": source.name, "rank": suspect.rank, "evidence": suspect.evidence}
+
+
+def _blame(
+    incident: Incident, micro_batch: int, sample: int, losses_T: np.ndarray
+) -> tuple[Evidence, np.ndarray] | None:
+    """A number for each token of one sequence, which has one more than it has losses."""
+    blame = np.zeros(len(losses_T) + 1)
+    if incident.finding.kind == "spike":
+        blame[1:] = losses_T - (incident.measurement.loss or 0)  # a loss is that of predicting the next token
+        return "loss", blame
+    origin = incident.origins.get(shards.rank())
+    origin = origin if origin and origin.micro_batch == micro_batch else None
+    is_bad_T = ~(np.abs(losses_T) < ABSURD)
+    # Bad values spread to later positions, so the first one counts. If all are bad, they have spread both ways.
+    first = origin.first_tokens.get(sample) if origin else None
+    if first is None and is_bad_T.any() and not is_bad_T.all():
+        first = int(is_bad_T.argmax())
+    if first is not None:
+        blame[first] = 1
+        return "position", blame
+    if is_bad_T.all() or (origin and sample in origin.samples):
+        return "sample", blame + 1
+    if incident.experiments.get("same batch") is False and (origin or not incident.origins):
+        return "batch", blame + 1
+    return None
+
+
+def _worst_stretch(blame: np.ndarray) -> tuple[float, int]:
+    """The largest sum of neighbouring values, and where those begin. Easy text beside hard text excuses nothing."""
+    sums = np.concatenate([[0], np.cumsum(blame)])
+    gains = sums - np.minimum.accumulate(sums)
+    end = int(gains.argmax())
+    return float(gains[end]), int(np.flatnonzero(gains[: end + 1] == 0)[-1])
+
+
+def _worst(suspects: list[_Suspect]) -> list[_Suspect]:
+    """One for each of the few documents with the most blame, on the strongest evidence that any has."""
+    evidence = min((each.evidence for each in suspects), key=list(_SENTENCES).index, default=None)
+    merged: dict[tuple[int, Place | None], _Suspect] = {}
+    for each in sorted(suspects, key=lambda each: -each.blame):
+        if each.evidence == evidence:
+            known = merged.get(key := (each.source, each.place))
+            merged[key] = replace(known, blame=known.blame + each.blame) if known else each
+    ranked = sorted(merged.values(), key=lambda each: -each.blame)[:LISTED]
+    return [each for each in ranked if evidence != "loss" or each.blame >= _LEAST_SHARE * ranked[0].blame]

@@ -1,0 +1,115 @@
+"""The sources of a run: tokenising each before the workers start, and the validation loss of each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from pydantic import BaseModel
+
+from guardtrain.data.batches import hold_out
+from guardtrain.data.dataset_folders import Selection, find_data
+from guardtrain.data.formats import Format, Reading, format_of
+from guardtrain.data.store import build_store, open_store
+from guardtrain.data.tokenizer import Tokenizer
+from guardtrain.errors import InputError
+from guardtrain.files import cache_dir
+from guardtrain.records.console import printable, say
+from guardtrain.training.config import RunConfig
+from guardtrain.training.data_config import DataConfig, MixedSource, SourceConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Source(BaseModel):
+    name: str | None
+    """None outside a mix."""
+    weight: float
+    store: Path
+    val_store: Path | None
+    files: list[tuple[str, Format]]
+    """What `store` was made of, in order. The store itself keeps no names."""
+    tokenizer: str
+
+    def tokens(self, data: DataConfig) -> tuple[np.ndarray, np.ndarray]:
+        """For training, and for validation."""
+        tokens = open_store(self.store)
+        if self.val_store:
+            return tokens, open_store(self.val_store)
+        return hold_out(tokens, data.val_fraction, data.seq_len)
+
+
+def prepare_sources(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> list[Source]:
+    """Every source's files are found before any is tokenised, which may take hours."""
+    cache = Path(data.cache_dir).expanduser() if data.cache_dir else cache_dir() / "tokens"
+    configs: dict[str | None, SourceConfig] = dict(data.mix.items()) if data.mix else {None: data}
+    found, sources = {}, []
+    for name, config in configs.items():
+        with _in_source(name):
+            selection = Selection(config.subset, config.split, config.val_split)
+            found[name] = find_data(
+                _listed(config.path), _listed(config.val_path), _reading(config), selection
+            )
+    for name, config in configs.items():
+        files, val_files = found[name]
+        build = partial(
+            build_store, tokenizer=tokenizer, cache=cache, vocab_size=vocab_size, **vars(_reading(config))
+        )
+        with _in_source(name):
+            source = Source(
+                name=name,
+                weight=config.weight if isinstance(config, MixedSource) else 1,
+                store=build(files=files),
+                val_store=build(files=val_files) if val_files else None,
+                files=[(printable(str(file)), format_of(file)) for file in files]
+                or [("(built-in text)", "text")],
+                tokenizer=tokenizer.address,
+            )
+            _check_length(source, config, data)
+        sources.append(source)
+    if data.mix:
+        say(f"Mixing {', '.join(f'{name} {100 * share:.3g}%' for name, share in data.shares.items())}.")
+    return sources
+
+
+def _listed(paths: str | list[str] | None) -> list[str]:
+    return [paths] if paths and isinstance(paths, str) else list(paths or [])
+
+
+def _reading(config: SourceConfig) -> Reading:
+    return Reading(config.field, config.encoding, config.quoting, config.token_dtype)
+
+
+@contextmanager
+def _in_source(name: str | None) -> Iterator[None]:
+    """A reader's advice names a key under `data`, which in a mix would change every source."""
+    try:
+        yield
+    except InputError as error:
+        if name is None:
+            raise
+        raise InputError(f"{error} For this source alone, such settings go under data.mix.{name}.") from None
+
+
+def _check_length(source: Source, config: SourceConfig, data: DataConfig) -> None:
+    paths, uses = (config.path, config.val_path), ("training", "validation")
+    for tokens, path, use in zip(source.tokens(data), paths, uses, strict=True):
+        if len(tokens) <= data.seq_len:
+            raise InputError(
+                f"{path or config.path or 'The built-in text'} leaves {len(tokens)} tokens for {use}, and one "
+                f"sequence takes {data.seq_len + 1}. Add data, or lower data.seq_len."
+            )
+
+
+def validation_values(config: RunConfig, index: int, loss: "Tensor") -> dict[str, "Tensor"]:
+    """What to log for the `index`th validation micro-batch.
+
+    Every source has as many of them, so in a mix `val/loss` is scaled for its mean to be weighted as training is.
+    """
+    if not (shares := list(config.data.shares.items())):
+        return {"val/loss": loss}
+    name, share = shares[index // (config.trainer.val_batches * config.trainer.accumulate_grad_batches)]
+    return {"val/loss": loss * (share * len(shares)), f"val/loss/{name}": loss}
