@@ -90,7 +90,7 @@ def read_tokens(path: Path, setting: str | None, vocab_size: int) -> Iterator[Ch
         header = _read_header(path, file) or _Header(np.dtype(bare_dtype(path, setting, vocab_size)))
         width = header.shape[1] if header.shape and len(header.shape) == 2 else None
         count = 0
-        for tokens in _by_row(path, header) if header.is_by_column else _in_order(path, file, header.dtype):
+        for tokens in _by_row(path) if header.is_by_column else _in_order(path, file, header.dtype):
             if tokens.min() < 0 or int(tokens.max()) >= vocab_size:
                 raise _outside_vocabulary(path, tokens, count, width, vocab_size)
             if width:
@@ -111,16 +111,23 @@ def _in_order(path: Path, file: io.BufferedReader, dtype: np.dtype) -> Iterator[
         yield np.frombuffer(chunk, dtype)
 
 
-def _by_row(path: Path, header: _Header) -> Iterator[np.ndarray]:
-    """Of an array in Fortran's order. It is mapped anew for each part, so that no page stays in memory."""
-    for start in range(0, math.prod(header.shape or ()), _TOKENS):
-        try:
-            array = np.load(path, mmap_mode="r")
-        except ValueError:
-            raise InputError(
-                f"{path} is stored column by column, and is packed or cut short. Unpack it, or copy it again."
-            ) from None
-        yield array.flat[start : start + _TOKENS]
+def _by_row(path: Path) -> Iterator[np.ndarray]:
+    """Of an array in Fortran's order. It is read, since a map would keep pages of every column in memory."""
+    try:
+        array = np.load(path, mmap_mode="r")
+    except ValueError:
+        raise InputError(
+            f"{path} is stored column by column, and is packed or cut short. Unpack it, or copy it again."
+        ) from None
+    rows, columns = len(array), math.prod(array.shape[1:])
+    at_once = max(_TOKENS // columns, 1)
+    with path.open("rb", buffering=0) as file:
+        for first in range(0, rows, at_once):
+            block = np.empty((columns, min(at_once, rows - first)), array.dtype)
+            for column in range(columns):
+                file.seek(array.offset + (column * rows + first) * array.itemsize)
+                file.readinto(block[column].view(np.uint8).data)
+            yield block.T.ravel()
 
 
 def _outside_vocabulary(

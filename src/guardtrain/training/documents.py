@@ -81,6 +81,10 @@ class DocumentFinder(Guard):
         if None in gathered:  # the others' documents may be innocent
             return incident
         suspects = _worst([each for part in gathered for each in part or ()])
+        for store in {self._job.sources[each.source].store for each in suspects if not each.place}:
+            self.run.notice(
+                f"The token store {store} has no index, so it names no documents. Delete it after this run."
+            )
         with self.run.shield(_WORK):
             if documents := [self._describe(each) for each in suspects if each.place]:
                 places = "; ".join(map(place_of, documents[:3])) + ("; and others" if documents[3:] else "")
