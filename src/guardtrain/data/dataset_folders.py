@@ -26,6 +26,7 @@ Splits = dict[str, list[Path]]
 _VALIDATION = ("validation", "valid", "val", "dev")
 _HELD_OUT = (*_VALIDATION, "test", "testing", "eval", "evaluation")
 _CARD_KEYS = {"configs", "dataset_info", "license", "pretty_name", "size_categories", "task_categories"}
+_LISTINGS = ("dataset_dict.json", "dataset_info.json", "state.json")  # of `save_to_disk`
 _PAPERWORK = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_infos?)\b", re.IGNORECASE)
 
 
@@ -161,7 +162,11 @@ def _say_what_is_read(folder: Path, title: str, splits: Splits, uses: dict[str, 
         for use, name in uses.items()
     ]
     in_splits = {file for files in splits.values() for file in files}
-    others = [str(file.relative_to(folder)) for file in files_under(folder) if file not in in_splits]
+    others = [
+        str(file.relative_to(folder))
+        for file in files_under(folder)
+        if file not in in_splits and file.name not in _LISTINGS
+    ]
     left_out = [f"the split {name}" for name in splits if name not in uses.values()] + others[:3]
     if others[3:]:
         left_out.append(f"{len(others) - 3} more")
