@@ -212,3 +212,9 @@ def test_a_folder_leaves_out_what_only_lies_beside_its_corpus(tokens, tmp_path, 
         (tmp_path / "corpus" / name).write_bytes(content)
     assert bytes(tokens("corpus")) == b"a\n\0b\n\0c"
     assert "a.txt.zst and others" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("start", [b"\x1f\x8b\x01\x00", b"BZh9"], ids=["gzip", "bzip2"])
+def test_bare_tokens_may_begin_like_a_packed_file(tokens, start):
+    content = start + TOKENS.astype("<u2").tobytes()
+    assert tokens("a.bin", content, vocab_size=50257) == np.frombuffer(content, "<u2").tolist()

@@ -143,7 +143,7 @@ def test_markup_stays_text_on_both_pages(visit, tmp_path):
 def test_the_report_shows_what_harms_without_a_nan_and_the_documents(visit, tmp_path):
     documents = [
         {"file": MARKUP, "line": 8812, "row": None, "excerpt": MARKUP},
-        {"file": "b.parquet", "line": None, "row": 0, "excerpt": "two\nlines"},
+        {"file": "b.parquet", "line": None, "row": 1, "excerpt": "two\nlines"},
     ]
     events = [
         Event(step=1, kind="spike", cause="batch", details={"documents": documents}),
@@ -158,7 +158,7 @@ def test_the_report_shows_what_harms_without_a_nan_and_the_documents(visit, tmp_
         "Step 1: hard batch",
     ]
     assert "regressions began at step 2 setup findings first loss" in " ".join(page.inner_text("dl").split())
-    assert page.locator("figcaption").all_inner_texts() == [f"{MARKUP}, line 8,812", "b.parquet, row 0"]
+    assert page.locator("figcaption").all_inner_texts() == [f"{MARKUP}, line 8,812", "b.parquet, row 1"]
     assert page.locator("blockquote").all_inner_texts() == [MARKUP, "two\nlines"]
     assert page.locator("main img, main a").count() == 0
 

@@ -147,6 +147,14 @@ def test_the_excerpt_reaches_wandb_only_if_the_user_says_so(small, is_sent, monk
     assert holders == ({"events.jsonl", "wandb"} if is_sent else {"events.jsonl"})
 
 
+def test_a_resume_sends_no_earlier_excerpt_to_wandb(small, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(Path("run/wandb/staging").absolute()))
+    run(*small, POISONED, "trainer.stop_after_step=0")
+    run(*small, "wandb.mode=offline")
+    assert "web-1.jsonl, line 7" in WandbFile(Path("run")).table()[0]["message"]
+    assert not any(path.is_file() and b"secret" in path.read_bytes() for path in Path("run/wandb").rglob("*"))
+
+
 def test_the_console_shows_the_excerpt_as_plain_text(small, capsys):
     run(*small, POISONED, "trainer.max_steps=1")
     print_event(events(Path("run"))[0])

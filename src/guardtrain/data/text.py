@@ -76,12 +76,13 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
     # xopen goes by content if it is shown no name. It would miss the frame that pzstd puts first.
     packing = "zst" if path.suffix.lower() in (".zst", ".zstd") else None
     try:
-        with (
-            path.open("rb") as file,
-            open(file.fileno(), "rb", closefd=False) as nameless,
-            xopen(nameless, "rb", threads=0, format=packing) as stream,
-        ):
-            yield io.BufferedReader(_Unpacked(path, stream), 2**16)
+        with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as nameless:
+            # Bare tokens can begin with any bytes, and xopen would take the token 35,615 for the mark of gzip.
+            if path.suffix.lower() == ".bin" and nameless.peek(3)[:3] != b"\x1f\x8b\x08":
+                yield nameless
+                return
+            with xopen(nameless, "rb", threads=0, format=packing) as stream:
+                yield io.BufferedReader(_Unpacked(path, stream), 2**16)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 

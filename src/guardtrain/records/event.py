@@ -52,14 +52,16 @@ def place_of(document: dict[str, Any]) -> str:
     return f"{document['file']}, {unit} {document[unit]:,}" if unit else document["file"]
 
 
-def quotations(record: dict[str, Any]) -> list[str]:
-    """A line for each of the first few documents of an event record. A user's finding may use the name otherwise."""
+def documents_of(record: dict[str, Any]) -> list[dict[str, Any]]:
+    """Those behind an event record. A user's finding may use the name otherwise."""
     documents = record.get("documents")
-    return [
-        f'{place_of(each)}: "{each["excerpt"]}"'
-        for each in (documents[:_QUOTED] if isinstance(documents, list) else [])
-        if isinstance(each, dict) and each.keys() >= {"file", "excerpt"}
-    ]
+    listed = documents if isinstance(documents, list) else []
+    return [each for each in listed if isinstance(each, dict) and each.keys() >= {"file", "excerpt"}]
+
+
+def quotations(record: dict[str, Any]) -> list[str]:
+    """A line for each of the first few."""
+    return [f'{place_of(each)}: "{each["excerpt"]}"' for each in documents_of(record)[:_QUOTED]]
 
 
 def label(record: dict[str, Any]) -> str:

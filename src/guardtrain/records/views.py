@@ -54,7 +54,10 @@ class WandbView(View):
         if self._table is None:
             self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
         for record in records:
-            cells = record | {"ranks": " ".join(map(str, record["ranks"] or [])), "message": _with_quotations(record)}
+            cells = record | {
+                "ranks": " ".join(map(str, record["ranks"] or [])),
+                "message": _with_quotations(record),
+            }
             self._table.add_data(*(cells[column] for column in _COLUMNS))
         self._log_table(self._table, records[-1]["step"])
 
@@ -69,7 +72,9 @@ class WandbView(View):
         if is_quiet and (is_first_divergence or record["action"] in ("rollback", "remedy", "halt")):
             self._alerted[title] = now
             level = "ERROR" if record["action"] == "halt" else "WARN"
-            run.alert(title=title, text=f"Step {record['step']}: {record['message']}"[:4000], level=level)
+            run.alert(
+                title=title, text=f"Step {record['step']}: {_with_quotations(record)}"[:4000], level=level
+            )
         if record.get("upload_bundle"):
             artifact, bundle = (
                 wandb.Artifact(f"incident-{run.id}-{record['step']}", type="incident"),

@@ -8,7 +8,7 @@ from urllib.parse import quote
 import jinja2
 
 from guardtrain.files import write_text
-from guardtrain.records.event import label
+from guardtrain.records.event import documents_of, label, place_of
 from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.figures import (
@@ -30,7 +30,12 @@ def _render(template: str, path: Path, **context: Any) -> Path:
     from plotly.offline import get_plotlyjs
 
     environment = jinja2.Environment(loader=jinja2.PackageLoader("guardtrain.reports"), autoescape=True)
-    environment.filters |= {"shown": shown, "label": label}
+    environment.filters |= {
+        "shown": shown,
+        "label": label,
+        "documents_of": documents_of,
+        "place_of": place_of,
+    }
     write_text(path, environment.get_template(template).render(plotly=get_plotlyjs(), **context))
     return path
 
