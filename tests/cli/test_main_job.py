@@ -30,6 +30,7 @@ def run(folder):
         "++model.te_kwargs.hidden_dropout=0.1",
         "guards.diagnosis.upload_bundles=true",
         "output_dir=runs/mon essai",
+        "data.cache_dir=tokens",
     )
     return folder / "runs/mon essai", guardtrain(*arguments, *more, cwd=folder)
 
