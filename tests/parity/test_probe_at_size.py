@@ -145,6 +145,12 @@ def test_a_weight_that_a_block_only_borrows_keeps_its_gradient(recomputes):
     toy.assert_same(watched, fit(build(), None, from_step=99))
 
 
+def test_a_block_that_is_called_twice_under_autocast_gives_no_false_alarm():
+    model = Model(Block(GPT2), call=lambda block, x: block(block(x)))
+    outcome = fit(model, None, trainer={"precision": "bf16-mixed"})
+    assert not outcome.events and probed(outcome)["blocks.0"] == {"checked": 2, "missed": 0}
+
+
 class HuggingFace(Model):
     def __init__(self):
         super().__init__()

@@ -169,16 +169,21 @@ class _Recording:
             if node is None or node in seen or pytorch.node_number(node) < self._first_node:
                 continue
             seen.add(node)
-            exits = [
-                (i, self._targets[edge])
-                for i, edge in enumerate(node.next_functions)
-                if edge in self._targets
-            ]
-            if exits:
+            keys = [self._target_at(*edge) for edge in node.next_functions]
+            if exits := [(i, key) for i, key in enumerate(keys) if key is not None]:
                 self._waiting.add(node)
                 node.register_hook(self._shielded(partial(self._on_exit, exits)))
-            roots += [child for child, _ in node.next_functions]
+            roots += [child for (child, _), key in zip(node.next_functions, keys, strict=True) if key is None]
         self._targets = {}
+
+    def _target_at(self, node: Node | None, output: int) -> int | str | None:
+        """Autocast casts a weight once for all its uses, also those of other calls. So the cast stands for it."""
+        assert self._call is not None
+        key = self._targets.get((node, output)) if node else None
+        if key is None and node and self._call.autocast and node.name() == "ToCopyBackward0":
+            source = self._targets.get(node.next_functions[0])  # type: ignore[arg-type]
+            return source if isinstance(source, str) else None
+        return key
 
     def _on_output_grad(self, index: int, grads: tuple[Tensor | None, ...]) -> None:
         if self._call is None or grads[0] is None:
@@ -208,5 +213,7 @@ class _Recording:
     def _finish(self) -> None:
         call, self._call = self._call, None
         assert call is not None
+        grads = call.results.weight_grads
+        grads |= {name: grad.to(call.weights[name].dtype) for name, grad in grads.items()}
         with rng.forked(call.device):
             self._done(call)
