@@ -243,3 +243,11 @@ def test_a_users_text_stays_text_on_the_console(tmp_path, capsys):
     sweep(tmp_path, "data.field=a[bold]b,c[/x]", "optimizer.lr=0.1,0.2")
     console, _ = output_of_compare(tmp_path, capsys)
     assert "data.field=a[bold]b" in console and "a[bold]b c[/x]" in console
+
+
+def test_an_own_block_against_ours_is_a_setting_like_any_other(tmp_path):
+    sweep(tmp_path, "model.block._target_=null,my.Block", "optimizer.lr=0.001,0.01")
+    assert (
+        sorted(setting for setting, *_ in pairs(tmp_path))
+        == ["model.block._target_"] * 2 + ["optimizer.lr"] * 2
+    )

@@ -78,12 +78,13 @@ class Design:
     def differences(self, first: Record, second: Record) -> list[str]:
         """An argument that only one of two optimizers has is part of the choice between them."""
         keys = [key for key in self.factors if _identity(first[key]) != _identity(second[key])]
-        chosen = tuple(
-            f"{key.removesuffix('._target_')}."
-            for key in keys
-            if key in self._choices or key.endswith("_target_")
-        )
-        return [key for key in keys if not (key.startswith(chosen) and None in (first[key], second[key]))]
+        chosen = [key for key in keys if key in self._choices or key.endswith("_target_")]
+
+        def is_part_of_a_choice(key: str) -> bool:
+            sections = (each.removesuffix("._target_") for each in chosen if each != key)
+            return None in (first[key], second[key]) and _under(key, sections) is not None
+
+        return [key for key in keys if not is_part_of_a_choice(key)]
 
     def pairs(self) -> list[Pair]:
         """By setting. The baseline is the lower number, or else the group that came first."""
