@@ -146,3 +146,13 @@ def test_a_folder_that_cannot_be_used_says_why(case):
     (ROOT / name).write_text(content)
     with pytest.raises(InputError, match=complaint):
         read()
+
+
+def test_a_plain_folder_says_if_it_trains_on_a_held_out_file_and_never_trains_on_val_path(capsys):
+    write("train.txt", "val.txt")
+    train, val = ROOT / "train.txt", ROOT / "val.txt"
+    assert find_data([str(ROOT)], [], Reading(), Selection()) == ([train, val], [])
+    assert "val.txt is trained on" in capsys.readouterr().out
+    assert find_data([str(ROOT)], [str(val.absolute())], Reading(), Selection())[0] == [train]
+    assert "is trained on" not in capsys.readouterr().out
+    assert find_data([str(val)], [str(val)], Reading(), Selection()) == ([val], [val])

@@ -23,6 +23,7 @@ from guardtrain.records.console import say
 
 Splits = dict[str, list[Path]]
 
+_TRAINING = {"train", "training"}
 _VALIDATION = ("validation", "valid", "val", "dev")
 _HELD_OUT = (*_VALIDATION, "test", "testing", "eval", "evaluation")
 _CARD_KEYS = {"configs", "dataset_info", "license", "pretty_name", "size_categories", "task_categories"}
@@ -45,12 +46,14 @@ def find_data(
     """The files for training, and those for validation: from `val_paths`, or else from the datasets in `paths`."""
     training: list[Path] = []
     validation: list[Path] = []
+    plain: set[Path] = set()  # those that are in no dataset
     has_dataset = False
     for patterns, trains in ((paths, True), (val_paths, False)):
         for pattern in patterns:
             folders = matches(pattern)
             if not folders or not all(map(is_dataset, folders)):
-                (training if trains else validation).extend(find_files([pattern], reading))
+                (training if trains else validation).extend(found := find_files([pattern], reading))
+                plain.update(found)
                 continue
             has_dataset = True
             for folder in folders:
@@ -62,7 +65,34 @@ def find_data(
             f"data.{given[0]} chooses a part of a Hugging Face dataset folder, and "
             f"{', '.join(paths) or 'the built-in text'} is not one. Unset it, or name the dataset's top folder."
         )
-    return list(dict.fromkeys(training)), list(dict.fromkeys(validation))
+    training, validation = list(dict.fromkeys(training)), list(dict.fromkeys(validation))
+    training = _without(training, validation)
+    for folder in (folder for pattern in paths for folder in matches(pattern) if folder.is_dir()):
+        _warn_of_held_out(folder, [file for file in training if file in plain])
+    return training, validation
+
+
+def _without(training: list[Path], validation: list[Path]) -> list[Path]:
+    """A folder often holds its own validation file. To validate on the very same files is a choice, and is kept."""
+    held_out = {file.resolve() for file in validation}
+    rest = [file for file in training if file.resolve() not in held_out] or training
+    if len(rest) < len(training):
+        say(f"Not training on {min(set(training) - set(rest))} or any other file of data.val_path.")
+    return rest
+
+
+def _warn_of_held_out(folder: Path, files: list[Path]) -> None:
+    words = {file: _words(file, folder) for file in files if file.is_relative_to(folder)}
+    held_out = [file for file in words if words[file] & set(_HELD_OUT)]
+    if held_out and any(each & _TRAINING for each in words.values()):
+        say(
+            f"{held_out[0]} is trained on with the rest of {folder}, although its name says otherwise. "
+            "To hold it out, name the training files in data.path and the validation files in data.val_path."
+        )
+
+
+def _words(file: Path, folder: Path) -> set[str]:
+    return set(re.split(r"[-._ 0-9/\\]", str(file.relative_to(folder))))
 
 
 def is_dataset(folder: Path) -> bool:
@@ -80,8 +110,8 @@ def is_dataset(folder: Path) -> bool:
         return ".md" not in suffixes or any(FORMATS[suffix] != "text" for suffix in suffixes)
     if any(FORMATS[suffix] in ("text", *TOKEN_FORMATS) for suffix in suffixes):
         return False
-    words = {word for file in data for word in re.split(r"[-._ 0-9/\\]", str(file.relative_to(folder)))}
-    has_splits = bool(words & {"train", "training"} and words & set(_HELD_OUT))
+    words = {word for file in data for word in _words(file, folder)}
+    has_splits = bool(words & _TRAINING and words & set(_HELD_OUT))
     return has_splits or ((folder / "README.md").is_file() and len(suffixes) == 1)
 
 

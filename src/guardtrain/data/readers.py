@@ -95,7 +95,13 @@ def read_documents(path: Path, reading: Reading) -> Iterator[Piece]:
 def read_text(path: Path, encoding: str | None) -> Iterator[Piece]:
     """One document, without the blank space around it, cut between lines where it can be."""
     held, is_first = "", True
-    with open_text(path, encoding, ENCODING_FIX) as file:
+    is_named = suffix_of(path) in FORMATS
+    fix = (
+        ENCODING_FIX
+        if is_named
+        else f"If it is no text, convert it to one of {', '.join(FORMATS)}. {ENCODING_FIX}"
+    )
+    with open_text(path, encoding, fix) as file:
         while True:
             held = held.lstrip("\n") if is_first else held
             if more := file.read(_PIECE - len(held)):
