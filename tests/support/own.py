@@ -87,6 +87,24 @@ class LongConvolution(nn.Module):
         return x + torch.fft.irfft(spectrum, size, 1)[:, : x.shape[1]]
 
 
+def spectral(dim):
+    """Each pass changes its fp32 buffers, through operations that autocast leaves alone."""
+    return nn.Sequential(nn.utils.parametrizations.spectral_norm(nn.Linear(dim, dim)), nn.Tanh())
+
+
+def the_same(dim, n_heads, seq_len, layer_index, _built=[]):  # noqa: B006
+    if layer_index == 0:
+        _built[:] = [Attention(dim, n_heads, seq_len)]
+    return _built[0]
+
+
+class LayerDrop(Shared):
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        x = x if self.training and torch.rand(()) < 0.3 else x + self.layers[0][1](x)
+        return x @ self.embed.weight.T
+
+
 class Broken(nn.Module):
     def __init__(self, dim, how):
         super().__init__()

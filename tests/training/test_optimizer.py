@@ -167,6 +167,16 @@ def test_a_torch_scheduler_gives_what_it_gives_in_a_plain_loop(words, make):
     assert rates(f"{words} schedule.warmup_fraction=0.25") == pytest.approx(warmed)
 
 
+def test_groups_keep_their_share_of_a_rate_that_the_scheduler_sets():
+    _, optimizer, schedule = built(
+        f"{ONE_CYCLE} optimizer=muon ++optimizer.matrices.lr=0.03 ++optimizer.groups.a={{match:embed,lr:0}} "
+        "++optimizer.groups.b={match:head.out,lr_scale:0.5}"
+    )
+    schedule.apply(5)
+    rate = rates(ONE_CYCLE)[5]
+    assert [group["lr"] / rate for group in optimizer.param_groups] == pytest.approx([1, 0, 0.5, 10])
+
+
 FAULTS = (
     "faults=[{target:gradient,where:blocks.1,step:1},{target:activation,where:blocks.0,step:3,until:3,lasting:true},"
     "{target:weight,where:blocks.0,step:13}]"

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import load_model
+from safetensors.torch import load_file
 
 from benchmarks.harness import TINY, run
 from guardtrain.errors import InputError
@@ -31,6 +31,8 @@ HEALTHY = {
     "fft": f"{BLOCK}LongConvolution",
     "experts": f"{BLOCK}Experts",
     "te in fp8": f"{BLOCK}te_layer model.backend=te model.fp8=delayed",
+    "spectral norm": f"{BLOCK}spectral",
+    "one block for all layers": f"{BLOCK}the_same optimizer=muon",
     "shared layers": f"{MODULE}Shared",
     "gpt2 with muon": from_transformers("gpt2") + " optimizer=muon",
     "mixtral": from_transformers("mixtral", ",num_key_value_heads:1,intermediate_size:32"),
@@ -89,6 +91,15 @@ def test_a_breach_of_the_contract_is_refused_before_the_first_step(words, compla
     assert not list(tmp_path.glob("metrics.jsonl"))
 
 
+@pytest.mark.parametrize("block", ["Experts", "spectral"])
+def test_recomputation_and_the_strategy_change_nothing(block):
+    job = (*JOB, f"{BLOCK}{block}", "optimizer.weight_decay=0", "trainer.max_steps=3")
+    others = ["model.activation_checkpointing=true", *["trainer.strategy=single"] * (block == "spectral")]
+    assert {run(*job, words).summary["weights_sha256"] for words in others} == {
+        run(*job).summary["weights_sha256"]
+    }
+
+
 def test_the_check_can_be_overruled():
     assert run(*JOB, f"{BLOCK}Broken", "++model.block.how=conv", "model.check=false").summary["steps"] == 6
 
@@ -133,10 +144,12 @@ def test_the_probe(words, diverged):
 
 def test_a_bundle_is_replayed_only_if_their_code_is_trusted():
     result = run(
-        *JOB, f"{BLOCK}Attention", "faults=[{target:activation,where:blocks.1,step:3,until:3,lasting:true}]"
+        *JOB,
+        f"{BLOCK}LongConvolution",
+        "faults=[{target:activation,where:blocks.1,step:3,until:3,lasting:true}]",
     )
     (bundle,) = (result.folder.path / "incidents").iterdir()
-    with pytest.raises(InputError, match=r"tests\.support\.own\.Attention.*--trust"):
+    with pytest.raises(InputError, match=r"tests\.support\.own\.LongConvolution.*--trust"):
         replay_bundle(bundle, [], trust=False)
     assert replay_bundle(bundle, [], trust=True)[1]["where"] == "blocks.1"
 
@@ -150,5 +163,7 @@ def test_the_export_loads_into_their_class(tmp_path):
         if name == "gpt2":
             model = AutoModelForCausalLM.from_pretrained(tmp_path / name)
         else:
-            load_model(model := own.Shared(256, 32, 2, 32), tmp_path / name / "model.safetensors")
+            (model := own.Shared(256, 32, 2, 32)).load_state_dict(
+                load_file(tmp_path / name / "model.safetensors")
+            )
         assert all(torch.equal(weight, saved[f"model.{key}"]) for key, weight in model.named_parameters())

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.harness import TINY, job_for
+from guardtrain.errors import InputError
 from guardtrain.training.checkpoint_io import read_weights
 from guardtrain.training.run import train
 from tests.support.cli import QUICK, events, guardtrain, summary
@@ -76,12 +77,18 @@ def sharded_muon_is_muon(root):
         assert torch.dist(fsdp[name], ddp[name]) < 0.1 * torch.dist(start[name], ddp[name]), name
 
 
+def layer_drop_is_refused(root):
+    with pytest.raises(InputError, match="every rank must call the same"):
+        trained(root, f"model.module.{OWN}LayerDrop")
+
+
 OWN = "_target_=tests.support.own."
 SCENARIOS = {
     "experts under fsdp": partial(drilled, f"model.block.{OWN}Experts trainer.accumulate_grad_batches=2"),
     "experts under ddp": partial(drilled, f"model.block.{OWN}Experts trainer.strategy=ddp"),
     "a whole model": partial(drilled, f"model.module.{OWN}Shared"),
     "muon with te": partial(drilled, "optimizer=muon model.backend=te model.qkv_bias=true schedule=wsd"),
+    "layer drop": layer_drop_is_refused,
     "sharded muon": sharded_muon_is_muon,
 }
 

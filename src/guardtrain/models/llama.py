@@ -3,6 +3,7 @@
 Shape suffixes: B batch, T tokens, N tokens of all sequences, D model width, V vocabulary.
 """
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -72,8 +73,8 @@ class Llama(nn.Module):
     def new_block(self, index: int) -> nn.Module:
         return build_block(self.config.of_layer(index))
 
-    def run_block(self, block: nn.Module, x_BTD: Tensor) -> Tensor:
-        return block(x_BTD)
+    def run_block(self, block: nn.Module, x_BTD: Tensor, recompute: Callable[..., Tensor] | None) -> Tensor:
+        return recompute(block, x_BTD) if recompute else block(x_BTD)
 
     def tie(self) -> None:
         if self.config.tie_embeddings:
@@ -88,8 +89,7 @@ class Llama(nn.Module):
         with fp8.context() if fp8 else nullcontext():
             for block in self.blocks:
                 saving = self.config.activation_checkpointing and torch.is_grad_enabled()
-                run = partial(self.run_block, block)
-                x_BTD = recompute(run, x_BTD) if saving else run(x_BTD)
+                x_BTD = self.run_block(block, x_BTD, recompute if saving else None)
         size = self.config.loss_chunk_tokens
         if targets_BT is None or size is None:
             return self.head(x_BTD, targets_BT)

@@ -37,6 +37,8 @@ class Weights:
     @classmethod
     def measured(cls, model: Any, blocks: Iterable[Any]) -> Self:
         """Of a module that is built."""
+        blocks = list(blocks)
         each = [[weight.numel() for weight in block.parameters()] for block in blocks]
+        in_blocks = {weight for block in blocks for weight in block.parameters()}
         sizes = Counter(weight.numel() for weight in model.parameters())
-        return cls(sizes, max(each, key=sum, default=[]), sum(map(sum, each)))
+        return cls(sizes, max(each, key=sum, default=[]), sum(weight.numel() for weight in in_blocks))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 
 from guardtrain.errors import InputError
 from guardtrain.numerics import rng, shards
@@ -26,6 +27,8 @@ _GRADIENT_ROUNDING = 1e-4
 """Later tokens get a gradient of exactly zero from most causal models, and fp32's noise from an FFT."""
 _LOGITS = 1024
 """How many of each token's logits are compared. All of them could take more memory than training does."""
+_ORDERS = 16
+"""How many passes look for blocks that are left out at random. A rare one can still be missed."""
 _OVERRULE = "To train it as it is, set model.check=false."
 
 
@@ -137,6 +140,8 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
         return logits_BTV[0].detach()
 
     with explaining(key, f"fails on a sequence of {length} tokens"), rng.forked(device):
+        if run.trainer.strategy == "fsdp" and run.trainer.world_size > 1 and run.model.own_key == "module":
+            _check_order(model, one)
         with _gradients_of_tokens(model, one) as gradients_T:
             first, again = call(one, True), call(one, True)
         effect_T = (call(one, False) - call(other, False)).norm(dim=-1)
@@ -160,6 +165,23 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
         raise InputError(
             f"{key} is not causal: the logits before position {cut} depend on the tokens from there on. "
             f"Mask later tokens, as with is_causal=True, and pad convolutions on the left. {_OVERRULE}"
+        )
+
+
+def _check_order(model: nn.Module, tokens_BT: Tensor) -> None:
+    """FSDP gathers a block as it is called, so ranks that called different ones would crash or hang."""
+    orders: list[list[nn.Module]] = []
+    with ExitStack() as stack, torch.no_grad():
+        for unit in (module for module in model.train().modules() if isinstance(module, FSDPModule)):
+            stack.enter_context(unit.register_forward_pre_hook(lambda unit, _: orders[-1].append(unit)))
+        for attempt in range(_ORDERS):
+            rng.seed(f"order/{attempt}", tokens_BT.device)
+            orders.append([])
+            model(tokens_BT)
+    if any(order != orders[0] for order in orders):
+        raise InputError(
+            "model.module leaves out blocks at random, and under FSDP every rank must call the same ones. "
+            "Call each block and drop its result, or set trainer.strategy=ddp."
         )
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file, save_model
+from safetensors.torch import save_file
 from torch import Tensor
 
 from guardtrain.errors import InputError
@@ -80,4 +80,6 @@ def _write_own(config: RunConfig, saved: dict[str, Tensor], folder: Path) -> Non
     if hasattr(model, "save_pretrained"):
         model.save_pretrained(folder)
     else:
-        save_model(model, str(folder / "model.safetensors"), metadata={"format": "pt"})
+        # safetensors takes only tensors, and none that share memory.
+        tensors = {k: v.contiguous().clone() for k, v in model.state_dict().items() if isinstance(v, Tensor)}
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

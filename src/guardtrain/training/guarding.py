@@ -72,7 +72,7 @@ def _bundled(config: RunConfig) -> dict[str, Any]:
     values["model"]["pretrained"] = None  # the bundle has the weights
     # Other people's callbacks may take keys or tokens as arguments.
     values["callbacks"] = [spec for spec in config.callbacks if spec["_target_"].startswith("guardtrain.")]
-    return values | {"guards": {"probe": config.guards.probe}}
+    return values | {"data": {"seq_len": config.data.seq_len}, "guards": {"probe": config.guards.probe}}
 
 
 def probes(config: RunConfig, device_type: str, model: TrainingModule) -> list[DivergenceProbe]:

@@ -106,7 +106,7 @@ def _sum_up(config: RunConfig, room: Room, weights: Weights, reduces_once: bool)
     shard = _FP32 * whole // _shards(config)
     if trainer.strategy == "fsdp":
         # The tables stay gathered for a whole pass, and a block while it runs.
-        copies = item * (whole - weights.in_blocks + sum(weights.block))
+        copies = (_FP32 if model.own_key else item) * (whole - weights.in_blocks + sum(weights.block))
         gradients = _FP32 * whole if reduces_once else shard
     else:
         are_cast = item < _FP32 and not model.activation_checkpointing

@@ -76,6 +76,10 @@ def parts_of(optimizer: Optimizer) -> list[Optimizer]:
 def build_optimizer(spec: Spec, model: nn.Module, blocks: Iterable[nn.Module]) -> Optimizer:
     spec = dict(spec)
     matrices, rules = spec.pop("matrices", None), _read_rules(spec.pop("groups", None) or {})
+    if spec.get("fused") and any(weight.is_complex() for weight in model.parameters()):
+        raise InputError(
+            "The model has complex weights, which a fused optimizer cannot update. Set optimizer.fused=false."
+        )
     kinds = _sort_weights(model, rules, _matrices_of(blocks) if matrices else set())
     specs = {False: ("optimizer", spec)}
     if matrices:

@@ -5,14 +5,15 @@ buffers and ties, and need not work on the meta device. It runs under autocast, 
 """
 
 import inspect
-from collections import Counter
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from guardtrain.models import weights
 from guardtrain.models.layers import Linear, at_least_fp32
@@ -69,6 +70,23 @@ def _autocast(run: RunConfig, device: torch.device) -> AbstractContextManager[An
     return torch.autocast(device.type, torch.bfloat16, enabled=run.trainer.precision == "bf16")
 
 
+def _repeatable(block: nn.Module, device: torch.device) -> Callable[[Tensor], Any]:
+    """A recomputation gets the buffers and random streams that the first call had, and changes neither."""
+    buffers, streams = {name: buffer.clone() for name, buffer in block.named_buffers()}, rng.capture(device)
+    calls = itertools.count()
+
+    def call(x_BTD: Tensor) -> Any:
+        if next(calls) == 0:
+            return block(x_BTD)
+        with rng.forked(device):
+            rng.restore(streams, device)
+            return functional_call(
+                block, {name: buffer.clone() for name, buffer in buffers.items()}, (x_BTD,)
+            )
+
+    return call
+
+
 class OwnBlocks(LlamaModule):
     """Our embedding and head, around blocks of `model.block`."""
 
@@ -81,9 +99,14 @@ class OwnBlocks(LlamaModule):
     def new_block(self, index: int) -> nn.Module:
         return build_own("model.block", self.config.block, self.run, index)
 
-    def run_block(self, block: nn.Module, x_BTD: Tensor) -> Tensor:
-        with _autocast(self.run, x_BTD.device):
-            return contract.hidden_state(block(x_BTD), x_BTD).to(x_BTD.dtype)
+    def run_block(self, block: nn.Module, x_BTD: Tensor, recompute: Callable[..., Tensor] | None) -> Tensor:
+        call = _repeatable(block, x_BTD.device) if recompute else block
+
+        def run(x_BTD: Tensor) -> Tensor:
+            with _autocast(self.run, x_BTD.device):
+                return contract.hidden_state(call(x_BTD), x_BTD).to(x_BTD.dtype)
+
+        return recompute(run, x_BTD) if recompute else run(x_BTD)
 
     def place(self, device: torch.device) -> None:
         self.to(device)
@@ -101,14 +124,10 @@ class OwnModel(TrainingModule):
         self.model = build_own("model.module", run.model.module, run)
 
     def named_blocks(self) -> dict[str, nn.Module]:
-        """The members of its outermost lists. One that shares a weight with another part stays with the rest."""
-        uses = Counter(weight for _, weight in self.named_parameters(remove_duplicate=False))
-
-        def is_alone(block: nn.Module) -> bool:
-            own = Counter(weight for _, weight in block.named_parameters(remove_duplicate=False))
-            return bool(own) and all(uses[weight] == count for weight, count in own.items())
-
-        return {name: block for name, block in _members("model", self.model) if is_alone(block)}
+        first_names: dict[nn.Module, str] = {}
+        for name, block in _members("model", self.model):
+            first_names.setdefault(block, name)
+        return {name: block for block, name in first_names.items() if any(True for _ in block.parameters())}
 
     def forward(self, tokens_BT: Tensor, targets_BT: Tensor | None = None) -> Tensor:
         with _autocast(self.run, tokens_BT.device):

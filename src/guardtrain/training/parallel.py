@@ -1,6 +1,7 @@
 """Shards and compiles a model, and picks the Lightning strategy to match."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from types import MethodType
@@ -60,13 +61,23 @@ def shard(
     shape = {"replicate": config.replicas} if config.replicas > 1 else {}
     shape["shard"] = config.world_size // config.replicas
     mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
-    # Autocast takes care of a user's code, whose inputs may be positions or masks that must stay in fp32.
-    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=not run.model.own_key)
-    for unit in (*blocks, model):
+    # A user's code gets fp32 weights and autocast, as under the other strategies, so that its buffers fit them.
+    policy = MixedPrecisionPolicy(None if run.model.own_key else dtype, torch.float32)
+    for unit in (*sharing_nothing(model, blocks), model):
         fully_shard(unit, mesh=mesh, mp_policy=policy)
     # Ranks may use different experts, and then their collectives would not match. Older versions of torch lack this.
     if run.model.own_key and (include_unused := getattr(model, "set_reduce_scatter_unused_params", None)):
         include_unused(True)
+
+
+def sharing_nothing(model: nn.Module, blocks: Iterable[nn.Module]) -> list[nn.Module]:
+    """A block that shares a weight with another part cannot be gathered by itself, and stays with the rest."""
+
+    def uses(module: nn.Module) -> Counter[nn.Parameter]:
+        return Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
+
+    everywhere = uses(model)
+    return [block for block in blocks if all(everywhere[weight] == n for weight, n in uses(block).items())]
 
 
 def compile_parts(parts: Sequence[nn.Module], config: CompileConfig) -> None:

@@ -44,9 +44,13 @@ class Schedule:
         self.losses: dict[int, float] = {}
         """The validation losses that a scheduler follows, by the number of steps taken. Checkpoints hold them."""
         if spec := config.scheduler:
-            for part in parts_of(optimizer):
-                _Scheduler(spec, part).groups_at(max_steps - 1, {})  # one that ends too early is refused now
-                self._schedulers.append(_Scheduler(spec, part))
+            parts = parts_of(optimizer)
+            rate = parts[0].defaults.get("lr") or optimizer.param_groups[0]["lr"] or 1.0
+            for part in parts:
+                _Scheduler(spec, part, rate).groups_at(
+                    max_steps - 1, {}
+                )  # one that ends too early is refused now
+                self._schedulers.append(_Scheduler(spec, part, rate))
 
     @property
     def follows_validation(self) -> bool:
@@ -60,10 +64,15 @@ class Schedule:
 
 
 class _Scheduler:
-    """A torch scheduler, which only goes forward."""
+    """A torch scheduler, which only goes forward.
 
-    def __init__(self, spec: Spec, optimizer: Optimizer) -> None:
-        groups = [group | {"params": [torch.zeros(())]} for group in optimizer.param_groups]
+    It sees `rate` in every group, and each group's share of that is applied afterwards. Some schedulers would
+    overwrite a group's own rate.
+    """
+
+    def __init__(self, spec: Spec, optimizer: Optimizer, rate: float) -> None:
+        self._shares = [group["lr"] / rate for group in optimizer.param_groups]
+        groups = [group | {"params": [torch.zeros(())], "lr": rate} for group in optimizer.param_groups]
         self._stand_in, self._step = Optimizer(groups, optimizer.defaults), 0
         self._scheduler: Any = with_objects(
             "schedule", spec, lambda key, inner: instantiate(key, inner | {"optimizer": self._stand_in})
@@ -88,4 +97,5 @@ class _Scheduler:
                 raise InputError(
                     f"The schedule fails at step {self._step}: {error}. Make its arguments fit trainer.max_steps."
                 ) from None
-        return self._stand_in.param_groups
+        groups = zip(self._stand_in.param_groups, self._shares, strict=True)
+        return [group | {"lr": group["lr"] * share} for group, share in groups]
