@@ -35,6 +35,9 @@ def run_on_ranks(scenarios: str, ranks: int = 2) -> dict[str, str]:
 if __name__ == "__main__":
     from datetime import timedelta
 
+    from guardtrain.cli.startup import load_training_libraries
+
+    load_training_libraries()
     import torch.distributed as dist
 
     from guardtrain.training.run import quieten
