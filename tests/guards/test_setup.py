@@ -82,6 +82,19 @@ def rounding_with_no_straight_through(broken):
     return through(model, forward)
 
 
+@mistake("no gradient", "2.weight")
+def a_detach_after_a_branch_whose_factors_are_both_zero(broken):
+    model = nn.ModuleList([*(nn.Linear(8, 8, bias=False) for _ in range(3)), nn.Linear(8, 1)])
+    for layer in model[:2]:
+        nn.init.zeros_(layer.weight)
+
+    def forward(x):
+        hidden = model[2](x)
+        return model[3](model[1](model[0](x)) + (hidden.detach() if broken else hidden))
+
+    return through(model, forward)
+
+
 @mistake("not optimized", "4.weight")
 def a_head_that_the_optimizer_lacks(broken):
     model = mlp(8, 16, 16, 1)

@@ -80,18 +80,22 @@ class Progress:
             nudged = trials.run(trials.batch[:1], nudged=[weights[name] for name in names])
             return nudged is not None and nudged.loss != plain.loss
 
-        if not matter(found := suspects) or matter([]):
+        def first_to_matter(names: Sequence[str]) -> str | None:
+            """By itself. Two factors that are both zero matter together, and their true gradient is zero."""
+            if not matter(names):
+                return None
+            half = len(names) // 2
+            return (first_to_matter(names[:half]) or first_to_matter(names[half:])) if half else names[0]
+
+        if matter([]) or not (found := first_to_matter(suspects)):
             return None
-        while len(found) > 1:
-            half = len(found) // 2
-            found = found[:half] if matter(found[:half]) else found[half:]
         others = f" (trainable weights without one: {len(suspects)})" if suspects[1:] else ""
         message = (
-            f"The loss depends on {found[0]}, but it gets no gradient{others}. Look for detach, no_grad or rounding "
+            f"The loss depends on {found}, but it gets no gradient{others}. Look for detach, no_grad or rounding "
             "on the way, or for reentrant checkpointing of a block whose input needs no gradient. If it is meant "
             "to be frozen, set requires_grad=False."
         )
-        return Mistake("no gradient", "backward", found[0], message)
+        return Mistake("no gradient", "backward", found, message)
 
     def without_updates(self, optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
         weights, groups, unmoved = self._model.parameters, _groups_by_weight(optimizers), self._unmoved()
