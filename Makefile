@@ -17,7 +17,7 @@ run: .venv/te-$(KERNELS).installed
 	$(BIN)/python -m guardtrain recipe=te_llama $(ARGS)
 
 test: .venv/dev-$(KERNELS).installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/dev-$(KERNELS).installed
 	$(BIN)/ruff check .

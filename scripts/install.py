@@ -50,7 +50,9 @@ def install(extra: str, kernels: str) -> None:
         )
     if not Path(PYTHON).exists():
         create_environment()
-    if error_of("import pip") and (error := error_of("import ensurepip; ensurepip.bootstrap()")):
+    if error_of("import pip") and (
+        error := error_of("import ensurepip; ensurepip.bootstrap(default_pip=True)")
+    ):
         raise Failure(f"{VENV} has no pip, and cannot get one ({error}). Install python3-venv.")
     if error_of(LOAD_TE) is None:
         say(f"Keeping Transformer Engine {version('transformer-engine')} and torch {version('torch')}.")

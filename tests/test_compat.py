@@ -64,10 +64,10 @@ def fabric_parts():
 
 # What has the names, as an import path or a function that makes one, and the names.
 HOMES = {
-    "torch": "_C _dynamo _inductor _foreach_norm",
+    "torch": "_C _dynamo _inductor _foreach_norm _foreach_copy_ _foreach_mul_",
     "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
-    "_len_torch_dispatch_stack _group_tensors_by_device_and_dtype",
-    "torch:Tensor": "_is_zerotensor",
+    "_len_torch_dispatch_stack _are_functorch_transforms_active",
+    "torch:Tensor": "_is_zerotensor _version _backward_hooks",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
     "torch.autograd": "_get_sequence_nr",
@@ -94,7 +94,7 @@ HOMES = {
     lambda: pkgutil.resolve_name(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper"
     )(nn.Identity()): "_checkpoint_wrapped_module",
-    lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr",
+    lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr _register_hook_dict",
     lambda: torch.amp.GradScaler("cpu"): "_scale _per_optimizer_states",
     lambda: torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True): "_step_supports_amp_scaling",
     trainer: "_results _loggers _logger_connector _accelerator_connector",

@@ -1,123 +1,65 @@
-"""The wheel, the docs' examples, and the command that is meant for a GPU."""
+"""The wheel, the default config, and the command that is meant for a GPU."""
 
 import dataclasses
 import os
-import re
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 
 import guardtrain
-from benchmarks.harness import compose
-from guardtrain.cli.commands import COMMANDS
 from guardtrain.models.config import ModelConfig
-from guardtrain.training.config import parse
 from guardtrain.training.guarding import GUARDS
 from tests.support.cli import QUICK
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-
-
-def test_the_wheel_runs_the_main_job_away_from_the_checkout(tmp_path):
+def built_wheel(folder):
     subprocess.run(
-        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, ROOT], check=True
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", folder, ROOT], check=True
     )
+    return next(folder.glob("*.whl"))
+
+
+def git_url(folder):
+    """Of a new repository with the working tree's files, so that changes are tested before they are committed."""
+    git = [
+        "git",
+        f"--work-tree={ROOT}",
+        f"--git-dir={folder}/.git",
+        "-c",
+        "user.name=t",
+        "-c",
+        "user.email=t@t",
+    ]
+    subprocess.run(["git", "init", "--quiet", folder], check=True)
     subprocess.run(
-        [sys.executable, "-m", "zipfile", "--extract", *tmp_path.glob("*.whl"), tmp_path / "site"], check=True
+        [*git, "add", "pyproject.toml", "README.md", "src", "conf", "recipes"], cwd=ROOT, check=True
     )
+    subprocess.run([*git, "commit", "--quiet", "--no-gpg-sign", "--message=Package"], check=True)
+    return f"git+{folder.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [built_wheel, git_url])
+def test_an_installed_package_runs_the_main_job_away_from_the_checkout(package, tmp_path):
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--no-index",
+        "--no-deps",
+        "--no-build-isolation",
+    ]
+    subprocess.run([*pip, "--target", tmp_path / "site", package(tmp_path / "source")], check=True)
     code = "import guardtrain.cli.main as m; assert '/site/' in m.__file__; m.main()"
     command = [sys.executable, "-c", code, "recipe=te_llama", *QUICK, "trainer.max_steps=2"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
     assert len(list(tmp_path.glob("runs/te_llama-*/report.html"))) == 1
-
-
-@pytest.mark.parametrize(
-    "page",
-    [
-        page for page in PAGES if blocks(page, "python") and page.name != "models.md"
-    ],  # see test_own_code_on_ranks
-    ids=lambda page: page.name,
-)
-def test_python_examples_run(page, te, tmp_path, monkeypatch, capsys):
-    """They share the names that a reader's own script would have."""
-    from tests.support.toy import Batches, Block, Toy, batches
-
-    monkeypatch.chdir(tmp_path)
-    data = batches(30)
-    data[25][0][0, 0] = float("nan")
-    names = {"model": Toy(), "loader": Batches(data), "MyTrustedBlock": Block, "MyModule": Toy}
-    if page.name == "loops.md":
-        from tests.support.loops import Run, hf_trainer
-
-        names["trainer"] = hf_trainer(Run(steps=2))
-    if page.name == "README.md":
-        from tests.support import blocks as swap
-
-        names["te_layer"], names["example_input"] = (
-            swap.te_layer(te, swap.LLAMA),
-            torch.randn(2, 16, swap.WIDTH),
-        )
-        names["my_block"] = swap.Block(swap.LLAMA | {"layernorm_epsilon": 1e-6, "rotary_base": 500000.0})
-    for block in blocks(page, "python"):
-        exec(block, names)
-    reports = [" ".join(block.split()) for block in blocks(page, "text") if block.startswith("The TE layer")]
-    printed = " ".join(capsys.readouterr().out.split())
-    assert all(report in printed for report in reports)
-    assert reports or list(tmp_path.rglob("events.jsonl"))
-
-
-def test_the_detector_in_the_docs_is_short_and_gets_the_ladder():
-    from tests.support.toy import Toy, fit
-
-    (example,) = [
-        block for block in blocks(ROOT / "docs/guards.md", "python") if "guardtrain.Detector" in block
-    ]
-    definition = example[example.index("class ") : example.index("\n\n\n", example.index("class "))]
-    names = {"guardtrain": guardtrain}
-    exec(definition, names)
-    planted = guardtrain.Fault(
-        target="activation_gradient", where="blocks.2", kind="scale", factor=0, step=4, until=4, lasting=True
-    )
-    (event,) = fit(Toy(), [planted, names["DeadGradient"]()]).events
-    assert (event["step"], event["action"], event["where"]) == (4, "skip", "first.weight")
-    assert len(definition.splitlines()) < 20
-
-
-def commands():
-    text = "\n".join(block for page in PAGES for block in blocks(page, "sh")).replace("\\\n", " ")
-    return [
-        shlex.split(match, comments=True) for match in re.findall(r"(?:^|-m )guardtrain (.+)", text, re.M)
-    ]
-
-
-@pytest.mark.parametrize("arguments", commands(), ids=" ".join)
-def test_command_examples_are_valid(arguments):
-    if arguments[0] in COMMANDS:
-        usage = subprocess.check_output(
-            [sys.executable, "-m", "guardtrain", arguments[0], "--help"], text=True
-        )
-        assert all(flag in usage for flag in arguments if flag.startswith("--"))
-        return
-    overrides = [argument for argument in arguments if "=" in argument]
-    if "-m" in arguments:  # the first job of the sweep
-        overrides = [override.replace("range(20)", "0").partition(",")[0] for override in overrides]
-    assert parse(compose(*overrides))
-
-
-def test_links_between_pages_hold():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
 def test_the_yaml_defaults_are_those_of_the_classes():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Bad input or a broken installation. The message names the cause and the fix."""
+    """Bad input or a broken installation. The message names the cause and the fix, and a command exits with 2."""
 
     @staticmethod
     def from_os(error: OSError) -> "InputError":

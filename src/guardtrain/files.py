@@ -1,5 +1,6 @@
 """Writing to disk so that a crash or a full disk leaves the old content or the new, never a mix."""
 
+import hashlib
 import os
 import shutil
 from collections.abc import Iterator
@@ -12,6 +13,12 @@ import platformdirs
 def cache_dir() -> Path:
     """Where token stores and other things that can be rebuilt are kept."""
     return Path(os.environ.get("GUARDTRAIN_CACHE") or platformdirs.user_cache_dir("guardtrain"))
+
+
+def file_digest(path: Path) -> str:
+    """The SHA-256 of a file, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def sync(path: Path) -> None:

@@ -98,7 +98,7 @@ def _blame_driver(cuda: str | None, complaint: str) -> str:
 
 
 def first_sentence(message: object) -> str:
-    """torch follows the cause of a failure with lines of general advice."""
+    """The cause of one of torch's failures, without the lines of general advice that follow it."""
     return str(message).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
 
 
@@ -122,7 +122,7 @@ def spare_host_bytes() -> int:
 
 
 def _cgroup_limits() -> list[int]:
-    """Those of this process's control group and of the groups above it, in cgroup v1 or v2."""
+    """The memory limits of this process's control group and of the groups above it, in cgroup v1 or v2."""
     limits = []
     for listing in _ROOT.glob("proc/self/cgroup"):
         for _, controllers, path in (line.split(":", 2) for line in listing.read_text().splitlines()):

@@ -6,7 +6,7 @@ from guardtrain.errors import InputError
 
 
 def fetch(model: str, filename: str, setting: str) -> Path:
-    """`setting` is the config key that named `model`, for the error."""
+    """The local path of one of `model`'s files, downloaded if need be. An error names the config key `setting`."""
     folder = Path(model).expanduser()
     if folder.exists():
         if not (folder / filename).is_file():

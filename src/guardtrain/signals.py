@@ -15,12 +15,13 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, REQUEUE)
 
 
 def hold_requeue() -> None:
-    """Call before any thread starts, as importing NumPy makes some do."""
+    """Block the requeue signal. Call this before any thread starts, and so before NumPy is imported."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [REQUEUE])
 
 
 @contextmanager
 def receiving_requeue(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Unblock the requeue signal and give it to `handler`, along with one that was pending."""
     before = signal.signal(REQUEUE, handler)
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [REQUEUE])
     try:

@@ -13,6 +13,7 @@ import yaml
 
 from guardtrain.training.checkpoint_files import list_checkpoints
 from tests.support.cli import COMMAND, QUICK, guardtrain, refused, steps_done, summary, wait_until
+from tests.support.forks import FRESH
 from tests.support.programs import stand_in
 
 JOB = ("-m", "recipe=native_llama", *QUICK, "trainer.strategy=single", "hydra.sweep.dir=sweep")
@@ -37,8 +38,8 @@ def start(tmp_path):
     started = []
 
     def popen(*arguments, **environment):
-        command = [*COMMAND, *arguments]
-        started.append(subprocess.Popen(command, cwd=tmp_path, env=os.environ | environment, process_group=0))
+        command, environment = [*COMMAND, *arguments], os.environ | FRESH | environment
+        started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, process_group=0))
         return started[-1]
 
     yield popen

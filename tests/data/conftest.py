@@ -1,6 +1,7 @@
 import pytest
 
 from guardtrain.data import readers
+from guardtrain.data.formats import Reading
 from guardtrain.data.store import build_store, open_store
 from guardtrain.data.tokenizer import load_tokenizer
 
@@ -13,7 +14,11 @@ def tokens(tmp_path):
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         files = readers.find_files([str(tmp_path / name)])
         store = build_store(
-            files, load_tokenizer(tokenizer), cache=tmp_path / ".cache", vocab_size=vocab_size, **options
+            files,
+            load_tokenizer(tokenizer),
+            cache=tmp_path / ".cache",
+            vocab_size=vocab_size,
+            reading=Reading(**options),
         )
         return open_store(store).tolist()
 

@@ -133,7 +133,7 @@ DAMAGE = {
     "pointer": ("train.txt", "version https://git-lfs.github.com/spec/v1\n", CARD, "train.txt is a Git LFS"),
     "overlap": ("train_val.txt", "a", CARD, "train_val.txt is in both"),
     "YAML": ("a.txt", "a", "---\nconfigs: [\n---\n", "README.md is damaged"),
-    "configs": ("a.txt", "a", "---\nconfigs: [a]\n---\n", "Mend the `configs`"),
+    "configs": ("a.txt", "a", "---\nconfigs: [a]\n---\n", "Fix the `configs`"),
     "absent": ("a.txt", "a", CONFIGS, "holds none of the files"),
     "saved": ("dataset_dict.json", '{"splits": ["train"]}', None, "damaged saved dataset.*state.json"),
 }

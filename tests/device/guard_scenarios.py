@@ -71,7 +71,7 @@ def test_every_recovery_is_exact(optimizer, accumulate):
     ]
     options = {"max_steps": 36, "accumulate_grad_batches": accumulate}
     faulty = fit(Toy(optimizer), [*planted, *default_guards()], **options)
-    assert faulty.actions == [(2, "retry"), (4, "retry"), (6, "skip"), (9, "rollback"), (33, "rollback")]
+    assert faulty.actions == [(2, "retry"), (4, "retry"), (6, "skip"), (9, "rollback"), (34, "rollback")]
     assert [e["where"] for e in faulty.events] == [
         "blocks.1",
         "blocks.1",

@@ -95,7 +95,7 @@ def test_the_memory_plan_is_near_the_peak(run, size):
     gc.collect()
     sim.take_peak_bytes()
     before = sim.take_peak_bytes()
-    config = stored_config(run(*size.split(), "model.dropout=0", "trainer.max_steps=2").folder.read_config())
+    config = stored_config(run(*size.split(), "model.dropout=0", "trainer.max_steps=3").folder.read_config())
     assert 0.7 < plan_memory(config, ROOM).device_bytes / (sim.take_peak_bytes() - before) < 1.05
 
 

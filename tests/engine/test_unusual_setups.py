@@ -228,20 +228,20 @@ class WithOptimizer(Toy):
 
 @pytest.mark.parametrize("every", [4, 20], ids=["a later snapshot", "the first"])
 @pytest.mark.parametrize(
-    "victim",
+    ("victim", "found_at"),
     [
-        lambda t, m: t.optimizers[0].inner.state[m.last.weight]["exp_avg"],
-        lambda t, m: t.optimizers[0].slow[0],
+        (lambda t, m: t.optimizers[0].inner.state[m.last.weight]["exp_avg"], 7),  # it spoils the next update
+        (lambda t, m: t.optimizers[0].slow[0], 8),
     ],
     ids=["inner state", "slow weights"],
 )
-def test_a_wrapper_is_measured_and_restored_whole(victim, every):
+def test_a_wrapper_is_measured_and_restored_whole(victim, found_at, every):
     def make(weights):
         return Lookahead(torch.optim.Adam(weights, 3e-3))
 
     guards = default_guards(Recovery(snapshot_every_n_steps=every))
     outcome = fit(WithOptimizer(make), [Before(6, spoil(victim)), *guards])
-    assert outcome.actions == [(6, "rollback")]
+    assert outcome.actions == [(found_at, "rollback")]
     assert_same(outcome, fit(WithOptimizer(make, outcome.left_out)))
 
 
@@ -525,3 +525,35 @@ def test_a_halt_saves_nothing_that_it_has_not_measured_healthy():
     probe = guardtrain.DivergenceProbe("blocks.1", lambda live: Block(), every_n_steps=1, halt=True)
     halt = fit(Toy(), [*planted, probe]).halt
     assert "not healthy, so it was not saved" in str(halt) and "checkpoint" not in halt.event
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        (lambda: True, "returned True"),
+        (lambda: guardtrain.Finding("x", scope="weights"), "not the scope.*state"),
+    ],
+    ids=["no finding", "scope"],
+)
+def test_a_detectors_wrong_answer_is_explained(answer, words):
+    class Own(guardtrain.Detector):
+        def check(self, measurement):
+            return answer()
+
+    with pytest.raises(ValueError, match=words):
+        fit(Toy(), [Own()])
+
+
+def test_a_weight_that_has_jumped_to_an_ordinary_size_is_said_to_have_jumped():
+    planted = Fault(target="weight", where="last.weight", kind="scale", factor=500, step=5)
+    (event,) = fit(Toy(), [planted, *default_guards()]).events
+    assert "The norm of last.weight has grown from" in event["message"]
+
+
+def test_a_loop_that_never_steps_is_not_told_to_raise_its_rate(tmp_path):
+    model, data = Toy(), batches(25)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    with guardtrain.GuardedLoop(model, optimizer, lambda b: F.mse_loss(model(b[0]), b[1]), tmp_path) as loop:
+        for batch in data:
+            loop.forward_backward(batch)
+    assert "Check that optimizer.step() is called" in (tmp_path / "events.jsonl").read_text()

@@ -55,7 +55,7 @@ def exact_recovery(kind, accumulate, root):
         (5, "skip", [1]),
         (7, "skip", [0]),
         (10, "rollback", [1]),
-        (13, "rollback", [1]),
+        (14, "rollback", [1]),  # the state is not read in step 13, but spoils its update
     ]
     assert_same(faulty, run(root / "oracle", [LeaveOut(faulty.left_out)]))
 

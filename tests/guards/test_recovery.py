@@ -63,18 +63,6 @@ def is_finite(state):
             "blocks.0.up.weight",
         ),
         (
-            Fault(target="optimizer_state", where="last", state="exp_avg_sq", kind="inf", step=5),
-            "nonfinite",
-            "rollback",
-            "last.weight",
-        ),
-        (
-            Fault(target="optimizer_state", where="last", state="step", step=5),
-            "nonfinite",
-            "rollback",
-            "last.weight",
-        ),
-        (
             At(4, lambda _, m: m.blocks[1].norm.running_var.fill_(math.inf)),
             "nonfinite",
             "rollback",

@@ -228,6 +228,42 @@ def test_a_first_gradient_that_has_not_been_applied_yet_is_no_mistake(first_rewa
     assert of_kind(train(build, 24), "setup") == []
 
 
+@pytest.mark.parametrize("unfrozen_at", [None, 0, 3])
+def test_an_epsilon_that_is_zero_in_fp16_is_a_mistake_once_such_a_weight_trains(unfrozen_at, tmp_path):
+    base, adapter = nn.Linear(8, 8).half().requires_grad_(False), nn.Linear(8, 1)
+    model = nn.ModuleList([base, adapter])
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def loss(x):
+        return adapter(base(x.half()).float()).square().mean()
+
+    with guardtrain.GuardedLoop(model, optimizer, loss, tmp_path, guards=[SetupGuard()]) as loop:
+        for step in range(4):
+            base.requires_grad_(unfrozen_at is not None and step >= unfrozen_at)
+            if loop.forward_backward(torch.randn(4, 8)).ok:
+                optimizer.step()
+    found = [(e["step"], e["topic"]) for e in read_lines(tmp_path / "events.jsonl") if e["kind"] == "setup"]
+    assert found == ([] if unfrozen_at is None else [(unfrozen_at, "size of eps")])
+
+
+def test_the_epsilon_is_checked_for_weights_that_join_later(tmp_path):
+    model = nn.ModuleList([nn.Linear(8, 1)])
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def loss(x):
+        return sum(layer(x.to(layer.weight.dtype)).float().square().mean() for layer in model)
+
+    with guardtrain.GuardedLoop(model, optimizer, loss, tmp_path, guards=[SetupGuard()]) as loop:
+        for step in range(3):
+            if step == 2:
+                model.append(nn.Linear(8, 1).half())
+                optimizer.add_param_group({"params": list(model[1].parameters())})
+            if loop.forward_backward(torch.randn(4, 8)).ok:
+                optimizer.step()
+    found = [(e["step"], e["where"]) for e in read_lines(tmp_path / "events.jsonl") if e["kind"] == "setup"]
+    assert found == [(2, "optimizer.param_groups.1.eps")]
+
+
 def test_the_rows_are_named():
     (event,) = train(lambda: a_row_of_zeros_before_a_norm(True), 10).events
     assert event["rows"] == [5] and "row 5 of 0.weight" in event["message"]

@@ -33,7 +33,7 @@ def faults(rank=None):
         Fault(target="batch", step=4, rank=rank),
         Fault(target="activation_gradient", where="blocks.1.up", step=6, until=6, lasting=True, rank=rank),
         Fault(target="weight", where="first.weight", step=10, rank=rank),
-        Fault(target="optimizer_state", where="blocks.0.up.weight", step=13, kind="inf", rank=rank),
+        Fault(target="optimizer_state", where="blocks.0.up.weight", step=12, kind="inf", rank=rank),
     ]
 
 
@@ -52,7 +52,7 @@ def exact_recovery(loop, root, rank=None, **settings):
         (4, "skip"),
         (6, "skip"),
         (10, "rollback"),
-        (13, "rollback"),
+        (12, "rollback"),
     ]
     assert "watch_failures" not in healthy.summary | faulty.summary
     assert_same(faulty, run(leave_out=faulty.left_out, root=root / "oracle").under(loop))
@@ -107,7 +107,7 @@ def test_all_give_the_same_events_metrics_and_report(loop, faulty):
         [4, "skip", "nonfinite", "data", None, "batch"],
         [6, "skip", "nonfinite", "backward", "blocks.1.up", "state"],
         [10, "rollback", "nonfinite", "optimizer", "first.weight", "state"],
-        [13, "rollback", "nonfinite", "optimizer", "blocks.0.up.weight", "state"],
+        [12, "rollback", "nonfinite", "optimizer", "blocks.0.up.weight", "state"],
     ]
     assert [event.keys() for event in run.events] == [event.keys() for event in other.events]
     rows, others = (read_lines(each.root / "metrics.jsonl") for each in (run, other))

@@ -195,13 +195,13 @@ def test_a_rate_that_has_stopped_blow_ups_stays_when_the_data_gets_harder():
 
 
 def test_the_noise_of_a_trained_model_is_no_slip_and_dead_units_are():
-    def has_slipped(later):
+    def has_lost_half_its_progress(later):
         course = Course(first=4.0)
         for loss in [0.012] * 20 + [later] * 20:
             course.add(loss, 1.0, is_worse=False)
-        return course.has_slipped
+        return course.has_lost_half_its_progress
 
-    assert has_slipped(3.9) and not has_slipped(0.03)
+    assert has_lost_half_its_progress(3.9) and not has_lost_half_its_progress(0.03)
 
 
 def test_a_resume_long_after_a_checkpoint_in_mid_regression_still_finds_its_remedy(tmp_path):

@@ -99,6 +99,11 @@ def test_an_older_sweep_has_its_groups_inferred(tmp_path):
     assert sorted(setting for setting, *_ in pairs(tmp_path)) == ["optimizer"] * 2 + ["recipe"] * 2
 
 
+def test_an_unset_target_is_no_choice(tmp_path):
+    settings = {"model.block._target_": None, "optimizer._target_": "torch.optim.AdamW"}
+    assert Origin.inferred(tmp_path, settings).choices == {"optimizer": "AdamW"}
+
+
 def test_somebody_elses_origin_file_is_left_alone(tmp_path):
     (tmp_path / "origin.json").write_text('{"x": 0}')
     made_up(tmp_path, "seed=1")

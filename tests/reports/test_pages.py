@@ -102,6 +102,16 @@ def test_a_library_users_halted_run(visit, tmp_path):
 
 
 @pytest.mark.browser
+@pytest.mark.parametrize("highest", [3.0, 12.0, 25.0, 1e6])
+def test_the_labels_of_a_log_axis_do_not_overlap(highest, visit, tmp_path):
+    folder = RunFolder(write_run(tmp_path, [1.0] * 30))
+    folder.metrics.append({"step": 30, "grad_norm/total": highest})
+    labels = visit(write_report(Run.load(tmp_path))).locator("#figure-1 .ytick text").all()
+    boxes = sorted((label.bounding_box() for label in labels), key=lambda box: box["y"])
+    assert len(boxes) > 1 and all(a["y"] + a["height"] <= b["y"] for a, b in itertools.pairwise(boxes))
+
+
+@pytest.mark.browser
 def test_a_healed_run_shows_its_remedy_and_how_to_keep_it(visit, tmp_path):
     planted = Fault(target="optimizer_state", where="first.weight", row=2, step=3, lasting=True)
     fit(Toy(), [planted, *default_guards(Remedies(start_with=["rate:0.5"]))], root=tmp_path)
@@ -210,7 +220,7 @@ def test_curves_part_against_the_spread_between_seeds(tmp_path, seeds, shift, pa
             losses = 3 + noise.normal(0, 0.05, 200) + shift * (np.arange(200) >= 120) * (backend == "te")
             write_run(tmp_path / f"{backend}{seed}", losses.tolist(), {"backend": backend, "seed": seed})
     (parting,) = compare([tmp_path]).curve_partings
-    assert parting.calibrated == (seeds > 1) and ("uncalibrated" in parting.sentence()) == (seeds == 1)
+    assert parting.calibrated == (seeds > 1) and ("uncalibrated" in parting.verdict()) == (seeds == 1)
     assert 118 <= parting.step <= 126 if parts else parting.step is None
 
 
@@ -218,7 +228,7 @@ def test_curves_part_against_the_spread_between_seeds(tmp_path, seeds, shift, pa
 def test_a_curve_parts_where_it_turns_to_nan(tmp_path, steps, verdict):
     write_run(tmp_path / "a", [3.0] * steps, {"guards": {"enabled": True}})
     write_run(tmp_path / "b", [3.0] * 3 + [np.nan] * (steps - 3), {"guards": {"enabled": False}})
-    assert verdict in compare([tmp_path]).partings()[0]
+    assert verdict in compare([tmp_path]).curve_partings[0].verdict()
 
 
 def test_failures_are_grouped_by_their_diagnosis(tmp_path):

@@ -154,7 +154,8 @@ class LitNet(Net, L.LightningModule):
 
 
 def _lightning(run):
-    model, run.model = run.model, LitNet(run.model.head)
+    if not isinstance(model := run.model, LitNet):
+        run.model = LitNet(model.head)
     run.model.run, run.model.before_loss = run, model.before_loss
     if run.compile:
         run.model.forward = torch.compile(run.model.forward, backend="aot_eager")

@@ -12,6 +12,7 @@ import pytest
 
 from guardtrain.training.checkpoint_files import damage, list_checkpoints
 from tests.support.cli import COMMAND, QUICK, events, guardtrain, summary, wait_until
+from tests.support.forks import FRESH
 from tests.support.programs import stand_in
 
 
@@ -90,7 +91,7 @@ def scontrol(tmp_path, monkeypatch):
     calls = tmp_path / "calls"
     calls.touch()
     stand_in("scontrol", f'echo "$@" >> "{calls}"', tmp_path, monkeypatch)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     return lambda: calls.read_text().splitlines()
 
 
@@ -131,7 +132,9 @@ def test_a_sweep_that_is_signalled_between_two_jobs_is_requeued(scontrol, tmp_pa
         "trainer.max_steps=3",
         "hydra.sweep.dir=sweep",
     ]
-    launcher = subprocess.Popen([*COMMAND, *sweep], cwd=tmp_path, env=os.environ | {"SLURM_JOB_ID": "41"})
+    launcher = subprocess.Popen(
+        [*COMMAND, *sweep], cwd=tmp_path, env=os.environ | FRESH | {"SLURM_JOB_ID": "41"}
+    )
     wait_until((tmp_path / "sweep/0/checkpoints/step-00000003").exists, launcher)
     launcher.send_signal(signal.SIGUSR1)
     assert launcher.wait(timeout=120) == 128 + signal.SIGUSR1 and scontrol() == ["requeue 41"]

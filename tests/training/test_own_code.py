@@ -107,6 +107,7 @@ def test_the_check_can_be_overruled():
 def test_our_block_as_their_own_trains_to_the_same_weights():
     job = (*JOB, "trainer.precision=fp32", "model.qkv_bias=true", "model.tie_embeddings=true")
     theirs = run(*job, "model.block._target_=guardtrain.models.native.NativeBlock")
+    assert theirs.summary["backend"] == "own"
     assert theirs.summary["weights_sha256"] == run(*job).summary["weights_sha256"]
 
 

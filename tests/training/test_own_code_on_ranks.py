@@ -12,7 +12,7 @@ from guardtrain.training.checkpoint_io import read_weights
 from guardtrain.training.run import train
 from tests.support.cli import QUICK, events, guardtrain, summary
 from tests.support.ranks import run_on_ranks
-from tests.test_project import ROOT, blocks, commands
+from tests.test_docs import ROOT, blocks, commands
 
 STEPS = ("trainer.max_steps=12", "trainer.val_batches=1", "guards.recovery.snapshot_every_n_steps=2")
 FAULTS = (

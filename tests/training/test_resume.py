@@ -12,6 +12,7 @@ from guardtrain.errors import InputError
 from guardtrain.training.checkpoint_files import damage, list_checkpoints
 from guardtrain.training.checkpoint_io import read_weights
 from tests.support.cli import COMMAND, QUICK, events, guardtrain, refused, steps_done, summary, wait_until
+from tests.support.forks import FRESH
 from tests.support.toy import read_lines
 
 JOB = (
@@ -51,9 +52,8 @@ def no_run_outlives_its_test():
 
 def start(folder, *overrides):
     command = [*COMMAND, *JOB, f"output_dir={folder}", *overrides]
-    return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | FRESH, text=True, start_new_session=True, **pipes)
 
 
 def assert_gone(processes):

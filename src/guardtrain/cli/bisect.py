@@ -1,4 +1,8 @@
-"""`guardtrain bisect`: reruns the stretch between two probes with a probe on every step."""
+"""`guardtrain bisect`: finds the first step at which a module differed from its reference.
+
+The probe runs only every few steps. So the steps between the last probe that agreed and the first that did not
+are run again from a checkpoint, with a probe on each.
+"""
 
 import shutil
 from pathlib import Path
@@ -22,7 +26,7 @@ def bisect_run(path: Path) -> int:
         raise InputError(f"{path} logged no divergence, so there is nothing to bisect.")
     agreed, seen = event["last_agreed_step"], event["step"]
     if seen == 0 or agreed == seen - 1:
-        say(f"First divergence: step {seen}, in {event['where']}. No unprobed step comes before it.")
+        say(f"First divergence: step {seen}, in {event['where']}. It is exact, so nothing was run again.")
         return exits.FINISHED
 
     stored = folder.config_at(seen - 1)
@@ -38,7 +42,10 @@ def bisect_run(path: Path) -> int:
     values["trainer"]["stop_after_step"] = seen
     values["guards"]["probe"] |= {"every_n_steps": 1, "halt": True, "from_step": (agreed or 0) + 1}
     values["guards"]["remedies"]["max_remedies"] = 0  # a cure would hide what is looked for
-    say(f"Seen at step {seen}, last agreed at step {agreed}. Running again from {start or 'the start'}.")
+    before = (
+        "no earlier probe agreed" if agreed is None else f"the last probe that agreed was at step {agreed}"
+    )
+    say(f"The divergence was seen at step {seen}, and {before}. Running again from {start or 'the start'}.")
     code = launch.run(prepare(values), show=False)
     if code not in (exits.FINISHED, exits.HALTED):
         return code

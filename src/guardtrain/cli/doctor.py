@@ -1,4 +1,4 @@
-"""`guardtrain doctor`."""
+"""`guardtrain doctor`: prints versions and TE's kernels, and checks a device's arithmetic against float64."""
 
 import subprocess
 import sys

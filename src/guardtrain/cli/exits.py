@@ -7,6 +7,7 @@ FINISHED, CRASHED, BAD_INPUT, HALTED = 0, 1, 2, 3
 
 
 def for_summary(summary: dict[str, Any]) -> int:
+    """The exit code of a run that ended with this summary."""
     if summary["status"] == "interrupted":
         return 128 + summary["signal"]
     if summary["status"] == "finished" and summary.get("health") == "degraded":

@@ -1,4 +1,8 @@
-"""Composes configs with Hydra, and hands them to one job or to a sweep."""
+"""Composes configs with Hydra, and hands them to one job or to a sweep.
+
+Hydra reports bad input with a traceback and exit code 1. Here its errors are caught and turned into one line
+that says what to change.
+"""
 
 import os
 import re
@@ -56,7 +60,10 @@ class _Task:
 
 
 class SweepStart(Callback):
-    """Hydra's one call in the command's own process before any job. It builds this by name, hence the class's state."""
+    """Sets a sweep up in the command's own process, before Hydra starts any job.
+
+    Hydra builds its callbacks by name and can pass them no objects, so `run_hydra` sets them on the class.
+    """
 
     task: ClassVar[_Task]
     until_the_end: ClassVar[ExitStack]
@@ -74,6 +81,7 @@ class SweepStart(Callback):
 
 
 def run_hydra() -> int:
+    """Run the job or the sweep that `sys.argv` asks for, and return the exit code."""
     broken, task = register_recipes(), _Task()
     OmegaConf.register_new_resolver(
         "sweep_dir", lambda given: given or str(jobs.unused(f"sweep-{task.stamp}")), use_cache=True
@@ -109,7 +117,10 @@ def run_hydra() -> int:
 
 
 def register_recipes() -> dict[str, InputError]:
-    """A broken file is an error only for those who use it."""
+    """Make every recipe an option of Hydra's `recipe` group.
+
+    The errors of broken files are returned by name, so that only a command that uses one fails.
+    """
     broken = {}
     for name, recipe in find_recipes().items():
         try:
@@ -131,7 +142,7 @@ def register_recipes() -> dict[str, InputError]:
 
 
 def _quoted(argument: str) -> str:
-    """Hydra's grammar refuses accents and brackets in a bare value, and paths have them."""
+    """Quote a path in an override, since Hydra refuses accents and brackets in a bare value."""
     key, _, value = argument.partition("=")
     is_path = key.lstrip("+").endswith(("path", "dir", "resume_from", "pretrained", "tokenizer"))
     is_syntax = (

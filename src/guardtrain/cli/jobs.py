@@ -1,4 +1,4 @@
-"""From a config that Hydra has composed to a job that has run: alone, or as one of a sweep."""
+"""Turns a config that Hydra has composed into a job, and runs it alone or as part of a sweep."""
 
 import os
 import signal
@@ -32,7 +32,7 @@ class Request:
     values: dict[str, Any]
     origin: Origin
     is_dated: bool
-    """A requeued job must come back to its folder, which it cannot if that is named after the time."""
+    """Whether its folder is named after the time. Such a job is not requeued: it would not find the folder again."""
 
     @classmethod
     def of(cls, config: DictConfig) -> "Request":
@@ -59,6 +59,7 @@ class Request:
 
 
 def unused(name: str) -> Path:
+    """A folder under runs/ that does not exist yet: `name`, or else `name-2` and so on."""
     path, attempt = Path("runs") / name, 1
     while path.exists():
         attempt += 1
@@ -67,6 +68,7 @@ def unused(name: str) -> Path:
 
 
 def run_alone(request: Request, stamp: str) -> int:
+    """Run the only job of a command. `stamp` is the time, for the name of its default folder."""
     given, hydras = request.values["output_dir"], HydraConfig.get().run.dir
     if given is None and hydras != ".":
         given = hydras
@@ -82,9 +84,11 @@ def run_alone(request: Request, stamp: str) -> int:
 
 
 def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: bool) -> int:
-    """An `InputError` is one for the whole sweep. Any other failure is this job's, and is put in its folder.
+    """Run one job of a sweep, and return its exit code.
 
-    `is_in_command` says that this is the command's own process, and not one that a launcher started.
+    If the job fails, that is recorded in its folder and the sweep goes on. `InputError` is raised only for a
+    mistake that ends the whole sweep, such as a folder that holds another job. `is_in_command` says that this
+    is the command's own process, and not one that a Hydra launcher started.
     """
     settings, folder = HydraConfig.get(), RunFolder(entry.folder)
     request.values["wandb"]["group"] = request.values["wandb"]["group"] or Path(settings.sweep.dir).name

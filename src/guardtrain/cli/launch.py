@@ -1,4 +1,9 @@
-"""Starts a job's workers, watches them, and shows how it ended. It needs no torch, so it starts fast."""
+"""Starts a job's workers, watches them, and shows how the job ended.
+
+The launcher stays alive beside its workers, without torch. It passes signals on to them, ends them all if one
+dies, and writes the summary if they could not. Under torchrun or srun the ranks exist already, so each trains
+in its own process and starts nothing.
+"""
 
 import contextlib
 import os
@@ -36,7 +41,11 @@ def is_first_rank() -> bool:
 def run(
     job: Job, show: bool = True, origin: Origin | None = None, stop: Callable[[], int | None] = lambda: None
 ) -> int:
-    """`stop` is asked again and again, and may answer with a signal for the workers."""
+    """Run a job to its end, and return its exit code.
+
+    `show` prints the outcome and writes the report. `stop` is polled while the workers run, and may return a
+    signal to send them.
+    """
     folder = RunFolder(job.config.output_dir)
     if is_started_by_cluster():
         return _run_as_rank(job, folder, origin)
@@ -57,7 +66,7 @@ def run(
 
 
 def record_failure(folder: RunFolder, status: str, error: str) -> None:
-    """For workers that could not write the summary themselves."""
+    """Write the summary of a run whose workers died before they could."""
     steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
     known = {"name": folder.read_config().get("name")} | folder.read_summary() | tally(folder.events)
     folder.write_summary(known | {"status": status, "steps": steps, "error": error})
@@ -65,7 +74,10 @@ def record_failure(folder: RunFolder, status: str, error: str) -> None:
 
 @contextlib.contextmanager
 def _holding(folder: RunFolder, origin: Origin | None) -> Iterator[None]:
-    """A resume may yet be refused, so its origin replaces the earlier one only afterwards."""
+    """Lock the run folder, and record how its config was asked for.
+
+    A resume may still be refused, so it replaces the earlier record only after it has run.
+    """
 
     def write_origin() -> None:
         with contextlib.suppress(OSError):  # a comparison can do without it
@@ -80,6 +92,7 @@ def _holding(folder: RunFolder, origin: Origin | None) -> Iterator[None]:
 
 
 def requeue(interrupted: list[RunFolder]) -> None:
+    """Ask SLURM to start this command again, so that it resumes the `interrupted` runs."""
     if not is_started_by_cluster():  # otherwise the first rank has seen to it
         _requeue(interrupted)
 
@@ -119,7 +132,7 @@ def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
 
 
 def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple[int, str | None]:
-    """The job's exit code, and what went wrong if the workers could not record it themselves."""
+    """Start the workers and wait. Returns the exit code, and any error that they could not record themselves."""
     (scratch / "job.json").write_text(job.model_dump_json(), encoding="utf-8")
     ranks = job.config.trainer.devices
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -161,9 +174,10 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
             signal.raise_signal(REQUEUE)
         return code, None
     if received:
-        return 128 + received[
-            0
-        ], "Stopped before it could save. The same command resumes from the last checkpoint."
+        problem = (
+            "The run was stopped before it could save. The same command resumes from the last checkpoint."
+        )
+        return 128 + received[0], problem
     how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"failed with exit code {code}"
     return (
         exits.CRASHED,

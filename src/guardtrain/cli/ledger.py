@@ -20,6 +20,8 @@ from guardtrain.records.journal import read_document, write_document
 
 @dataclass(frozen=True)
 class Entry:
+    """One job of the sweep: where its run is, and how it ended."""
+
     number: int
     folder: str
     code: int | None = None
@@ -29,12 +31,14 @@ class Entry:
 
 
 class Ledger:
+    """A hidden folder inside the sweep's, with a small file for each job and for each request to stop."""
+
     def __init__(self, sweep: Path) -> None:
         self._path = sweep.absolute() / f".jobs-{uuid.uuid4().hex[:12]}"
 
     @property
     def _here(self) -> Path:
-        """A stop reaches only this machine's jobs: those in a cluster's queue are meant to outlive the command."""
+        """This machine's part. Jobs in a cluster's queue are meant to outlive the command, so no stop reaches them."""
         return self._path / "hosts" / socket.gethostname()
 
     def write(self, entry: Entry) -> None:
@@ -46,6 +50,7 @@ class Ledger:
         return sorted(entries, key=lambda entry: entry.number)
 
     def refuse(self, entry: Entry) -> None:
+        """Record a job's `refusal`, after which no more jobs start."""
         self.write(entry)
         (self._path / "refused").touch()
 
@@ -61,13 +66,13 @@ class Ledger:
 
     @contextmanager
     def training(self, number: int) -> Iterator[None]:
-        """Has `wait` wait for this job. The lock dies with the process."""
+        """Hold a lock while the job trains, so that `wait` waits for it. A killed process lets go of it."""
         self._here.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(self._here / f"{number}.lock"):
             yield
 
     def wait(self) -> None:
-        """For the jobs that are training on this machine."""
+        """Block until no job is training on this machine."""
         for path in self._here.glob("*.lock"):
             with filelock.FileLock(path):
                 pass

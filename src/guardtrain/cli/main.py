@@ -1,4 +1,4 @@
-"""`guardtrain` and `python -m guardtrain`."""
+"""The entry point of `guardtrain` and `python -m guardtrain`: help, dispatch and exit codes."""
 
 import sys
 
@@ -25,7 +25,7 @@ Commands:
 Often set: seed, output_dir, data.path, model.backend (native, te), ++model.te_kwargs.NAME,
 trainer.max_steps, trainer.devices, checkpoint.every_n_steps, guards (heal, off), wandb.mode=online.
 
-Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard."""
+Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard or degraded."""
 
 
 def main() -> None:

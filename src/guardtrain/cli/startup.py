@@ -1,4 +1,4 @@
-"""Loads torch and Lightning faster."""
+"""Imports torch and Lightning faster than a plain `import` does."""
 
 import gc
 import importlib
@@ -12,7 +12,10 @@ _SIGNAL = "scipy.signal"
 
 
 def load_training_libraries() -> None:
-    """They make about a million objects that live for ever, and the garbage collector would walk them many times."""
+    """Import the trainer's libraries with the garbage collector off.
+
+    They make about a million objects that are never freed, and the collector would walk them again and again.
+    """
     if "torch" in sys.modules:
         return
     gc.disable()
@@ -26,7 +29,11 @@ def load_training_libraries() -> None:
 
 @contextmanager
 def _scipy_signal_deferred() -> Iterator[None]:
-    """Wherever SciPy is installed, torchmetrics spends a second on importing this, only to see if it has `hamming`."""
+    """Put off importing `scipy.signal` until something really uses it.
+
+    Wherever SciPy is installed, torchmetrics spends a second on that import, only to see whether it has
+    `hamming`.
+    """
     stand_in = ModuleType(_SIGNAL)
 
     def withdraw() -> None:

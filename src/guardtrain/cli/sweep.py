@@ -28,7 +28,7 @@ from guardtrain.signals import receiving_requeue
 
 
 class Stop(BaseException):
-    """Leaves Hydra at once. It would take an `Exception` for one job's failure, and start the next."""
+    """Ends the sweep at once. Hydra would take a plain `Exception` for one job's failure, and start the next."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,10 @@ class NoLoss:
 
 @contextmanager
 def _ctrl_c_kept_from_children() -> Iterator[None]:
-    """A terminal sends it to a launcher's own processes too, and their death would kill the jobs before they save.
+    """Hide Ctrl-C from the processes that a Hydra launcher starts.
 
-    They inherit this thread's mask. An idle thread takes the signal for this process.
+    A terminal sends it to them too, and their death would kill the jobs before they save. They inherit this
+    thread's signal mask, so it is blocked here, and an idle thread receives it for this process.
     """
     resource_tracker.ensure_running()  # joblib would start it later, and that unblocks the signal
     ended = threading.Event()
@@ -68,16 +69,18 @@ def _process() -> tuple[str, int]:
 
 
 class Sweep:
-    def __init__(self, folder: Path, resumes: bool, has_launcher: bool) -> None:
-        """`resumes` says that the same command would come back to this folder, so that SLURM may repeat it.
+    """Runs each job for Hydra, and compares the runs at the end.
 
-        `has_launcher` is false for Hydra's own, which runs one job after another in this process.
-        """
+    `resumes` says that the same command would come back to this folder, so SLURM may requeue it. `has_launcher`
+    is false under Hydra's basic launcher, which runs one job after another in this process.
+    """
+
+    def __init__(self, folder: Path, resumes: bool, has_launcher: bool) -> None:
         self._ledger, self._resumes, self._has_launcher = Ledger(folder), resumes, has_launcher
         self._command = _process()
 
     def pass_signals_on(self, until: ExitStack) -> None:
-        """A signal to the command has its jobs save and stop, and no more begin."""
+        """Until `until` closes, a signal to the command makes its jobs save and stop, and no more start."""
         before = {number: signal.signal(number, self._stop) for number in (signal.SIGINT, signal.SIGTERM)}
         for number, handler in before.items():
             until.callback(signal.signal, number, handler)
@@ -97,7 +100,7 @@ class Sweep:
             raise Stop
 
     def run_job(self, request: Callable[[], jobs.Request]) -> float | NoLoss:
-        """The job's validation loss, for the sweeper."""
+        """Run one job, and return its final validation loss for the sweeper to optimise."""
         settings, ledger, is_in_command = HydraConfig.get(), self._ledger, _process() == self._command
         folder = Path(settings.sweep.dir) / str(settings.sweep.subdir)
         entry = Entry(settings.job.num, settings.runtime.output_dir if settings.job.chdir else str(folder))
@@ -156,7 +159,10 @@ class Sweep:
 
 
 def _mark_as_lost(folder: RunFolder, status: str) -> None:
-    """A killed job leaves its run as `running`, or leaves none. One that lives on elsewhere holds its folder."""
+    """Give `status` to the run of a killed job, which has left it as `running` or has left none.
+
+    A job that is still alive on another machine holds its folder, and is left alone.
+    """
     if folder.read_summary().get("status") == "running" or (status == "crashed" and not folder.is_run()):
         with suppress(InputError), folder.held():
             launch.record_failure(

@@ -28,6 +28,7 @@ _PLOT_WIDTH = 24
 
 
 def show_outcome(folder: RunFolder) -> None:
+    """Write a run's report, and print its verdict and main figures."""
     run = Run.load(folder.path)
     rows = run.facts()
     try:
@@ -44,6 +45,7 @@ def show_outcome(folder: RunFolder) -> None:
 
 
 def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
+    """Print the comparison of the runs under `paths`, and write it to `page` if one is given."""
     comparison = compare(paths, _with_defaults)
     _print(tables.runs_table(comparison))
     if groups := tables.groups_table(comparison):
@@ -64,7 +66,7 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
 
 
 def _with_defaults(config: Record) -> Record:
-    """So that a key that an older release lacked is no difference between two runs."""
+    """Fill in the keys that an older release lacked, so that they do not count as differences between runs."""
     try:
         return stored_config(config).model_dump(mode="json")
     except InputError:  # an invalid job's
@@ -89,7 +91,10 @@ def _print(table: tables.Table) -> None:
 
 
 def _side_by_side(table: tables.Table, width: int) -> list[list[str]]:
-    """The columns in sets that fit, each led by those that name a row. Folding them would break up the numbers."""
+    """Split the columns into sets that each fit in `width`, since wrapping cells would break up the numbers.
+
+    Every set begins with the columns that name a row.
+    """
     cells = {name: [name, *(row.cells.get(name, "") for row in table.rows)] for name in table.columns}
     leading = [name for name in table.columns if name in table.naming]
     sets = [list(leading)]

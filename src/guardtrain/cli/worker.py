@@ -13,12 +13,14 @@ from guardtrain.errors import InputError
 
 
 def _exit_with_launcher() -> None:
+    """Wait for standard input to close, which happens when the launcher dies, and then exit."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(exits.CRASHED)
 
 
 def work(scratch: Path) -> int:
+    """Train the job that the launcher left in `scratch`. An error is written there for the launcher to show."""
     load_training_libraries()
     from guardtrain.training.job import Job
     from guardtrain.training.rendezvous import local_group
@@ -39,9 +41,8 @@ def work(scratch: Path) -> int:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until training starts, there is nothing to save
-    signal.signal(
-        signal.SIGUSR2, signal.SIG_IGN
-    )  # submitit's warning, on which the launcher has the job save
+    # submitit's warning of a time-out. The launcher gets it too, and then asks us to save.
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
         code = work(Path(sys.argv[1]))

@@ -26,3 +26,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """`wrapper` gets the original method, and then the arguments."""
     return replaced(owner, name, partial(wrapper, getattr(owner, name)))
+
+
+def inherits(owner: object, name: str, base: type) -> bool:
+    """Whether a method is still the one of `base`."""
+    return getattr(getattr(owner, name), "__func__", None) is getattr(base, name)

@@ -1,7 +1,9 @@
 """Private names of torch."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 Convolution, Loss = _ConvNd, _Loss
 WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -29,18 +32,33 @@ WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
 # Tensors
 
 
+def is_transforming() -> bool:
+    """Whether the call is inside `vmap`, `jvp` or another transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype | None = None) -> tuple[Tensor, ...]:
     return torch._foreach_norm(list(tensors), 2, dtype)
 
 
-def indices_by_kind(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """Grouped by device and dtype. In Python, asking each tensor for those takes as long as a small one's norm."""
-    groups = torch._C._group_tensors_by_device_and_dtype([list(tensors)], True)
-    return [indices for _, indices in groups.values()]
+@torch.no_grad()
+def foreach_scale(tensors: Sequence[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(list(tensors), factor)
 
 
-def is_wrapped_by_vmap(tensor: Tensor) -> bool:
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor], non_blocking: bool = False) -> None:
+    if targets and {*map(type, sources)} <= {Tensor, nn.Parameter}:
+        torch._foreach_copy_(list(targets), list(sources), non_blocking)
+    else:  # a subclass may know only the plain operation
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source, non_blocking)
+
+
+# These two are not written in Python, so a hook can call them without the compiler tracing them.
+write_count: Callable[[Tensor], int] = attrgetter("_version")
+"""How often a tensor has been changed in place, as far as autograd knows."""
+is_wrapped_by_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
 def is_symbolic_zero(tensor: Tensor) -> bool:
@@ -85,11 +103,38 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+class ForwardHooks:
+    """A hook for each of many modules, to add and remove at a tenth of the cost of `register_forward_hook`."""
+
+    def __init__(self, hooks: Mapping[nn.Module, Callable[..., Any]]) -> None:
+        self._hooks, self._key = hooks, RemovableHandle(OrderedDict()).id
+
+    def add(self, leave_out: Iterable[nn.Module]) -> None:
+        for module, hook in self._hooks.items():
+            module._forward_hooks[self._key] = hook
+        for module in leave_out:
+            del module._forward_hooks[self._key]
+
+    def remove(self) -> None:
+        for module in self._hooks:
+            module._forward_hooks.pop(self._key, None)
+
+
 def persistent_buffer_names(module: nn.Module) -> set[str]:
     return module._buffers.keys() - module._non_persistent_buffers_set
 
 
 # Autograd
+
+
+def gradient_hook(hook: Callable[[Tensor], None]) -> Callable[[Node], None]:
+    """Returns a function that gives a node `hook`, for the gradient of its first output.
+
+    It does what `register_hook` on that output does, but makes no dictionary and no handle each time.
+    """
+    holder = torch.zeros((), device="cpu")
+    holder._backward_hooks = OrderedDict({0: hook})
+    return methodcaller("_register_hook_dict", holder)
 
 
 def running_node() -> Node | None:

@@ -1,4 +1,8 @@
-"""Batches by cursor: the nth sequence depends on the seed and on n, and on nothing else."""
+"""Cuts tokens into sequences, so that the nth sequence depends only on the seed and on n.
+
+There is no iterator state to save. A run resumes from one number, its cursor, with any number of ranks, and the
+data of any past step can be found again.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -26,11 +30,13 @@ def shuffled(index: int, count: int, key: str) -> int:
 
 
 class Stream(ABC):
+    """An endless series of sequences, any of which can be read by its position."""
+
     @abstractmethod
     def sequence(self, position: int) -> np.ndarray: ...
 
     def take(self, cursor: int, size: int) -> np.ndarray:
-        """[size, length + 1]"""
+        """The `size` sequences from position `cursor` on, with shape [size, length + 1]."""
         return np.stack([self.sequence(n) for n in range(cursor, cursor + size)]).astype(np.int64)
 
 

@@ -73,7 +73,10 @@ def find_data(
 
 
 def _without(training: list[Path], validation: list[Path]) -> list[Path]:
-    """A folder often holds its own validation file. To validate on the very same files is a choice, and is kept."""
+    """Take the validation files out of the training files, since a folder often holds both.
+
+    If that would leave nothing, the user has chosen to validate on the training files, and they are kept.
+    """
     held_out = {file.resolve() for file in validation}
     rest = [file for file in training if file.resolve() not in held_out] or training
     if len(rest) < len(training):
@@ -96,9 +99,10 @@ def _words(file: Path, folder: Path) -> set[str]:
 
 
 def is_dataset(folder: Path) -> bool:
-    """It was saved or downloaded as one, or it has a dataset card, or it is tables with a README or with splits.
+    """Whether `folder` is a Hugging Face dataset, whose splits must be kept apart.
 
-    Text files alone never make one, whatever their names.
+    It is if it was saved or downloaded as one, if it has a dataset card, or if it holds tables with a README or
+    with names like splits. Text files alone never make one, whatever their names.
     """
     if not folder.is_dir() or _is_saved(folder):
         return folder.is_dir()
@@ -139,7 +143,7 @@ def _read_card(folder: Path) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError) as error:
         if re.search("^configs:", block[1], re.MULTILINE):
             problem = " ".join(str(error).split())
-            raise InputError(f"The YAML at the top of {readme} is damaged ({problem}). Mend it.") from None
+            raise InputError(f"The YAML at the top of {readme} is damaged ({problem}). Fix it.") from None
         return {}
     return card if isinstance(card, dict) else {}
 
@@ -147,7 +151,7 @@ def _read_card(folder: Path) -> dict[str, Any]:
 def _choose(
     folder: Path, selection: Selection, trains: bool, validates: bool
 ) -> tuple[list[Path], list[Path]]:
-    """The files of the splits that are wanted. It says what became of the rest."""
+    """The training and the validation files of one dataset. It prints what is read and what is left out."""
     subset, splits = (None, _saved_splits(folder)) if _is_saved(folder) else _splits(folder, selection.subset)
     title = f"{folder}{f' ({subset})' if subset else ''}"
 
@@ -256,7 +260,7 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(
-            f"Cannot tell the splits of {folder} ({error!r}). Mend the `configs` in its README.md, or name its "
+            f"Cannot tell the splits of {folder} ({error!r}). Fix the `configs` in its README.md, or name its "
             "files with data.path and data.val_path."
         ) from None
     if not present:

@@ -133,7 +133,11 @@ def _rows(path: Path, file: TextFile, header: _Header) -> Iterator[tuple[int, st
 
 
 def _has_mixed_line_ends(path: Path, reading: Reading) -> bool:
-    """If all are CRLF, they are the file's, and read as `\\n`. Otherwise those in a cell are the document's own."""
+    """Whether the file has more than one kind of line end.
+
+    If all are CRLF, that is just how it was saved, and they read as a newline. If they are mixed, those inside
+    a cell belong to the document, and are kept.
+    """
     with open_text(path, reading.encoding, ENCODING_FIX) as file:
         while file.read(2**20) and not file.has_mixed_line_ends:
             pass

@@ -15,7 +15,10 @@ _LEAD = 16
 
 
 def excerpt(tokens: np.ndarray, place: Place, token: int, tokenizer: Tokenizer, separator: int | None) -> str:
-    """From the `token`th of the store on, or from earlier if the document ends too soon. It never leaves `place`."""
+    """Decode a short excerpt that begins at index `token` of the store.
+
+    It begins earlier if the document would end too soon, and never goes outside `place`.
+    """
     end = place.end - bool(tokens[place.end - 1] == separator)
     first, last = max(place.start, token - _REACH), min(end, token + _REACH)
 

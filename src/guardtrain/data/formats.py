@@ -59,6 +59,7 @@ class Chunk:
 
 
 def unpacked_name(path: Path) -> str:
+    """`a.jsonl` for `a.jsonl.zst`."""
     return path.stem if path.suffix.lower() in _PACKED else path.name
 
 

@@ -34,11 +34,13 @@ def entries_for(chunk: Chunk, file: int, tokens_before: int) -> np.ndarray:
 
 
 def has_index(store: Path) -> bool:
-    """Stores of the first release have none."""
+    """Whether a store has an index. Those of the first release do not."""
     return (store / INDEX).exists()
 
 
 class Places:
+    """Looks tokens up in a store's index."""
+
     def __init__(self, store: Path, token_count: int) -> None:
         self._entries, self._token_count = np.memmap(store / INDEX, _ENTRY, "r"), token_count
 
@@ -49,6 +51,7 @@ class Places:
         return Place(file, number, start, int(end))
 
     def between(self, start: int, end: int) -> list[Place]:
+        """The lines or rows that the tokens from `start` up to `end` come from."""
         places = [self.at(start)]
         while places[-1].end < end:
             places.append(self.at(places[-1].end))

@@ -28,13 +28,13 @@ _ROWS = 256
 
 
 def matches(pattern: str) -> list[Path]:
-    """A path that exists is itself, even if it looks like a glob."""
+    """The paths that a glob matches. A path that exists is taken as it is, even if it looks like a glob."""
     path = Path(pattern).expanduser()
     return [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
 
 
 def files_under(folder: Path) -> list[Path]:
-    """All but the hidden ones."""
+    """Every file under `folder` that is not hidden."""
     visible = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))
     return sorted(filter(Path.is_file, visible))
 
@@ -66,7 +66,7 @@ def find_files(patterns: list[str], reading: Reading | None = None) -> list[Path
 
 
 def _data_among(files: list[Path], reading: Reading) -> list[Path]:
-    """A corpus often lies beside a table of metadata, an array of statistics, or the archive that it came from."""
+    """Leave out what often lies beside a corpus: a table of metadata, an array of statistics, its own archive."""
     known = dict.fromkeys(file for file in files if suffix_of(file) in FORMATS)
     has_corpus = any(format_of(file) not in ("csv", "tsv", "npy") for file in known)
 
@@ -82,6 +82,7 @@ def _data_among(files: list[Path], reading: Reading) -> list[Path]:
 
 
 def read_documents(path: Path, reading: Reading) -> Iterator[Piece]:
+    """Read a file of text in the format that its name says."""
     match format_of(path):
         case "jsonl":
             return read_jsonl(path, reading.field, reading.encoding)
@@ -145,7 +146,7 @@ def read_jsonl(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
 
 
 def read_column(path: Path, field: str) -> Iterator[Piece]:
-    """Of a Parquet or Arrow file."""
+    """Read one document from each row of a Parquet or Arrow file."""
     try:
         import pyarrow
     except ImportError:

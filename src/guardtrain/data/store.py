@@ -7,7 +7,6 @@ import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -29,6 +28,7 @@ _BATCH_CHARACTERS = 2**20
 
 
 def open_store(path: Path) -> np.ndarray:
+    """Map a store's tokens into memory."""
     meta, tokens = read_document(path / "store.json"), path / "tokens.bin"
     if not tokens.exists() or tokens.stat().st_size != meta["tokens"] * np.dtype(meta["dtype"]).itemsize:
         raise InputError(f"The token store {path} is damaged. Delete it, and it is built again.")
@@ -40,13 +40,14 @@ def separator_of(path: Path) -> int | None:
 
 
 def build_store(
-    files: list[Path], tokenizer: Tokenizer, *, cache: Path, vocab_size: int, **options: Any
+    files: list[Path], tokenizer: Tokenizer, *, cache: Path, vocab_size: int, reading: Reading | None = None
 ) -> Path:
-    """The store for `files`, or for the built-in text if there are none. Of several callers, one builds it.
+    """Tokenise `files`, or the built-in text if there are none, and return the folder of their store.
 
-    `options` are the fields of `Reading`.
+    A store that is in `cache` already is reused. If several processes ask at once, one builds it and the others
+    wait.
     """
-    reading = Reading(**options)
+    reading = reading or Reading()
     has_tokens = any(format_of(file) in TOKEN_FORMATS for file in files)
     largest = vocab_size if has_tokens else tokenizer.vocab_size
     key = hashlib.sha256(
@@ -76,7 +77,7 @@ def build_store(
 
 
 def _way_of_reading(file: Path, reading: Reading, vocab_size: int) -> str:
-    """For the store's name. It is asked before the cache is, so a store of misread tokens is never used."""
+    """How `file` is read. This goes into the store's name, so that a store that was read another way is not reused."""
     kind = format_of(file)
     if kind in TOKEN_FORMATS and (dtype := bare_dtype(file, reading.token_dtype, vocab_size)):
         if not reading.token_dtype and dtype.itemsize > 2:
@@ -113,7 +114,7 @@ def _write(
 def _chunks(
     files: list[Path], tokenizer: Tokenizer, vocab_size: int, reading: Reading
 ) -> Iterator[tuple[int, Chunk]]:
-    """Each with the index of its file."""
+    """The tokens of all files in order, each chunk with the index of its file."""
     if not files:
         yield 0, next(_encode([Piece(readers.builtin_text(), 1)], tokenizer, False, by_line=True))
     for index, file in enumerate(files):
@@ -135,7 +136,7 @@ def _chunks(
 def _encode(
     pieces: Iterable[Piece], tokenizer: Tokenizer, follows_document: bool, by_line: bool
 ) -> Iterator[Chunk]:
-    """A text file is one document, so it is indexed `by_line`."""
+    """Tokenise, with a separator between documents. `by_line` indexes each line, as a text file is one document."""
     separator = np.array([] if tokenizer.separator is None else [tokenizer.separator], np.uint32)
     none = np.zeros(0, np.int64)
     for batch in _batches(pieces):

@@ -66,7 +66,7 @@ class _Unpacked(io.RawIOBase):
                 raise
             raise InputError(
                 f"{self._path} is a damaged gzip, zstd, xz or bzip2 file ({error}). Copy or pack it again. "
-                "If it only happens to begin like one, pack it."
+                "If it is a plain file that happens to begin like one, compress it with gzip."
             ) from None
 
 
@@ -84,7 +84,9 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
             with xopen(nameless, "rb", threads=0, format=packing) as stream:
                 yield io.BufferedReader(_Unpacked(path, stream), 2**16)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
 
 
 @contextmanager

@@ -30,6 +30,8 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
+    """One token for each byte of UTF-8."""
+
     vocab_size, fingerprint, address = 256, "bytes", "bytes"
     separator: int | None = 0
 
@@ -44,6 +46,8 @@ class ByteTokenizer:
 
 
 class HubTokenizer:
+    """A tokenizer.json: a file, or that of a model folder or of a model on the hub."""
+
     def __init__(self, name: str) -> None:
         import tokenizers
 
@@ -79,11 +83,10 @@ class HubTokenizer:
 
 def _declared_end_token(name: str) -> list[str]:
     try:
-        token = json.loads(fetch(name, "tokenizer_config.json", "data.tokenizer").read_bytes()).get(
-            "eos_token"
-        )
+        settings = json.loads(fetch(name, "tokenizer_config.json", "data.tokenizer").read_bytes())
     except ValueError:
         return []
+    token = settings.get("eos_token")
     return [token["content"] if isinstance(token, dict) else token] if token else []
 
 

@@ -1,7 +1,7 @@
 """Follows bad values through every operation of a pass, back to the one that made them.
 
-Each bad tensor carries the origin of its badness. An operation with sound inputs starts a new origin,
-and one with bad inputs hands theirs on. Only an origin that reaches the loss or a gradient is
+Each bad tensor is tagged with an origin: the operation that first made bad values from sound inputs. An
+operation with bad inputs hands their origin on. Only an origin that reaches the loss or a gradient is
 reported, so masks and clamped infinities are never blamed.
 
 Kernels from outside torch, such as Transformer Engine's, bypass the dispatcher, where we watch. Their
@@ -46,11 +46,14 @@ _WORK = "Following an operation"
 _UNSEEN = "a kernel outside torch"
 
 
+_SOUND, _HUGE, _MINUS_INFINITY, _INFINITY, _NAN = range(5)
+"""How bad a value is. Minus infinity ranks below infinity, because it is usually a mask."""
+
+
 def _severity(value: float) -> int:
-    """0 is sound. Minus infinity ranks low because it is usually a mask."""
     if abs(value) < ABSURD:
-        return 0
-    return 4 if math.isnan(value) else 3 if value == math.inf else 2 if value == -math.inf else 1
+        return _SOUND
+    return _NAN if math.isnan(value) else {math.inf: _INFINITY, -math.inf: _MINUS_INFINITY}.get(value, _HUGE)
 
 
 class _Taint(NamedTuple):
@@ -290,13 +293,13 @@ class Tracer(TorchDispatchMode):
                 self._blame(tensor, value, f"an input of {name}", scope.met, scope)
             else:
                 is_attention = "softmax" in name or "attention" in name
-                fully_masked = is_attention and math.isnan(value) and read.severity < 3
+                fully_masked = is_attention and math.isnan(value) and read.severity < _INFINITY
                 self._blame(tensor, value, name, _Taint() if fully_masked else read, scope)
 
     def _blame(self, tensor: Tensor, value: float, operation: str, read: _Taint, scope: _Scope) -> None:
         """Give a bad result the origin of the worst that its operation read, or else a new one."""
         origin = read.origin if read.severity else None
-        if origin and scope.node is not None and origin.phase != "backward" and read.severity < 4:
+        if origin and scope.node is not None and origin.phase != "backward" and read.severity < _NAN:
             origin = None  # the forward pass absorbed that value, so the fault is this operation's
         origin = self._origins[_key(tensor)] = origin or self._born(operation, value, tensor, scope)
         self._meet(_Taint(value, origin), scope)

@@ -63,12 +63,18 @@ class Archive:
         self._generation = self.state.generation
         self._has_failed = False
 
+    def is_due(self, step: int) -> bool:
+        if self._generation != self.state.generation:
+            return True
+        is_first = not self.steps and not self._has_failed
+        return step not in self.steps and (step % self.plan.every_n_steps == 0 or is_first)
+
     def keep(self, step: int, last_well: int | None) -> None:
         """Write the state if that is due. It must have just measured healthy."""
         if self._generation != self.state.generation:  # the older ones lack a part of today's state
             self._generation = self.state.generation
             self._keep_only([])
-        if step in self.steps or (step % self.plan.every_n_steps and (self.steps or self._has_failed)):
+        if not self.is_due(step):
             return
         is_written = False
         with self.shield("Writing a snapshot to disk"):

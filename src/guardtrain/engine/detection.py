@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 from guardtrain.engine.events import listed
 from guardtrain.engine.findings import BadValue, Finding, Surprise
-from guardtrain.engine.measurement import CATEGORIES, Measurement, Meter
-from guardtrain.engine.policy import Scope
+from guardtrain.engine.inventory import Inventory
+from guardtrain.engine.measurement import CATEGORIES, Measurement
+from guardtrain.engine.policy import SCOPES, Scope
 from guardtrain.engine.watcher import Detecting
+from guardtrain.errors import InputError
 from guardtrain.numerics.norms import spell
 from guardtrain.records.event import Kind, Phase
 
-_SCOPES = ("state", "settings", "pass")
 _KINDS = ("nonfinite", "blowup", "spike", "drift", "divergence")
 _MEANING: dict[str, tuple[Scope, Phase | None, str]] = {
     "weights": ("state", "optimizer", "{}"),
@@ -41,6 +42,9 @@ def detect(detectors: Iterable[Detecting], measurement: Measurement) -> Finding 
     overflowed = measurement.scaler_overflowed
     has_passes = measurement.loss is not None and not overflowed
     findings = [d.check(measurement) for d in detectors if has_passes or d.checks_state]
+    for each in findings:
+        if each and not isinstance(each, Finding):
+            raise InputError(f"A detector's check returned {each!r}. Return a guardtrain.Finding, or None.")
     return min(
         (f for f in findings if f and not (overflowed and f.scope == "pass")), key=_gravity, default=None
     )
@@ -48,7 +52,7 @@ def detect(detectors: Iterable[Detecting], measurement: Measurement) -> Finding 
 
 def _gravity(finding: Finding) -> tuple[bool, int, int, str]:
     kind = _KINDS.index(finding.kind) if finding.kind in _KINDS else len(_KINDS)
-    return isinstance(finding, Surprise), _SCOPES.index(finding.scope), kind, finding.message
+    return isinstance(finding, Surprise), SCOPES.index(finding.scope), kind, finding.message
 
 
 def first_beyond(measurement: Measurement, limit: float, **own: float) -> Finding | None:
@@ -73,10 +77,10 @@ def first_beyond(measurement: Measurement, limit: float, **own: float) -> Findin
     return None
 
 
-def locate(finding: Finding, measurement: Measurement, meter: Meter) -> Finding:
+def locate(finding: Finding, measurement: Measurement, inventory: Inventory) -> Finding:
     """Name the tensor, its rows and its ranks. All ranks call this together."""
     if not isinstance(finding, OutOfRange) or not (
-        suspects := meter.inspect(finding.category, finding.limit)
+        suspects := inventory.inspect(finding.category, finding.limit)
     ):
         return finding
     category = finding.category
@@ -85,7 +89,7 @@ def locate(finding: Finding, measurement: Measurement, meter: Meter) -> Finding:
     scope, phase, place = _MEANING[category]
     states = suspects if category == "optimizer" else []
     if category == "weights" and measurement.ranks_beyond("optimizer", math.inf):
-        states = meter.inspect("optimizer", math.inf)
+        states = inventory.inspect("optimizer", math.inf)
     parts = [s.part for s in states if s.name == chosen.name]
     message = f"{spell(chosen.value)} in {place.format(chosen.name)}"
     if category == "settings":
@@ -94,6 +98,8 @@ def locate(finding: Finding, measurement: Measurement, meter: Meter) -> Finding:
         message += f", {listed('row', chosen.rows)}" if chosen.rows else ""
     if parts:
         message += f", {'and in its' if category == 'weights' else 'in'} {' and '.join(map(str, parts))}"
+    if isinstance(finding.limit, Mapping):  # the value may look ordinary, so say what is wrong with it
+        message += f". {finding.message}"
     details = {"rows": chosen.rows, "optimizer_states": parts, "tensors": len({s.name for s in suspects})}
     return BadValue(
         message,

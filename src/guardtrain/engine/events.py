@@ -80,7 +80,7 @@ def _headline(incident: Incident) -> str:
     finding, origin = incident.finding, incident.origin
     if origin is None:
         return finding.message if finding.message.endswith("...") else finding.message.rstrip(".")
-    subject = birthplace(origin, "the training step")
+    subject = name_of_origin(origin, "the training step")
     if finding.kind == "spike":
         return finding.message.rstrip(".") + (f", starting in {subject}" if origin.where else "")
     if not origin.is_norm:
@@ -94,7 +94,7 @@ def listed(noun: str, values: list[int]) -> str:
     return f"{noun}{'s' * (len(values) > 1)} {', '.join(map(str, values[:LISTED]))}{more}"
 
 
-def birthplace(origin: Origin, step_name: str) -> str:
+def name_of_origin(origin: Origin, step_name: str) -> str:
     return origin.where or {"data": "the batch", "loss": "the loss"}.get(origin.phase, step_name)
 
 

@@ -6,25 +6,46 @@ from typing import Any, Self
 
 from guardtrain.diagnosis.origin import Origin
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.policy import Scope
+from guardtrain.engine.policy import SCOPES, Scope
+from guardtrain.errors import InputError, choices
 from guardtrain.records.event import Action, Cause, Kind, Phase
 
 
 @dataclass(frozen=True)
 class Finding:
-    """What a detector saw. Return one from `Detector.check` to have the step retried, skipped or rolled back."""
+    """What a detector saw. Return one from `Detector.check` to have the step retried, skipped or rolled back.
+
+    Example:
+        guardtrain.Finding("The codebook has collapsed", kind="collapse", scope="state", where="quantizer")
+
+    Args:
+        message: The first sentence of the event.
+        kind: The event's kind. It may be any text.
+        scope: What is bad. With `pass` it is this step's loss or gradients, and the step is retried and then
+            skipped. With `state` it is the weights, optimizer state or buffers, which are rolled back. With
+            `settings` it is a hyperparameter, so the step is skipped, and the run halts if that lasts.
+        phase: Where in the step it happened, such as `forward`, `backward` or `optimizer`.
+        where: The name of the module or parameter.
+        ranks: The ranks that it concerns.
+        may_be_new_normal: Whether a finding that keeps coming may just be a new level. If the weights are not to
+            blame, the detector's `adapt` is then called, and training goes on.
+        details: Further fields for the event.
+    """
 
     message: str
     kind: Kind = "spike"
     scope: Scope = "pass"
-    """`pass`: this step's loss or gradients. `state`: weights, optimizer state or buffers, which only
-    a rollback cures. `settings`: the optimizer's hyperparameters, which no rollback cures."""
     phase: Phase | None = None
     where: str | None = None
     ranks: list[int] | None = None
     may_be_new_normal: bool = False
-    """If it keeps coming and the weights are not to blame, call the detector's `adapt` and go on."""
     details: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.scope not in SCOPES:
+            raise InputError(
+                f"{self.scope!r} is not the scope of a Finding. {choices(str(self.scope), SCOPES)}"
+            )
 
 
 class BadValue(Finding):

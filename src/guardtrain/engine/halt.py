@@ -12,13 +12,22 @@ from guardtrain.records.event import Event, Kind
 class GuardHalt(RuntimeError):
     """Raised out of the training loop when the guards cannot keep the run healthy.
 
-    `event["checkpoint"]`, if it is there, says where the last healthy state was saved.
+    By then the model has its last healthy weights back, and they have been saved if they passed a check.
+
+    Example:
+        try:
+            L.Trainer(max_steps=10, callbacks=guardtrain.default_guards()).fit(model, loader)
+        except guardtrain.GuardHalt as halt:
+            print(halt.event["message"], halt.event.get("checkpoint"))
+
+    Args:
+        event: The halt's event, as it stands in `events.jsonl`. It is kept as the attribute `event`. Its
+            `checkpoint`, if there is one, says where the healthy state was saved.
     """
 
     def __init__(self, event: dict[str, Any]) -> None:
         super().__init__(event)
         self.event = event
-        """The event as it stands in `events.jsonl`."""
 
     def __str__(self) -> str:
         return f"Halted at step {self.event['step']}: {self.event['message']}"

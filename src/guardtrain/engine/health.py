@@ -7,7 +7,7 @@ from typing import Any, Literal
 @dataclass
 class Health:
     ailments: dict[str, str] = field(default_factory=dict)
-    """What is wrong with the model now, as a phrase, by the check that found it."""
+    """What is wrong with the model now. Each key names a check, and its value says what that check has found."""
     was_ill: bool = False
     well_at: int | None = None
     """The last step whose loss was measured to be as good as it has been."""

@@ -67,6 +67,8 @@ class Loop(ABC):
     ranks_on_node = 1
     loads_checkpoints = True
     """Whether a rollback can fall back on `checkpoints`."""
+    checks_before_saves = True
+    """Whether the state can be checked whenever the user saves it. If not, all of it is read in every step."""
     replay_arguments = "module"
     """What `guardtrain.replay` needs beside a bundle of this loop, for the event's message."""
 

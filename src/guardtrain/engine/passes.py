@@ -16,7 +16,7 @@ from torch import Tensor
 from guardtrain.compat import pytorch
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.engine.aside import Aside
-from guardtrain.engine.detection import detect, first_beyond
+from guardtrain.engine.detection import detect, first_beyond, locate
 from guardtrain.engine.findings import Finding, Incident, Surprise
 from guardtrain.engine.loop import Loop, Purpose
 from guardtrain.engine.measurement import Measurement, Meter
@@ -86,8 +86,9 @@ class Passes:
         self._raised: dict[int, tuple[type, str]] = {}
         self._watching = ExitStack()
         self._aside: Aside | None = None
-        self._measured: tuple[Measurement | None, Measurement | None] = None, None
-        """The step before this one, and this one."""
+        self._measurement: Measurement | None = None
+        """The first look at the latest step."""
+        self._measurement_before: Measurement | None = None
         self._stand_in = StandIn(state.model, loop.device)
 
     def begin_step(self) -> None:
@@ -180,25 +181,34 @@ class Passes:
 
     # Measuring
 
-    def measure(self, losses: Sequence[Tensor] | None = None) -> Measurement:
+    def measure_step(self, with_optimizer: bool) -> Measurement:
+        """The first look at the step that has just run."""
+        self._measurement_before, self._measurement = self._measurement, self.measure(None, with_optimizer)
+        return self._measurement
+
+    def measure(self, losses: Sequence[Tensor] | None = None, with_optimizer: bool = True) -> Measurement:
         """Look at the step that has just run, or at a replay of it that gave `losses`."""
         loop, signals = self._loop, {}
         if self._state.has_new_optimized_weights():
             self._follow_changes()
+            with_optimizer = True  # a snapshot is now due
+        if not with_optimizer:
+            self._state.optimizer_extras()  # a new one must be met at once, or damage could pass for scratch space
         for _, function in self._watchers.having("signals"):
             signals.update(function(loop.model))
         is_scaled = loop.scaler is not None and loop.gradients_are_scaled
         scale = loop.scaler.scale(torch.ones((), device=loop.device)) if loop.scaler and is_scaled else None
-        measurement = self.meter.measure(
-            loop.step(), self._losses if losses is None else losses, scale, signals
-        )
-        if losses is None:
-            self._measured = self._measured[1], measurement
+        losses = self._losses if losses is None else losses
+        measurement = self.meter.measure(loop.step(), losses, scale, signals, with_optimizer)
         return replace(measurement, scaler_overflowed=True) if self._overflowed(measurement) else measurement
 
     def measure_state(self) -> Measurement:
         self._follow_changes()
         return self.meter.measure(self._loop.step())
+
+    def locate(self, finding: Finding, measurement: Measurement) -> Finding:
+        """Name the tensor behind a finding in the latest measurement."""
+        return locate(finding, measurement, self.meter.inventory)
 
     def check_new_state(self) -> Finding | None:
         """Check state that has just been loaded or put back, and so has no history."""
@@ -290,7 +300,7 @@ class Passes:
 
     def _written_weights(self) -> list[str]:
         """Those that move with no gradient, as an average or a codebook does. The forward pass may move them."""
-        before, now = self._measured
+        before, now = self._measurement_before, self._measurement
         if before is None or now is None:
             return []
         norms = now.weight_norms

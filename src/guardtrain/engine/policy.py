@@ -7,6 +7,8 @@ from typing import Any, Literal
 from guardtrain.records.event import COUNTERS, Action
 
 Scope = Literal["pass", "state", "settings"]
+SCOPES = ("state", "settings", "pass")
+"""The gravest first."""
 
 
 @dataclass(frozen=True)

@@ -126,7 +126,7 @@ class Recorder:
     def write_row(self, step: int, row: Mapping[str, Any]) -> None:
         if row and self._writes:
             with self.shield(self._writing):
-                self.folder.metrics.append({"step": step, **row})
+                self.folder.metrics.append_numbers({"step": step, **row})
                 self.destination.publish_records_when_due()
 
     def _show(self, row: dict[str, float], step: int) -> None:

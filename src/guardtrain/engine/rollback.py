@@ -12,7 +12,7 @@ from guardtrain.engine.findings import Outcome
 from guardtrain.engine.loop import Loop
 from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Policy
-from guardtrain.engine.snapshot import Snapshot
+from guardtrain.engine.snapshot import Contents, Snapshot
 from guardtrain.engine.state import TrainingState
 from guardtrain.hardware import spare_host_bytes
 from guardtrain.numerics import shards
@@ -66,6 +66,10 @@ class Rollbacks:
 
     # Snapshots
 
+    def will_keep(self, step: int) -> bool:
+        """Whether a snapshot is due, in memory or on disk."""
+        return self._is_due(step) or bool(self._saved.archive and self._saved.archive.is_due(step))
+
     def keep(self, step: int) -> None:
         """Take a snapshot if one is due. The state must have just measured healthy."""
         saved, state = self._saved, self._state
@@ -78,20 +82,22 @@ class Rollbacks:
                 return
             if self._generation != state.generation:  # the older ones lack a part of today's state
                 self._generation, self._policy.snapshots = state.generation, []
-            self._fit_budget()
+            contents = Contents.of(state)
+            self._fit_budget(contents.host_bytes)
             self._policy.trust(step, len(saved.slots))
             saved.taken = {
                 s: slot for s, slot in saved.taken.items() if s in self._policy.snapshots and s != step
             }
             if saved.slots:
                 saved.taken[step] = next(slot for slot in saved.slots if slot not in saved.taken.values())
-                saved.taken[step].take()
+                saved.taken[step].take(contents)
         if saved.slots and not self._sized_with_state and any(state.optimizer_state()):
             # The optimizer's state exists only after the first update. Claim its memory now, not later.
             self._sized_with_state = True
-            if saved.slots[0].bytes_needed() * len(saved.slots) <= self._budget:
+            contents = Contents.of(state)
+            if contents.host_bytes * len(saved.slots) <= self._budget:
                 for slot in saved.slots:
-                    slot.reserve()
+                    slot.reserve(contents)
 
     def _is_lazy(self) -> bool:
         return any(map(nn.parameter.is_lazy, self._state.model.parameters.values()))
@@ -100,9 +106,8 @@ class Rollbacks:
         is_outdated = self._generation != self._state.generation
         return bool(self._saved.slots) and (is_outdated or self._policy.snapshot_is_due(step))
 
-    def _fit_budget(self) -> None:
+    def _fit_budget(self, needed: int) -> None:
         saved = self._saved
-        needed = saved.slots[0].bytes_needed()
         room, needed = min(shards.gather((int(self._budget // max(needed, 1)), needed)))
         if room >= len(saved.slots):
             return
@@ -174,13 +179,14 @@ class Rollbacks:
     # Undoing one step. Its passes have changed only buffers, unless the optimizer moves the weights between two
     # evaluations, as SAM does. Once an optimizer has been seen to evaluate twice, each step's start is copied.
 
-    def begin_step(self, is_healthy: Callable[[], object]) -> None:
+    def begin_step(self, secure_state: Callable[[], object]) -> None:
+        """`secure_state` checks the state, and may roll back or halt. Its result is true if the state is healthy."""
         self._is_repeat = self._start_is_kept = False
         if self._start_of_step:
             self._state.buffers.save()
-            if self._is_due(self._loop.step()) and is_healthy():
+            if self.will_keep(self._loop.step()) and secure_state():
                 self.keep(self._loop.step())
-            self._start_of_step.take()
+            self._start_of_step.take(Contents.of(self._state))
             self._start_is_kept = True
 
     def step_repeats(self) -> None:

@@ -5,18 +5,20 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from itertools import zip_longest
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from guardtrain.compat import pytorch
 from guardtrain.engine import optimizers
 from guardtrain.engine.state import TrainingState
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
-from guardtrain.numerics.norms import is_asynchronous, is_dense
+from guardtrain.numerics.norms import is_alike, is_asynchronous, is_dense
 from guardtrain.numerics.shards import local, reshard
 
 _Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
@@ -25,7 +27,7 @@ _WEIGHT, _STORED = "guardtrain.weight", "guardtrain.stored"
 """In an exported layout, the first item of a tuple that stands for a live weight or for a `_Stored`."""
 
 
-@dataclass
+@dataclass(slots=True)
 class _Stored:
     """Stands for a tensor in the saved layout of an optimizer's state."""
 
@@ -41,7 +43,45 @@ def _sharding(tensor: Any) -> Any:
 
 
 def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
-    return pinned_bytes(tensor.nbytes) if is_pinned else tensor.nbytes
+    size = tensor.numel() * tensor.element_size()  # a sparse weight has no `nbytes`
+    return pinned_bytes(size) if is_pinned else size
+
+
+class Contents(NamedTuple):
+    """The live tensors that a snapshot copies: the weights, the optimizers' state and then the saved buffers."""
+
+    tensors: list[Tensor]
+    layouts: dict[Optimizer, _Layout]
+
+    @classmethod
+    def of(cls, state: TrainingState) -> Self:
+        tensors = [local(parameter) for parameter in state.model.parameters.values()]
+
+        def layout(value: Any) -> Any:
+            if id(value) in state.names:
+                return value
+            if isinstance(value, Tensor) and is_dense(value):
+                tensors.append(local(value))
+                return _Stored(len(tensors) - 1, value.device, _sharding(value))
+            if isinstance(value, dict):
+                return {key: layout(item) for key, item in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(layout(item) for item in value)
+            return copy.deepcopy(value)
+
+        states = optimizers.own_states(state.all_optimizers)
+        layouts = {
+            optimizer: (
+                layout(states.get(optimizer)),
+                layout(optimizers.extras(optimizer)),
+            )
+            for optimizer in state.all_optimizers
+        }
+        return cls(tensors + [saved.value for saved in state.buffers.saved.values()], layouts)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(_host_bytes(t, not t.is_cpu and is_asynchronous(t.device)) for t in self.tensors)
 
 
 class Snapshot:
@@ -54,29 +94,25 @@ class Snapshot:
         self._layouts: dict[Optimizer, _Layout] = {}
         self._saved_buffers: dict[str, Saved] = {}
 
-    def bytes_needed(self) -> int:
-        return sum(_host_bytes(t, is_asynchronous(t.device)) for t in self._collect()[0])
-
     def bytes_held(self) -> int:
         return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
 
-    def reserve(self) -> None:
+    def reserve(self, contents: Contents) -> None:
         """Allocate an empty slot, and touch its pages so that the memory is really there."""
         if not self._parameters:
-            self._allocate(self._collect()[0])
+            self._allocate(contents.tensors)
 
     @torch.no_grad()
-    def take(self) -> None:
+    def take(self, contents: Contents) -> None:
         """Copy the state, with the buffers as they were last saved.
 
         On a GPU the copies are queued on the current stream: the host does not wait, and the update
         that follows cannot overtake them.
         """
-        tensors, self._layouts = self._collect()
+        tensors, self._layouts = contents
         self._parameters = list(self._state.model.parameters.values())
         self._allocate(tensors)
-        for host, tensor in zip(self._host, tensors, strict=True):
-            host.copy_(tensor, non_blocking=is_asynchronous(tensor.device))
+        pytorch.foreach_copy(self._host, tensors, is_asynchronous(self._state.device))
         saved = self._state.buffers.saved
         values = self._host[len(self._host) - len(saved) :]
         self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
@@ -134,7 +170,7 @@ class Snapshot:
 
     def export(self) -> dict[str, Any]:
         """The live state, not copied, in containers that another process can load without running code."""
-        state, (tensors, layouts) = self._state, self._collect()
+        state, (tensors, layouts) = self._state, Contents.of(self._state)
 
         def encode(value: Any) -> Any:
             if id(value) in state.names:
@@ -179,37 +215,18 @@ class Snapshot:
         self._saved_buffers = {n: Saved(v, weakref.ref(live[n])) for n, v in buffers if n in live}
         return self
 
-    def _collect(self) -> tuple[list[Tensor], dict[Optimizer, _Layout]]:
-        state = self._state
-        tensors = [local(parameter) for parameter in state.model.parameters.values()]
-
-        def layout(value: Any) -> Any:
-            if id(value) in state.names:
-                return value
-            if isinstance(value, Tensor) and is_dense(value):
-                tensors.append(local(value))
-                return _Stored(len(tensors) - 1, value.device, _sharding(value))
-            if isinstance(value, dict):
-                return {key: layout(item) for key, item in value.items()}
-            if type(value) in (list, tuple):
-                return type(value)(layout(item) for item in value)
-            return copy.deepcopy(value)
-
-        states = optimizers.own_states(state.all_optimizers)
-        layouts = {
-            optimizer: (
-                layout(states.get(optimizer)),
-                layout(optimizers.extras(optimizer)),
-            )
-            for optimizer in state.all_optimizers
-        }
-        return tensors + [saved.value for saved in state.buffers.saved.values()], layouts
-
     def _allocate(self, tensors: list[Tensor]) -> None:
-        if [(t.shape, t.dtype) for t in tensors] != [(h.shape, h.dtype) for h in self._host]:
+        """An optimizer's state may grow, as rare weights get their first gradient. The memory that fits is kept."""
+        if len(tensors) != len(self._host) or not all(map(is_alike, tensors, self._host)):
+            fitting = [
+                host if is_alike(host, t) else None for host, t in zip(self._host, tensors, strict=False)
+            ]
             self._host, self._saved_buffers = [], {}
             self._host = [
-                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device)) for t in tensors
+                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device))
+                if host is None
+                else host
+                for t, host in zip_longest(tensors, fitting)
             ]
 
     def _fill(self, layout: Any, live: Any) -> Any:

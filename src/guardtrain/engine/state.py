@@ -7,6 +7,7 @@ objects at every step, and made again when they differ.
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from operator import attrgetter, eq, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from guardtrain.engine.optimizers import MovingNumbers, Place, extras, own_state
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, plain_name
 from guardtrain.numerics.buffers import Buffers
-from guardtrain.numerics.norms import all_sound, floats
+from guardtrain.numerics.norms import all_sound, floats, is_opaque
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Model:
     outermost: nn.Module
     """`module` inside its wrappers, such as DDP and `torch.compile`."""
     parameters: Mapping[str, Tensor]
-    """By name, with any that only an optimizer holds."""
+    """By name, with any that only an optimizer holds, and without frozen ones that cannot be read."""
     blocks: Mapping[str, nn.Module]
 
     def hookable(self) -> set[nn.Module]:
@@ -37,6 +38,11 @@ class Model:
 
     def is_compiled(self) -> bool:
         return is_compiled(self.outermost)
+
+
+def _is_state(weight: Tensor) -> bool:
+    """A frozen weight that cannot be read, such as the 4-bit base of QLoRA, is neither checked nor copied."""
+    return weight.requires_grad or not is_opaque(weight)
 
 
 class TrainingState:
@@ -54,10 +60,10 @@ class TrainingState:
 
     def follow_changes(self) -> bool:
         """Bring the list up to date, and say whether it had changed."""
-        if self._fingerprint() == self._seen:
+        if self._is_up_to_date():
             return False
         shards.reshard(self._loop.model)  # weights that FSDP has gathered stand in the place of the shards
-        if self._fingerprint() == self._seen:
+        if self._is_up_to_date():
             return False
         self._make_list()
         return True
@@ -73,26 +79,39 @@ class TrainingState:
         """Pairs of a key, which is usually a weight, and what the optimizers keep for it."""
         for state in own_states(self.all_optimizers).values():
             yield from state.items()
+        yield from self.optimizer_extras()
+
+    def optimizer_extras(self) -> list[tuple[str, list[Tensor]]]:
+        """The tensors that optimizers keep outside their `state`. Call it in every step, so that none is met late."""
+        found = []
         for optimizer in self.all_optimizers:
             for place, value in extras(optimizer).items():
                 # A lone scalar may be infinite by design, as the best loss so far is.
                 tensors = [tensor for tensor in floats(own_tensors(value, self.names)) if tensor.ndim]
                 if tensors and not self._is_scratch(optimizer, place, tensors):
-                    yield place[1], tensors
+                    found.append((place[1], tensors))
+        return found
 
     def _is_scratch(self, optimizer: Optimizer, place: Place, tensors: list[Tensor]) -> bool:
-        """Memory that held garbage when it was first seen is written before it is read, so any value may be in it."""
+        """A tensor that holds bad values when it is first seen is taken for scratch space, and is never checked."""
         if (id(optimizer), place) not in self._scratch:
             self._scratch[id(optimizer), place] = not all_sound(list(map(shards.local, tensors)))
         return self._scratch[id(optimizer), place]
 
-    def _fingerprint(self) -> tuple[list[int], list[Any]]:
-        """Ids cannot be reused meanwhile, because the list holds on to the old objects."""
+    def _live_parts(self) -> list[Any]:
         optimizers = self._loop.optimizers()
         trained = (group["params"] for optimizer in optimizers for group in optimizer.param_groups)
-        members = chain(*self._members, optimizers, *trained)
-        weights = self.model.parameters.values()
-        return list(map(id, members)), [(weight.size(), weight.dtype) for weight in weights]
+        return [*chain.from_iterable(self._members), *optimizers, *chain.from_iterable(trained)]
+
+    def _is_up_to_date(self) -> bool:
+        """It runs in every step, on perhaps thousands of weights, so it has no loop in Python."""
+        parts, weights = self._live_parts(), self.model.parameters.values()
+        return (
+            len(parts) == len(self._parts)
+            and all(map(is_, parts, self._parts))
+            and all(map(eq, map(Tensor.size, weights), self._sizes))
+            and all(map(is_, map(attrgetter("dtype"), weights), self._dtypes))
+        )
 
     def _make_list(self) -> None:
         self.model: Model
@@ -103,8 +122,11 @@ class TrainingState:
         self._members = [
             own(m).values() for m in self._modules for own in (pytorch.own_children, pytorch.own_parameters)
         ]
-        parameters: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
-        trained = {id(p): p for o in self.all_optimizers for group in o.param_groups for p in group["params"]}
+        parameters: dict[str, Tensor] = {
+            plain_name(name): p for name, p in module.named_parameters() if _is_state(p)
+        }
+        held = (p for o in self.all_optimizers for group in o.param_groups for p in group["params"])
+        trained = {id(p): p for p in held if _is_state(p)}
         if self._identity and shards.world_size() > 1:
             parameters = self._common_to_all_ranks(parameters, trained)
         self.names = {id(parameter): name for name, parameter in parameters.items()}
@@ -118,7 +140,9 @@ class TrainingState:
         self._optimized_count = sum(len(group["params"]) for group in self.groups())
         self.model = Model(module, self._loop.outermost, parameters, find_blocks(module))
         self.buffers.find_in(module)
-        self._seen = self._fingerprint()
+        self._parts = self._live_parts()
+        self._sizes = [weight.size() for weight in parameters.values()]
+        self._dtypes = [weight.dtype for weight in parameters.values()]
         counted = parameters.values() if shards.world_size() == 1 else trained.values()
         identity = [(id(p), p.size(), p.dtype) for p in counted], list(map(id, self.all_optimizers))
         self.generation += identity != self._identity

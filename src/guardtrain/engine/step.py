@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 
 from guardtrain.engine.bundles import write_bundle
-from guardtrain.engine.detection import detect, locate
+from guardtrain.engine.detection import detect
 from guardtrain.engine.events import build_event
 from guardtrain.engine.findings import BadValue, Damage, Finding, Incident, Outcome, StepResult, Surprise
 from guardtrain.engine.halt import Halt
@@ -24,10 +24,10 @@ from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Decision, Trouble
 from guardtrain.engine.recorder import Recorder
+from guardtrain.engine.remedying import Remedying
 from guardtrain.engine.retries import retry, retry_surprise
 from guardtrain.engine.rollback import Rollbacks, SavedStates
 from guardtrain.engine.state import TrainingState
-from guardtrain.engine.treatment import Treatment
 from guardtrain.engine.trials import StepTrials
 from guardtrain.engine.watcher import Context, Watcher, Watchers
 from guardtrain.numerics import shards
@@ -48,10 +48,15 @@ class Engine:
         recorder: Recorder,
         saved: SavedStates | None,
         replay: bool,
+        optimizer_every: int,
     ) -> None:
-        """Without `saved`, or in a loop where the guards cannot act, findings are only logged."""
+        """Without `saved`, or in a loop where the guards cannot act, findings are only logged.
+
+        `optimizer_every` is the most steps from one reading of the optimizer's state to the next.
+        """
         saved = saved if loop.coverage.acts else None
         self.loop, self.recorder = loop, recorder
+        self._optimizer_every = optimizer_every if saved and loop.checks_before_saves else 1
         self.state = TrainingState(loop)
         self.watchers = Watchers(watchers, recorder.shield)
         self.passes = Passes(loop, self.state, self.watchers, recorder.shield, saved is not None, replay)
@@ -59,23 +64,24 @@ class Engine:
         self._policy = saved.policy if saved else None
         self._rollbacks = Rollbacks(saved, loop, self.state, self.passes, recorder.notice) if saved else None
         self._trials = StepTrials(loop, self.passes, saved)
-        self._treatment = Treatment(loop, self.passes, self.watchers, self.halt, saved) if saved else None
+        self._remedying = Remedying(loop, self.passes, self.watchers, self.halt, saved) if saved else None
         self._cured: list[tuple[int, str | None]] = []
         self._surprised_at: int | None = None
         self.step = loop.step()
-        """The step that began last. State that is found bad between two steps is its doing."""
+        """The step that began last. If the state is found bad between two steps, this one is blamed."""
         self.last_failed_step: int | None = None
+        self.applied: Measurement | None = None
+        """The measurement of the gradients that `judge` has left in place, if its result was `ok`."""
         self._is_judged = self._is_void = self._was_failing = False
 
     def judge(self) -> StepResult:
         """Say whether the gradients that are now in place may be applied, and deal with the step if not."""
         self.passes.end()
-        self._is_judged = True
+        self._is_judged, self.applied = True, None
         if self._is_void:
             return self._finish_void_step()
 
-        measurement = self.passes.measure()
-        finding = detect(self.watchers.detectors, measurement)
+        measurement, finding = self._look()
         if finding is None:
             self.watchers.call("after_passes", measurement, None)
             return self._review(measurement)
@@ -84,17 +90,29 @@ class Engine:
             return self._review(measurement, self._note_hard_batch(incident))
         return self._deal_with(incident)
 
+    def _look(self) -> tuple[Measurement, Finding | None]:
+        """Measure and detect. The optimizer's state is read every few steps, for a snapshot, and after a finding."""
+        step, detectors = self.loop.step(), self.watchers.detectors
+        is_due = step % self._optimizer_every == 0 or bool(
+            self._rollbacks and self._rollbacks.will_keep(step)
+        )
+        measurement = self.passes.measure_step(with_optimizer=is_due)
+        if (finding := detect(detectors, measurement)) and not is_due:
+            measurement = self.passes.measure()
+            finding = detect(detectors, measurement)
+        return measurement, finding
+
     def _review(self, measurement: Measurement, event: Event | None = None) -> StepResult:
         """The step itself is fine. The guards that follow the run over many steps may still find damage."""
         if measurement.loss is not None and not measurement.scaler_overflowed:
-            if self._treatment and (incident := self._treatment.answer_complaint(measurement)):
+            if self._remedying and (incident := self._remedying.answer_divergence(measurement)):
                 return self._deal_with(incident)
             for damage in filter(None, self.watchers.call("review", measurement, self._trials)):
                 return self._deal_with(Incident(self.step, damage, measurement))
         return self._let_through(measurement, event)
 
     def _deal_with(self, incident: Incident) -> StepResult:
-        incident, measurement = self._treat(incident), incident.measurement
+        incident, measurement = self._seek_remedy(incident), incident.measurement
         decision = self._decide(incident)
         outcome = self._act(incident, decision)
         event = self._record(incident, outcome)
@@ -112,7 +130,7 @@ class Engine:
         """Name the tensor, read the hooks, retry, and if that does not cure it, run the experiments."""
         passes, policy = self.passes, self._policy
         exception = next(filter(None, shards.gather(passes.exception)), None)
-        finding = locate(finding, measurement, passes.meter)
+        finding = passes.locate(finding, measurement)
         incident = Incident(self.step, finding, measurement, exception=exception)
         incident = self.watchers.refine("gather_evidence", incident)
         if policy and finding.scope == "pass" and passes.can_replay:
@@ -142,7 +160,7 @@ class Engine:
         return incident
 
     def _logs_surprise(self) -> bool:
-        """Only the first few are, and of several in a row only the first."""
+        """Only the run's first few hard batches become events, and of several in a row only the first."""
         return self.recorder.logged_surprises < _LOGGED_SURPRISES and self._surprised_at != self.step - 1
 
     def _note_hard_batch(self, incident: Incident) -> Event | None:
@@ -163,10 +181,10 @@ class Engine:
         self._surprised_at = self.step
         return event
 
-    def _treat(self, incident: Incident) -> Incident:
-        if not self._policy or not self._treatment or incident.cured:
+    def _seek_remedy(self, incident: Incident) -> Incident:
+        if not self._policy or not self._remedying or incident.cured:
             return incident
-        return self._treatment.seek(incident, self._policy.would_halt(incident.step, *self._weigh(incident)))
+        return self._remedying.seek(incident, self._policy.would_halt(incident.step, *self._weigh(incident)))
 
     def _decide(self, incident: Incident) -> Decision:
         policy, rollbacks = self._policy, self._rollbacks
@@ -241,7 +259,7 @@ class Engine:
         passes, ok, self._was_failing = self.passes, not self.halt.is_asked, False
         if ok and not measurement.scaler_overflowed:
             self._accept(measurement)
-            passes.last_good = passes.current
+            passes.last_good, self.applied = passes.current, measurement
         passes.current = []
         return StepResult(ok, measurement.loss, measurement.grad_norm, event.record() if event else None)
 
@@ -261,7 +279,7 @@ class Engine:
         return passes.replay(passes.current, "experiment") if passes.can_replay else measurement
 
     def _finish_void_step(self) -> StepResult:
-        """Its first micro-batches ran on state that has been rolled back since."""
+        """Drop a step whose first micro-batches ran before a rollback, as when a validation came between them."""
         self.state.buffers.restore()
         self.passes.current, self._is_void = [], False
         return StepResult(ok=False)
@@ -313,7 +331,7 @@ class Engine:
     def _refuse_bad_start(self) -> None:
         if finding := self.passes.check_new_state():
             measurement = self.passes.measure_state()
-            finding = replace(locate(finding, measurement, self.passes.meter), phase="init")
+            finding = replace(self.passes.locate(finding, measurement), phase="init")
             advice = (
                 "Resume from an earlier checkpoint."
                 if self.step
@@ -364,15 +382,15 @@ class Engine:
         return self._is_judged
 
     def secure_state(self) -> Measurement | None:
-        """Look at the state outside a step, and roll back if it is bad. Returns the look if it was not."""
+        """Check the state outside a step, and roll back if it is bad. Returns the measurement if it is healthy."""
         if not self._policy or self.halt.is_asked:
             return None
         measurement = self.passes.measure_state()
         finding = detect(self.watchers.detectors, measurement)
         if finding is None or finding.scope != "state":
             return measurement
-        finding = locate(finding, measurement, self.passes.meter)
-        incident = self._treat(Incident(self.step, finding, measurement))
+        finding = self.passes.locate(finding, measurement)
+        incident = self._seek_remedy(Incident(self.step, finding, measurement))
         self._record(incident, self._act(incident, self._decide(incident)))
         self._is_void = bool(self.passes.current)
         self.halt.carry_out()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from guardtrain.compat.patching import inherits
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.engine.archive import ArchivePlan
 from guardtrain.engine.findings import Divergence, Finding, Incident
@@ -26,7 +27,7 @@ class Log(Protocol):
 
 
 Reference = tuple[nn.Module, WeightMap]
-"""A trusted twin of a module, and the mapping from the module's weights to the twin's."""
+"""A trusted implementation of a module, and the mapping from the module's weights to its own."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,7 @@ class Trials(Protocol):
         """Try this step on the trained weights, or `everything`, from before `step`. None if that cannot be done."""
 
 
-class Clinic(Protocol):
+class RemedyTrials(Protocol):
     """Runs a failed step with whatever remedies are in force at the moment. All ranks call these together."""
 
     @property
@@ -195,21 +196,21 @@ class Watcher:
         """The step has passed the detectors. Return a finding only if the state itself is damaged."""
         return None
 
-    def complaint(self) -> Divergence | None:
+    def latest_divergence(self) -> Divergence | None:
         """Whether the latest pass was computed wrongly, although the detectors let it through."""
         return None
 
     def reference_of(self, name: str, module: nn.Module) -> Reference | None:
         return None
 
-    def treat(self, incident: Incident, halts: bool, clinic: Clinic) -> Incident:
+    def find_remedy(self, incident: Incident, halts: bool, remedy_trials: RemedyTrials) -> Incident:
         """Nothing is decided yet. `halts` tells whether the run ends here unless the incident gets a `cure`."""
         return incident
 
     def after_cure(self, measurement: Measurement) -> None:
         """The step has passed with a remedy, and these results take the place of those that `after_passes` got."""
 
-    def advise(self, incident: Incident, clinic: Clinic) -> str | None:
+    def advise(self, incident: Incident, remedy_trials: RemedyTrials) -> str | None:
         """Sentences for the event of a halt."""
         return None
 
@@ -225,7 +226,7 @@ class Watcher:
         """The state is again the one from before `step`."""
 
     def started_over(self) -> None:
-        """A remedy has gone back to before the trouble, perhaps far. The loss since then is no yardstick."""
+        """A remedy has gone back to before the trouble, perhaps far. Forget the losses seen since then."""
 
     def after_update(self) -> None:
         """The step is over and recorded, whether its update was applied or not."""
@@ -270,9 +271,10 @@ class Watchers:
     def having(self, hook: str) -> list[tuple[str, Any]]:
         """The overrides of a hook, each with its name."""
         if hook not in self._having:
-            found = [(f"{type(w).__name__}.{hook}", getattr(w, hook)) for w in self.all]
-            inherited = getattr(Watcher, hook)
-            self._having[hook] = [(n, f) for n, f in found if getattr(f, "__func__", f) is not inherited]
+            overriding = (each for each in self.all if not inherits(each, hook, Watcher))
+            self._having[hook] = [
+                (f"{type(each).__name__}.{hook}", getattr(each, hook)) for each in overriding
+            ]
         return self._having[hook]
 
     def call(self, hook: str, *args: Any) -> list[Any]:

@@ -1,9 +1,10 @@
-"""Damages a run on purpose, in any loop."""
+"""Damages a run on purpose, in any loop, to see what the guards do about it."""
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -24,31 +25,57 @@ _ON_MODULES = ("activation", "activation_gradient")
 
 @pydantic.dataclasses.dataclass(eq=False, kw_only=True, config=pydantic.ConfigDict(extra="forbid"))
 class Fault(Callback):
-    """Plants a fault, for a fire drill. List it beside the guards, which learn nothing from it but its effects."""
+    """Plants a NaN, a flipped bit or a huge value in a run, to try your guards' settings before an expensive job.
+
+    List it beside the guards, in `callbacks=` or `guards=`. They are told nothing, and see only its effects.
+    It logs nothing itself. After the run, its attribute `struck` lists the steps that it hit.
+
+    Example:
+        fault = guardtrain.Fault(target="activation", where="blocks.1", step=5)
+        L.Trainer(max_steps=10, callbacks=[fault, *guardtrain.default_guards()]).fit(model, loader)
+        assert fault.struck == [5]  # the guards retried that step, and named blocks.1
+
+    Args:
+        target: What to damage: a module's output (`activation`) or the gradient of that
+            (`activation_gradient`); a `weight`, its `gradient` or its `optimizer_state`; or the `batch`. Of a
+            batch, the first floating-point tensor is damaged. If it has none, its first tensor is filled with
+            random tokens.
+        kind: `nan`, `inf` and `-inf` overwrite the first element, and `bit_flip` flips the top bit of its
+            exponent. `scale` multiplies the whole tensor by `factor`.
+        where: A glob over module or parameter names, in which `*` stops at a dot. The first match is damaged,
+            and a module's name also stands for its first parameter. Every target but `batch` needs it.
+        step: The step to hit, or the first one with `probability` or `lasting`.
+        probability: Hit each step with this chance. Give this, `step`, or both.
+        lasting: Strike every pass from `step` on, retries included, as a bug does. By default a fault strikes
+            once in a step, as a hardware glitch does, so the retry is clean.
+        until: The last step that can be hit.
+        rank: The only rank to damage. By default, all.
+        factor: The multiplier for `kind="scale"`.
+        row: Damage only this row. It counts in the whole tensor, also if that is sharded.
+        state: The key of the optimizer state to damage.
+        seed: Seeds `probability` and the random tokens. The run's own random numbers are not touched.
+
+    Limits:
+        - Damage to a weight, to optimizer state or to a batch is made in place, so a retry meets it again.
+        - An optimizer has no state to damage before its first update.
+    """
 
     target: Literal["activation", "activation_gradient", "gradient", "weight", "optimizer_state", "batch"]
     kind: Literal["nan", "inf", "-inf", "scale", "bit_flip"] = "nan"
-    """`scale` multiplies the whole tensor, or one `row`. The others damage one element."""
     where: str | None = None
-    """A glob over module or parameter names. The first match is damaged."""
     step: NonNegativeInt | None = None
     probability: Annotated[float, Field(ge=0, le=1)] | None = None
-    """The chance of each step from `step` on being hit."""
     lasting: bool = False
-    """A fault strikes once in a step, so a retry is clean. A lasting one strikes every pass from `step` on."""
     until: NonNegativeInt | None = None
-    """The last step that can be hit."""
     rank: NonNegativeInt | None = None
-    """By default, all ranks."""
     factor: float = 1e30
     row: NonNegativeInt | None = None
     state: str = "exp_avg"
-    """Which optimizer state."""
     seed: int = 0
 
     def __post_init__(self) -> None:
         if self.step is None and self.probability is None:
-            raise InputError("A fault needs a step or a probability.")
+            raise InputError("A fault needs a step or a probability, as in step=5 or probability=0.01.")
         if self.where is None and self.target != "batch":
             raise InputError(f"A fault in the {self.target} needs `where`: a module or parameter name.")
         self.struck: list[int] = []
@@ -61,9 +88,12 @@ class Fault(Callback):
         step: Callable[[], int | None],
         optimizers: Callable[[], Sequence[Optimizer]],
     ) -> None:
-        """`step` gives None outside training. Then call `before_pass` and `after_backward`, and last `remove`."""
+        """Find the target in `model`. `step` returns the present step, or None outside training.
+
+        A loop then calls `before_pass` and `after_backward` for each micro-batch, and `remove` at the end.
+        """
         self._model, self._step, self._optimizers = model, step, optimizers
-        self._spent_at = -1
+        self._last_struck = -1
         if self.rank is not None and self.rank >= shards.world_size():
             raise InputError(
                 f"A fault is set for rank {self.rank}, and the last rank is {shards.world_size() - 1}."
@@ -74,14 +104,7 @@ class Fault(Callback):
         weights = {plain_name(name): weight for name, weight in model.named_parameters()}
         names: dict[str, Any] = named_modules(model) if self.target in _ON_MODULES else weights
         # A module's name also stands for its first parameter.
-        found = [
-            n
-            for n in names
-            if n
-            and any(
-                matches(self.where, ".".join(n.split(".")[:depth])) for depth in range(1, n.count(".") + 2)
-            )
-        ]
+        found = [name for name in names if name and any(matches(self.where, p) for p in _prefixes(name))]
         if not found:
             raise InputError(
                 f"A fault's where={self.where!r} matches nothing, and `*` stops at a dot. "
@@ -94,6 +117,7 @@ class Fault(Callback):
             )
 
     def _is_hit(self, step: int) -> bool:
+        """Whether the fault is scheduled for this step. All ranks get the same answer."""
         if step < (self.step or 0) or (self.until is not None and step > self.until):
             return False
         if self.probability is not None:
@@ -102,16 +126,18 @@ class Fault(Callback):
         return self.lasting or step == self.step
 
     def _strikes(self) -> bool:
+        """Whether to do damage now, on this rank. It notes the strike, so that the next pass is spared unless
+        `lasting`."""
         step = self._step()
-        if step is None or not self._is_hit(step) or (self._spent_at == step and not self.lasting):
+        if step is None or not self._is_hit(step) or (self._last_struck == step and not self.lasting):
             return False
-        if self._spent_at != step:
+        if self._last_struck != step:
             self.struck.append(step)
-        self._spent_at = step
+        self._last_struck = step
         return self.rank in (None, shards.rank())
 
     def _damage(self, tensor: Tensor) -> Tensor:
-        """In place. `row` counts in the whole tensor, so of a sharded one only its holder is hit."""
+        """Damage `tensor` in place. If it is sharded and there is a `row`, only the rank that holds that row does."""
         part = shards.local(tensor)
         if self.row is not None:
             row = self.row - shards.offset(tensor)[0]
@@ -144,22 +170,22 @@ class Fault(Callback):
         if self.target not in ("batch", "weight", "optimizer_state") or not self._strikes():
             return
         if self.target == "batch":
-            tensors = [
-                leaf
-                for leaf in tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
-                if isinstance(leaf, Tensor)
-            ]
-            if floating := [tensor for tensor in tensors if tensor.is_floating_point()]:
-                self._damage(floating[0])
-            else:  # tokens cannot be NaN or huge, so they turn to noise, within the range that they span
-                noise = torch.Generator(tensors[0].device).manual_seed(self.seed + step)
-                tensors[0].random_(0, int(tensors[0].max()) + 1, generator=noise)
+            self._damage_batch(batch, step)
         elif self.target == "weight":
             self._damage(self._victim)
         elif state := next(filter(None, (o.state.get(self._victim) for o in self._optimizers())), None):
             if self.state not in state:
                 raise InputError(f"The optimizer has no state {self.state!r}. {choices(self.state, state)}")
             self._damage(state[self.state])
+
+    def _damage_batch(self, batch: Any, step: int) -> None:
+        leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        if floating := [tensor for tensor in tensors if tensor.is_floating_point()]:
+            self._damage(floating[0])
+        else:  # tokens cannot be NaN or huge, so they turn to noise, within the range that they span
+            noise = torch.Generator(tensors[0].device).manual_seed(self.seed + step)
+            tensors[0].random_(0, int(tensors[0].max()) + 1, generator=noise)
 
     def after_backward(self) -> None:
         if self.target == "gradient" and self._victim.grad is not None and self._strikes():
@@ -170,7 +196,7 @@ class Fault(Callback):
         for name in ("_model", "_step", "_optimizers", "_victim"):
             vars(self).pop(name, None)
 
-    # The same under Lightning
+    # Under Lightning, these hooks make the calls that `plant` describes.
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.plant(
@@ -190,3 +216,8 @@ class Fault(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.remove()
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
+    return accumulate(name.split("."), "{}.{}".format)

@@ -1,4 +1,4 @@
-"""A real optimizer with a real flaw, which is that its epsilon may be zero."""
+"""An optimizer with a flaw that blows up rare tokens' embeddings, for the recipes that show such an incident."""
 
 from collections.abc import Callable
 from typing import Any

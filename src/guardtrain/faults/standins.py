@@ -1,4 +1,4 @@
-"""Stand-ins for broken kernels on hardware that is not at hand."""
+"""Imitations of broken GPU kernels, so that the recipes can show such incidents on a CPU."""
 
 import math
 from collections.abc import Callable

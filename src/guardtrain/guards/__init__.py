@@ -1,1 +1,1 @@
-"""Lightning callbacks, one per file, and the step they share."""
+"""The public guards, one in each file or package. `base.py` makes them Lightning callbacks as well as watchers."""

@@ -54,14 +54,33 @@ class Guard(Watcher, Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         left_out = {*self._of_one_run, "log", "log_dict"}  # Lightning binds these two to its module
-        return {name: value for name, value in vars(self).items() if name not in left_out}
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in left_out and name not in vars(Callback)
+        }
 
 
 class Detector(Guard, Detecting):
-    """Subclass this and write `check`, to have steps retried, skipped or rolled back on a rule of your own.
+    """The base class for a rule of your own about which steps are bad.
 
-    `check` gets a `Measurement`, which is the same on all ranks, and returns a `Finding` or None. Keep any
-    history in `accept`, which sees only the steps that are applied.
+    Override `check`, which returns a `Finding` for a bad step and None for a good one. A bad step is then retried,
+    skipped or rolled back like one with a NaN. `check` is also called when a step runs again, so it must not change
+    the detector. Keep any history in `accept`, which is called only for steps that are applied.
+
+    Both get a measurement of plain numbers that are the same on all ranks. It has `step`, `loss`, `grad_norm`, and
+    the dictionaries `grad_norms` and `weight_norms`, which go by parameter name. To measure something else, override
+    `signals(self, pl_module)` to return scalars by name. Their means over the ranks are in `measurement.signals`.
+
+    Example:
+        class LossCeiling(guardtrain.Detector):
+            def check(self, measurement):
+                if measurement.loss > 50:
+                    return guardtrain.Finding(f"The loss is {measurement.loss:.3g}")
+
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(LossCeiling())).fit(model, loader)
+
+    To keep your history in checkpoints, override `state_dict` and `load_state_dict`, as for any Lightning callback.
     """
 
     def forget(self) -> None:

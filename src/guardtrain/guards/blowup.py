@@ -20,18 +20,29 @@ _HEADROOM = 1e6
 
 @options
 class BlowupGuard(Detector):
-    """Finds values that are finite but absurd, and a weight whose norm jumps in one step.
+    """Finds values that are finite but far too large to be real, and a weight whose norm jumps in one step.
 
-    By default both limits allow for the units of the problem, which its first step shows: the loss on unscaled
-    prices starts in the trillions. A limit that you pass holds as it stands.
+    A flipped bit or a division by almost zero can leave 1e37 in a weight, and the loss may not show it for
+    hundreds of steps. This guard treats such a value like a NaN. A bad loss or gradient is retried and then
+    skipped, and bad weights, optimizer state or buffers are rolled back. Its events have the kind `blowup`.
+
+    The default limits allow for the units of your problem, which its first step shows: a loss on unscaled
+    prices starts in the trillions. A limit that you pass is used as it stands.
+
+    Example:
+        blowup = guardtrain.BlowupGuard(limit=1e6, growth=20)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(blowup)).fit(model, loader)
+
+    Args:
+        limit: The norm that no loss, gradient, weight or buffer may reach. Optimizer state may reach its square.
+            By default it is 1e12. For the loss, gradients and buffers it is then a million times their size in
+            the first step, if that is more.
+        growth: The factor by which a weight's norm may not grow in one step. A norm below 1 counts as 1. By
+            default it is 100, and a norm also counts as at least the size of an ordinary first update.
     """
 
     limit: PositiveFloat | None = None
-    """The norm that no loss, gradient, weight or buffer may reach. Optimizer state may reach its square.
-    By default it is 1e12, or for the loss, gradients and buffers a million times their first size if that is more."""
     growth: Annotated[float, Field(gt=1)] | None = None
-    """The factor by which a weight's norm, taken as at least 1, may not grow in one step.
-    By default it is 100, and the norm is also taken as at least the size of an ordinary first update."""
 
     checks_state = True
 
@@ -52,7 +63,9 @@ class BlowupGuard(Detector):
         }
         if limits and all(map(math.isfinite, weights.values())):
             name = next(iter(limits))
-            message = f"The norm of {name} has grown from {self._last[name]:.3g} to {weights[name]:.3g}"
+            message = (
+                f"The norm of {name} has grown from {self._last[name]:.3g} to {weights[name]:.3g} in one step"
+            )
             return OutOfRange(message, "blowup", "state", "optimizer", name, category="weights", limit=limits)
         if self.limit is not None:
             return first_beyond(measurement, self.limit)

@@ -30,18 +30,32 @@ _WINDOW = 100
 
 @options
 class Diagnosis(Guard):
-    """Names the module and operation in which bad values were born, and finds the cause by experiment.
+    """Says where an incident began and why, and saves what is needed to reproduce it.
 
-    Hooks on the blocks watch every pass, since a transient fault is gone when the step runs again. A fault that
-    repeats is traced through single operations, and tried uncompiled, in fp32 and on the last good batch.
+    Hooks on the model's blocks watch every pass, so even a fault that is gone in the retry gets a block, a rank,
+    samples and tokens. A fault that repeats is traced to a single operation and its line of source. The step is
+    also tried uncompiled, in fp32 and on the last good batch. The answers go into the event's `where`, `phase` and
+    `cause`. The step is saved as a *bundle* under `incidents/STEP` in the run folder, for `guardtrain.replay`.
+
+    Example:
+        diagnosis = guardtrain.Diagnosis(bundle_budget_gb=0.5)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(diagnosis)).fit(model, loader)
+
+    Args:
+        max_investigations: How many incidents in 100 steps get experiments and a bundle. The others are placed
+            by the hooks alone.
+        bundle_budget_gb: Disk space for all of a run's bundles. If the weights do not fit, a bundle is written
+            without them. With 0, none is written.
+        upload_bundles: Whether to send the bundles to W&B as artifacts. They hold your data.
+
+    Limits:
+        - Hooks stay out of compiled graphs. If the whole model is one graph, a fault that does not repeat gets
+          no block.
     """
 
     max_investigations: NonNegativeInt = 5
-    """How many incidents in 100 steps get experiments and a bundle. The others get only the hooks' evidence."""
     bundle_budget_gb: NonNegativeFloat = 2.0
-    """Disk space for all of a run's bundles. Weights are left out of one that they would not fit in."""
     upload_bundles: bool = False
-    """Whether W&B gets the bundles as artifacts. They hold your data."""
 
     needs_recovery = True
 
@@ -64,7 +78,7 @@ class Diagnosis(Guard):
         model = self.run.model()
         allowed = model.hookable()
         blocks = {name: block for name, block in model.blocks.items() if block in allowed}
-        self._hooks = ActivationHooks(model.module, blocks, self.run.shield)
+        self._hooks = ActivationHooks(model.module, blocks, self.run.shield, not model.is_compiled())
         self._on_weights.close()
         if shards.world_size() > 1:
             with self.run.shield("Hooking the weights"):

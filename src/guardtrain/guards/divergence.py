@@ -1,4 +1,10 @@
-"""Logs the step, block and tensor at which a module leaves its reference implementation."""
+"""The `DivergenceProbe` guard: logs the step, module and tensor at which a module departs from its reference.
+
+Training two models side by side would not show that, because any rounding makes them drift apart, and one
+block's error reaches all later blocks. So the probe records each module's real inputs, outputs and gradients
+in the live run, and gives the same inputs and weights to the reference. The comparison itself is in
+`parity/`. This file decides when to compare, joins the ranks' verdicts and reports them.
+"""
 
 import math
 from collections import Counter
@@ -22,43 +28,72 @@ from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
 from guardtrain.parity.capture import Call, capturing
-from guardtrain.parity.compare import Comparison, Verdict
+from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, DropoutNote, Verdict
+from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
-from guardtrain.parity.pair import Known, Pair, Settings, WeightMap, as_weight_map, weights_of
-from guardtrain.parity.trial import CutNote
+from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
 from guardtrain.records.event import Event
 
 
 @options
 class DivergenceProbe(Guard):
-    """Compares modules with a trusted reference on the run's own inputs, forward and backward.
+    """Checks during training that modules compute the same as a reference that you trust, forward and backward.
 
-    It logs the first step at which they differ by more than rounding explains, and where.
+    Use it after swapping in a faster implementation, such as a Transformer Engine (TE) layer, a compiled
+    block or a custom kernel. On a probed step, the reference gets each module's weights, input and output
+    gradient. Their outputs and gradients are compared in units of the reference's own rounding error, so
+    there is no tolerance to tune. The run itself is not changed.
+
+    That ratio is logged as the metric `divergence/<module>`. The first time that a module differs, an event
+    of the kind `divergence` names it and the tensor, with any wrong setting that was found. Its `cause` is
+    `implementation` if the two are different functions, `precision` if they agree in fp32, and `transient` if
+    the error does not repeat. `probed` in `summary.json` counts the steps in which each module was really
+    checked.
+
+    Example:
+        probe = guardtrain.DivergenceProbe("blocks.*", lambda live: MyTrustedBlock(), every_n_steps=5)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(probe)).fit(model, loader)
+
+    Args:
+        modules: A glob over module names, or several. `*` stops at a dot, so `blocks.*` means each block.
+        reference: A function that takes a live module and builds its reference, or one module to serve for
+            all. Its own weights are not used. By default, the reference is the live module, uncompiled.
+        every_n_steps: How often to probe. The first step and every retried step are probed as well.
+        from_step: No regular probe comes before this step.
+        mapping: A dict from the live module's parameter names to the reference's, or a function that
+            rearranges a dict of tensors, which is applied to gradients too. Without it, weights are paired by
+            name. If the names differ, those of a transformer block are paired by experiment.
+        device: Where the reference runs, such as "cpu" to check a GPU. By default, on the live module's
+            device.
+        threshold: The ratio of error to rounding noise above which the two count as different.
+        fp32_every_probe: Also rerun both in fp32 at every probe, to catch a small fault that starts in
+            mid-run. Otherwise that is done at the first probe, and when a ratio looks suspect.
+        matmul: "tf32" or "fp8", to allow for the rounding of such matrix products where the probe does not
+            detect them.
+        memory_budget_gb: The memory that one comparison may take. To stay within it, reruns use part of the
+            batch, and a warning says so.
+        audit: A function that takes a live module and returns a sentence for each setting of it that is
+            wrong. Any sentence counts as a divergence.
+        halt: Halt the run before the update of a step that diverges, instead of only logging it.
+
+    Limits:
+        - It cannot see inside a compiled graph. Compile each probed module by itself.
+        - A fault that exists only in bf16 has to stand out from bf16's rounding noise.
+        - If a comparison fails, as when it runs out of memory, that is said once and training goes on.
+        - To compare two blocks before any training, use `check_parity`.
     """
 
     modules: str | Sequence[str] = Field(kw_only=False)
-    """Globs over module names, in which `*` stops at a dot."""
     reference: Callable[[nn.Module], nn.Module] | None = Field(None, kw_only=False)
-    """Builds the trusted twin of a live module, or is the twin of all. By default, the module, uncompiled."""
     every_n_steps: PositiveInt = 200
-    """The first step and every retried step are probed as well."""
     from_step: NonNegativeInt = 0
-    """Nothing before this step is probed."""
     mapping: Mapping[str, str] | WeightMap | None = None
-    """From the live module's parameter names to the twin's, or a function that rearranges the tensors.
-    Without it, weights go by name if the names match, and are otherwise paired by experiment."""
     device: str | None = None
-    """Where the twin runs. By default, beside the live module."""
     threshold: Annotated[float, Field(gt=1)] = 16.0
-    """The error, in units of the twin's own rounding error, that counts as a divergence."""
     fp32_every_probe: bool = False
-    """Compare in fp32 at every probe, not only at the first and at suspect ones."""
     matmul: MatmulFormat | None = None
-    """Allow for `tf32` or `fp8` matrix products where the probe cannot tell by itself."""
     memory_budget_gb: PositiveFloat = 2.0
-    """For one comparison: weights, gradients and activations. Reruns take part of the input to stay in it."""
     audit: Callable[[nn.Module], Sequence[str]] | None = None
-    """Returns a sentence for each setting that makes a live module differ from its twin."""
     halt: bool = False
 
     def __post_init__(self) -> None:
@@ -66,9 +101,11 @@ class DivergenceProbe(Guard):
 
     def forget(self) -> None:
         self._reported: set[str] = set()
+        """The modules that have been reported, which happens once for each."""
         self._only_rounding: set[str] = set()
         """Those of the reported modules that agree with their reference in fp32."""
         self._last_agreed: dict[str, int] = {}
+        """For each module, the last step at which it agreed with its reference."""
 
     @property
     def state_key(self) -> str:
@@ -103,13 +140,15 @@ class DivergenceProbe(Guard):
             self.matmul,
         )
         self._verdicts: dict[str, Verdict] | None = None
-        self._of_failed_step: list[dict[str, Verdict]] = []
+        """This rank's worst verdict on each module in this step. None if the step is not probed."""
+        self._verdicts_of_failure: list[dict[str, Verdict]] = []
+        """Each rank's verdicts on a step that has failed, for `investigate`."""
         self._is_first = True
-        self._examined: set[str] = set()
+        self._compared_in_fp32: set[str] = set()
         """The modules that have had their first, thorough comparison."""
         self._unfinished: Counter[str] = Counter()
-        """The comparisons of this step that began and gave no verdict."""
-        self._news: dict[str, Verdict] = {}
+        """For each module, how many of this step's comparisons began and gave no verdict."""
+        self._to_remedy: dict[str, Verdict] = {}
         """The modules that were reported in this step, for which a remedy may be sought."""
         yield
 
@@ -120,7 +159,7 @@ class DivergenceProbe(Guard):
     def model_changed(self) -> None:
         found = named_modules(self.run.model().module)
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in self._patterns)}
-        self._known = {name: Known() for name in self._live}
+        self._caches = {name: PairCache() for name in self._live}
         for name in self._live:
             self.run.probed.setdefault(name, {"checked": 0, "missed": 0})
 
@@ -133,8 +172,8 @@ class DivergenceProbe(Guard):
                 if micro_batch == 0 or self._verdicts is None:
                     self._verdicts = {}  # a retry's results replace those of the pass that failed
                     self._unfinished.clear()
-                    for known in self._known.values():
-                        known.is_current = False
+                    for cache in self._caches.values():
+                        cache.is_current = False
                 for name, module in self._live.items():
                     shielded = partial(self.run.shield.wrap, f"Probing {name}")
                     stack.enter_context(
@@ -144,47 +183,44 @@ class DivergenceProbe(Guard):
                     )
             yield
 
-    def _twin_of(self, live: nn.Module) -> nn.Module:
+    def _reference_for(self, live: nn.Module) -> nn.Module:
         if isinstance(self.reference, nn.Module):
             return self.reference
         return self.reference(live) if self.reference else live
 
     def _compare(self, name: str, micro_batch: int, call: Call) -> None:
+        """Judge one recorded call. This runs inside the backward pass, so it may not talk to other ranks."""
         assert self._verdicts is not None
         live, worst = self._live[name], self._verdicts.get(name)
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
         self._unfinished[name] += 1
         may_survey = self.reference is not None and not (self.audit and self.audit(live))
-        pair = Pair(live, self._twin_of(live), call, self._settings, self._known[name], may_survey)
-        is_on_trial = name in self._news
+        pair = Pair(live, self._reference_for(live), call, self._settings, self._caches[name], may_survey)
+        is_testing_remedy = name in self._to_remedy
         is_explained = worst is not None and worst.cause is not None
-        is_known = is_explained or (name in self._reported and not is_on_trial)
-        thorough = name not in self._examined or self.fp32_every_probe or is_on_trial
+        is_known = is_explained or (name in self._reported and not is_testing_remedy)
+        thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_testing_remedy
         verdict = Comparison(pair, call, self._settings).verdict(thorough, explain=not is_known)
         if math.isnan(verdict.ratio):  # the two have no tensor in common
             return
         verdict.micro_batch = micro_batch
         self._unfinished[name] -= 1
-        if worst is None or (verdict.cause is not None, verdict.ratio) > (
-            worst.cause is not None,
-            worst.ratio,
-        ):
+        if worst is None or _severity(verdict) > _severity(worst):
             self._verdicts[name] = verdict
 
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        mine, self._verdicts, self._of_failed_step = self._verdicts, None, []
+        """Gather the ranks' verdicts, log the ratios, and report the modules that differ for the first time."""
+        mine, self._verdicts, self._verdicts_of_failure = self._verdicts, None, []
         if mine is None or (incident and incident.finding.scope != "pass"):
             return
         run, step = self.run, measurement.step
         if self._is_first:
             with run.shield("The probe's audit"):
                 self._add_audit(mine)
-        gathered = shards.gather((mine, {*+self._unfinished}))
-        by_rank, unfinished = (
-            [each for each, _ in gathered],
-            {name for _, names in gathered for name in names},
-        )
+        gathered = shards.gather((mine, {name for name, count in self._unfinished.items() if count > 0}))
+        by_rank = [verdicts for verdicts, _ in gathered]
+        unfinished = {name for _, names in gathered for name in names}
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
@@ -192,14 +228,14 @@ class DivergenceProbe(Guard):
             if is_checked or incident is None:
                 run.probed[name]["checked" if is_checked else "missed"] += 1
             if is_checked and incident is None:
-                self._examined.add(name)
-            if not verdicts:
-                if incident is None and name not in unfinished:
-                    run.notice(f"The probe saw no pass of {name}, so it is not being checked.")
-                continue
-            run.log({f"divergence/{name}": max(verdict.ratio for verdict in verdicts.values())})
-            for note in (n for v in verdicts.values() for n in v.notes if isinstance(n, CutNote)):
-                run.notice(f"{note}.")
+                self._compared_in_fp32.add(name)
+            if verdicts:
+                self._log_ratio(name, list(verdicts.values()))
+            elif incident is None and name not in unfinished:
+                run.notice(
+                    f"The probe saw no pass of {name}, so it is not being checked. It sees a module that is "
+                    "called as `module(x)` with finite input, and not a direct call of its `forward`."
+                )
             if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
                 diverged[name] = bad
             elif is_checked and name not in self._reported:
@@ -212,20 +248,25 @@ class DivergenceProbe(Guard):
                 n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())
             }
         if incident:
-            self._of_failed_step = by_rank
+            self._verdicts_of_failure = by_rank
         self._report(step, diverged)
+
+    def _log_ratio(self, name: str, verdicts: list[Verdict]) -> None:
+        self.run.log({f"divergence/{name}": max(verdict.ratio for verdict in verdicts)})
+        for note in (n for verdict in verdicts for n in verdict.notes if isinstance(n, BudgetNote)):
+            self.run.notice(f"{note}.")
 
     def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
         for name, module in self._live.items():
             if self.audit and name not in self._reported and (findings := self.audit(module)):
                 verdict = verdicts.setdefault(name, Verdict(math.nan))
                 verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
-                verdict.notes = [*(n for n in verdict.notes if not n.startswith("Dropout")), *findings]
+                verdict.notes = [*(n for n in verdict.notes if not isinstance(n, DropoutNote)), *findings]
 
     def investigate(self, incident: Incident, experiments: Experiments) -> Incident:
-        """Would the reference have survived where the live module failed?"""
+        """Add to a failed step's diagnosis whether the reference stayed finite where the live module did not."""
         block = block_of(incident.where or "", self._live)
-        verdicts = [each[block] for each in self._of_failed_step if block in each]
+        verdicts = [each[block] for each in self._verdicts_of_failure if block in each]
         failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
         if block is None or not failed:
             return incident
@@ -233,7 +274,12 @@ class DivergenceProbe(Guard):
         return replace(incident, has_true_reference=self._is_same_function(block, failed))
 
     def _is_same_function(self, name: str, failed: list[Verdict]) -> bool:
-        """Values that are not finite cannot be compared, so it takes other evidence, and none against."""
+        """Whether the module is known to be the same function as its reference, so that a remedy may swap them.
+
+        NaN cannot be compared, so this step does not tell. It takes no known difference in any module, and
+        one of these: they agreed at an earlier probe, they agree in the forward pass or in fp32, or there is
+        an audit.
+        """
         if self._reported - self._only_rounding or (self.audit and any(map(self.audit, self._live.values()))):
             return False
         if any(
@@ -245,25 +291,27 @@ class DivergenceProbe(Guard):
         return name in self._last_agreed or agrees_forward or self.audit is not None
 
     def reference_of(self, name: str, module: nn.Module) -> Reference | None:
+        """The reference and the mapping of weights, for the remedy that runs a module on its reference."""
         if self.reference is None or not any(matches(pattern, name) for pattern in self._patterns):
             return None
         device = next(module.parameters(), torch.empty(0)).device
         with rng.forked(device):  # building one may draw its weights
-            twin = self._twin_of(module)
-        if self.mapping is None and weights_of(twin).keys() != weights_of(module).keys():
-            return (
-                None  # a mapping that was found by experiment is for comparing, and not for training through
-            )
-        return twin, as_weight_map(self.mapping) or dict
+            reference = self._reference_for(module)
+        if self.mapping is None and weights_of(reference).keys() != weights_of(module).keys():
+            return None  # a mapping found by experiment is trusted for comparing, not for training
+        return reference, as_weight_map(self.mapping) or dict
 
-    def complaint(self) -> Divergence | None:
-        """After a trial's replay, those of the reported modules that have not been seen to agree."""
-        news, mine, self._verdicts = self._news, self._verdicts, None
-        if news and mine is not None:
+    def latest_divergence(self) -> Divergence | None:
+        """The first module reported in this step that still differs, as a finding for `Remedies` to cure.
+
+        It is called again after each replay with a remedy, and returns None once all of them agree.
+        """
+        pending, mine, self._verdicts = self._to_remedy, self._verdicts, None
+        if pending and mine is not None:
             seen = [(name, verdict) for each in shards.gather(mine) for name, verdict in each.items()]
             agreeing = {name for name, _ in seen} - {name for name, verdict in seen if verdict.cause}
-            news = {name: verdict for name, verdict in news.items() if name not in agreeing}
-        for name, verdict in news.items():
+            pending = {name: verdict for name, verdict in pending.items() if name not in agreeing}
+        for name, verdict in pending.items():
             message = f"{name} differs from its reference"
             is_rounding = verdict.cause == "precision"
             return Divergence(
@@ -272,10 +320,10 @@ class DivergenceProbe(Guard):
         return None
 
     def after_cure(self, measurement: Measurement) -> None:
-        self._reported -= self._news.keys()
+        self._reported -= self._to_remedy.keys()
 
     def after_update(self) -> None:
-        self._news, self._verdicts = {}, None
+        self._to_remedy, self._verdicts = {}, None
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
         fresh = {name: bad for name, bad in diverged.items() if name not in self._reported}
@@ -310,9 +358,9 @@ class DivergenceProbe(Guard):
         has_wrong_argument = any(each.fix for each in verdict.differences) or (
             self.audit and any(self.audit(self._live[n]) for n in fresh)
         )
-        if not has_wrong_argument:
+        if not has_wrong_argument:  # which only the user can correct
             harmful = {"implementation", "precision"} if self.halt else {"implementation"}
-            self._news = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
+            self._to_remedy = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
         if self.halt:
             self.run.halt(event)
         else:
@@ -327,24 +375,29 @@ class DivergenceProbe(Guard):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._last_agreed = dict(state_dict["last_agreed"])
         self._only_rounding = set(state_dict.get("only_rounding", ()))
-        # A probe that halts does so for an old divergence too.
+        # After a resume, a probe with `halt` must halt again if the module still differs.
         self._reported = set() if self.halt else set(state_dict["reported"])
 
 
+def _severity(verdict: Verdict) -> tuple[bool, float]:
+    return verdict.cause is not None, verdict.ratio
+
+
 def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None) -> str:
-    sizes = [(verdict.ratio, "rounding noise"), (verdict.fp32_ratio or 0.0, "fp32 noise")]
+    sizes = [(verdict.ratio, "rounding noise")]
+    if verdict.fp32_ratio and not math.isclose(verdict.fp32_ratio, verdict.ratio, rel_tol=0.01):
+        sizes.append((verdict.fp32_ratio, "fp32 noise"))  # in an fp32 run, it would only repeat the first
     size = " and ".join(f"{ratio:,.0f}x {unit}" for ratio, unit in sizes if 5 <= ratio < math.inf)
     micro_batch = f"micro-batch {verdict.micro_batch}" if verdict.micro_batch else None
     place = "; ".join(filter(None, [micro_batch, verdict.direction, verdict.part, verdict.tensor]))
     sentences = [f"{name} differs from its reference{f' by {size}' if size else ''} ({place})"]
     if verdict.cause == "precision":
-        sentences.append("They agree in fp32, so this is amplified rounding")
+        sentences.append(AMPLIFIED_ROUNDING)
     elif verdict.cause == "transient":
-        sentences.append("They agree when it is run again")
+        sentences.append("They agree when run again, so suspect the device. `guardtrain doctor` checks it")
     if others:
-        sentences.append(
-            f"So {'do' if len(others) > 1 else 'does'} {', '.join(others[:4])}{', ...' * (len(others) > 4)}"
-        )
+        names = ", ".join(others[:4]) + ", ..." * (len(others) > 4)
+        sentences.append(f"The same happens in {names}")
     if agreed is not None:
         sentences.append(f"They last agreed at step {agreed}")
     return ". ".join([*sentences, *(each.text for each in verdict.differences), *verdict.notes]) + "."

@@ -29,22 +29,32 @@ _Warning = tuple[str, Phase, str | None, str]  # topic, phase, where, message
 
 @options
 class DriftGuard(Guard):
-    """Warns of runaway attention logits, huge or lost updates, outputs near their limits and replicas that differ.
+    """Warns of trouble that builds up slowly, before it breaks the run.
 
-    Each kind of drift is logged once, and none changes the run.
+    It samples one step now and then, and looks for growing attention logits, huge or lost updates, outputs near
+    the limits of their dtype, and data-parallel replicas whose weights differ. Each of these is logged once, as
+    an event of the kind `drift`. It never changes the run.
+
+    Example:
+        drift = guardtrain.DriftGuard(every_n_steps=5, attention_logit=50)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(drift)).fit(model, loader)
+
+    Args:
+        every_n_steps: How often it takes a sample.
+        attention_logit: Warn of an attention logit above this, if it is also twice that of the first sample.
+        lost_updates: Warn when rounding erases this share of the updates to 16-bit weights.
+        update_growth: Warn of an update this many times the usual size, unless its gradient is as unusual.
+        range_share: Warn of a block's output above this share of its dtype's largest value.
+        max_elements: Warn of a block's output with this many elements, at which kernels with 32-bit indices
+            go wrong.
     """
 
     every_n_steps: PositiveInt = 50
     attention_logit: PositiveFloat = 100.0
-    """Warn of an attention logit above this, if it is also twice the largest of the first look."""
     lost_updates: PositiveFloat = 0.5
-    """Warn when rounding erases this share of the updates to 16-bit weights."""
     update_growth: PositiveFloat = 10.0
-    """Warn of an update this many times the usual size, if its gradient is not that large too."""
     range_share: PositiveFloat = 0.25
-    """Warn of a block output above this share of its dtype's largest value."""
     max_elements: PositiveInt = 2**31
-    """Warn of a block output with this many elements, where kernels with 32-bit indices go wrong."""
 
     def __post_init__(self) -> None:
         self.forget()
@@ -59,7 +69,10 @@ class DriftGuard(Guard):
     def attached(self) -> Iterator[None]:
         self._logits = AttentionLogits(self.run.shield)
         self._outputs: list[tuple[str, torch.dtype, int, Tensor]] = []
-        self._before: dict[str, tuple[Tensor, Tensor]] = {}
+        self._before: dict[str, Tensor] = {}
+        """A sample of each weight before a sampled update."""
+        self._had_gradient: dict[str, Tensor] = {}
+        """For the 16-bit weights, which elements of that sample had a gradient."""
         self._sampled: Measurement | None = None
         self._is_sampling = False
         yield
@@ -100,22 +113,27 @@ class DriftGuard(Guard):
                 warnings = [*self._check_logits(), *self._check_outputs(), *warnings]
             self._report(measurement.step, warnings)
             self._sampled = measurement
-            self._before = {
-                name: (_sample(p).clone(), _sample(p.grad) != 0)
-                for name, p in self.run.model().parameters.items()
-                if p.grad is not None and is_dense(p.grad) and p.is_floating_point()
-            }
+            self._sample_weights()
         self._logits, self._outputs = AttentionLogits(self.run.shield), []
 
+    def _sample_weights(self) -> None:
+        for name, weight in self.run.model().parameters.items():
+            if (grad := weight.grad) is not None and is_dense(grad) and weight.is_floating_point():
+                self._before[name] = _sample(weight).clone()
+                if weight.element_size() == 2:
+                    self._had_gradient[name] = _sample(grad) != 0
+
     def after_update(self) -> None:
-        before, sampled, self._before, self._sampled = self._before, self._sampled, {}, None
-        if sampled is None:
+        if (sampled := self._sampled) is None:
             return
-        parameters = self.run.model().parameters
-        after = {name: _sample(parameters[name]) for name in before.keys() & parameters.keys()}
-        before = {n: pair for n, pair in before.items() if n in after and after[n].shape == pair[0].shape}
-        changes = {name: after[name] - old.to(after[name].device) for name, (old, _) in before.items()}
-        narrow = {name: wanted for name, (old, wanted) in before.items() if old.element_size() == 2}
+        before, had_gradient, parameters = self._before, self._had_gradient, self.run.model().parameters
+        self._before, self._had_gradient, self._sampled = {}, {}, None
+        changes = {
+            name: new - old.to(new.device)
+            for name, old in before.items()
+            if name in parameters and (new := _sample(parameters[name])).shape == old.shape
+        }
+        narrow = {name: wanted for name, wanted in had_gradient.items() if name in changes}
         self._report(sampled.step, [*self._check_size(changes, sampled), *self._check_lost(changes, narrow)])
 
     def _check_size(self, changes: dict[str, Tensor], sampled: Measurement) -> Iterator[_Warning]:

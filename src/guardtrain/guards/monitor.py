@@ -12,7 +12,15 @@ from guardtrain.numerics.blocks import block_of
 
 
 class GradNormMonitor(Guard):
-    """Every step goes to `metrics.jsonl`. The loggers get one in `log_every_n_steps`, and each with an event."""
+    """Logs each step's loss, learning rate and time, and the gradient norm of the model and of each block.
+
+    The keys are `train/loss`, `train/lr`, `train/step_seconds`, `grad_norm/total` and `grad_norm/BLOCK`. The
+    norms are those before clipping. Every step goes to `metrics.jsonl` in the run folder. Your loggers get one
+    step in `log_every_n_steps`, and each step that has an event. It has no options, and never changes the run.
+
+    Example:
+        L.Trainer(max_steps=10, callbacks=[guardtrain.GradNormMonitor()]).fit(model, loader)
+    """
 
     @contextmanager
     def attached(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""The options of recovery: what may be done about a bad step, and how often."""
+"""The options of recovery. The decisions are made in `engine/policy.py`, and carried out in `engine/rollback.py`."""
 
 from typing import Any
 
@@ -11,20 +11,55 @@ from guardtrain.guards.base import Guard, options
 
 @options
 class Recovery(Guard):
-    """Sets the budgets for retries, skips and rollbacks. Detectors get one with these defaults unless you add one."""
+    """Sets what may be done about a bad step, and how often.
+
+    When a guard finds a bad step, the mildest action that can help is taken:
+
+    1. Retry: the step runs again from the same random state. If it passes, nothing is lost.
+    2. Skip: its update is left out.
+    3. Roll back: weights, optimizer state and buffers return to a snapshot in host memory. This is for state
+       that is itself bad, and for steps that keep failing. The data and the schedule go on.
+    4. Halt: once the skips or the rollbacks are used up, a checkpoint of healthy state is saved, and
+       `GuardHalt` is raised.
+
+    Each action is logged as an event. A run with any detector recovers with the defaults below, so you need
+    this guard only to change them.
+
+    Example:
+        recovery = guardtrain.Recovery(max_skips=100, snapshot_every_n_steps=50)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(recovery)).fit(model, loader)
+
+    Args:
+        replay: Whether the guards may run your training step again, for retries and experiments. Turn it off
+            if the step has side effects that must not repeat, such as stepping an environment. A bad step is
+            then skipped without a retry, and its diagnosis says less.
+        window: The three budgets count the actions of this many recent steps. The window stands still while
+            steps keep failing, so a dead run does halt.
+        max_retries: After this many retries in the window, a failing step is skipped without a retry.
+        max_skips: After this many skips in the window, the next one is a halt instead.
+        max_rollbacks: After this many rollbacks in the window, the next one is a halt instead.
+        skips_in_a_row: After this many skips in a row, the next failure is blamed on the weights and rolled
+            back, unless its batch is found to be at fault.
+        snapshot_every_n_steps: How often the state is copied to host memory. The newest two copies are kept,
+            and a first rollback loses about this many steps at most.
+        snapshot_budget_gb: The host memory that each rank may use for its two snapshots. By default, the
+            ranks of a machine share half of its free memory. A warning says if fewer fit. With none, a
+            rollback loads the last checkpoint if the loop can, and halts otherwise.
+
+    Limits:
+        - State in a module's plain attributes or in other callbacks is not rolled back.
+        - With manual optimisation or LBFGS there are rollbacks, but no retries or skips. Under DeepSpeed,
+          FSDP1 and XLA, findings are only logged.
+    """
 
     replay: bool = True
-    """Whether a step's forward pass may run again, for retries and experiments. Its side effects repeat."""
     window: PositiveInt = 300
-    """The number of steps over which the budgets slide."""
     max_retries: NonNegativeInt = 60
     max_skips: NonNegativeInt = 30
     max_rollbacks: NonNegativeInt = 5
     skips_in_a_row: PositiveInt = 3
-    """After this many, the next failure is blamed on the state."""
     snapshot_every_n_steps: PositiveInt = 20
     snapshot_budget_gb: NonNegativeFloat | None = None
-    """Host memory for each rank's two snapshots. By default, its share of half of what is free."""
 
     needs_recovery = True
 

@@ -1,4 +1,4 @@
-"""Finds a loss or a gradient norm far above its recent level."""
+"""Finds a loss or a gradient norm far above its recent level. The test itself is in `numerics/curves.py`."""
 
 from typing import Any
 
@@ -12,25 +12,42 @@ from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, SPIKE_WINDOW, 
 
 @options
 class SpikeGuard(Detector):
-    """Finds a loss or a gradient norm far above its rolling median.
+    """Finds a step whose loss or gradient norm is far above its rolling median, and tells a fault from a hard batch.
 
-    Such a step is run again. If the spike does not repeat, it was a fault, and the retry takes its place. If it
-    does, it is the data, and it is applied: what is skipped is never learned. Whether the model itself has got
-    worse is for `RegressionGuard` to say, which this guard brings along.
+    The step is run again. If the spike is gone, it was a fault such as a flipped bit, and the retry takes the
+    step's place. If it repeats, the batch is hard, and the step is applied. It is not skipped, because what
+    is skipped is never learned: a rare kind of data would stay a spike for ever. Lasting harm is left to
+    `RegressionGuard`, which is added to any run that has this guard.
+
+    Its events have the kind `spike`. The first three hard batches are logged, and `hard_batches` in
+    `summary.json` counts all of them.
+
+    Example:
+        spikes = guardtrain.SpikeGuard(window=200, skip=True)
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(spikes)).fit(model, loader)
+
+    Args:
+        loss_rise: How far above its median the loss must be, as a share of the median. 0.08 means 8% above.
+        grad_norm_rise: The same for the gradient norm, where 24 means 25 times the median. Healthy batches of
+            real text reach 12 times.
+        spreads: A spike must also be this many times the curve's noise above the median. The noise is the
+            upper quartile of the changes from one step to the next.
+        window: The number of recent applied steps from which the median and the noise are taken.
+        warmup: No step is judged until this many have been applied.
+        skip: Skip a spike that repeats, instead of applying it. If spikes keep coming and the weights are not
+            to blame, they are taken as the new level.
+
+    Limits:
+        - A slow climb moves the median along with it, and is no spike. `RegressionGuard` finds that.
+        - With `Recovery(replay=False)`, a fault cannot be told from a hard batch.
     """
 
     loss_rise: PositiveFloat = LOSS_RISE
-    """How far above its median a loss must be, as a share of the median."""
     grad_norm_rise: PositiveFloat = GRAD_NORM_RISE
-    """The same for the gradient norm. Healthy batches of real text reach 12 times the median."""
     spreads: PositiveFloat = SPREADS
-    """How far above the median either must also be, in upper quartiles of its changes from step to step."""
     window: PositiveInt = SPIKE_WINDOW
-    """How many accepted steps the history holds."""
     warmup: PositiveInt = WARMUP
-    """How many it needs before it judges."""
     skip: bool = False
-    """Whether to skip a spike that repeats, as a NaN is. After several in a row it is taken as the new level."""
 
     def __post_init__(self) -> None:
         self._tests = {

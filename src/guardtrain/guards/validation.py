@@ -1,4 +1,7 @@
-"""Logs trouble in validation. Weights are checked before validation starts, so it rolls nothing back."""
+"""Logs trouble in validation: a NaN, with the module that made it, and a loss that has gone wrong.
+
+The tests on the loss are in `numerics/validation.py`.
+"""
 
 import copy
 import math
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from guardtrain.diagnosis.origin import Origin
 from guardtrain.diagnosis.tracing import Tracer
-from guardtrain.engine.events import birthplace, place
+from guardtrain.engine.events import name_of_origin, place
 from guardtrain.engine.findings import Incident
 from guardtrain.engine.measurement import Measurement
 from guardtrain.engine.watcher import ValidationBatch
@@ -25,6 +28,8 @@ from guardtrain.records.event import Cause, Event
 
 @dataclass
 class _Failure:
+    """The first non-finite result that one rank met in a round of validation."""
+
     batch: int
     dataloader: int
     name: str
@@ -34,10 +39,27 @@ class _Failure:
 
 @options
 class ValidationGuard(Guard):
-    """Logs the first validation batch whose output or logged values are NaN, and where that was born.
+    """Logs a NaN in validation with the module that made it, and a validation loss that has gone wrong.
 
-    It also logs a validation loss that is far from training's, or far above its own best. It takes any metric
-    with "loss" in its name for one.
+    It looks at what each validation step returns and logs. After a round of validation, it runs the first
+    batch that had a NaN again to trace it, and logs one event of the kind `nonfinite`.
+
+    Every metric with "loss" in its name is taken for a loss. It logs an event of the kind `regression` the
+    first time that one is far above its own best, and the first time that one is far from the training loss.
+    While a loss is far above its best, `health` in `summary.json` is `degraded`.
+
+    It takes no arguments, and is one of `default_guards()`.
+
+    Example:
+        trainer = L.Trainer(max_epochs=1, callbacks=[guardtrain.ValidationGuard()])
+        trainer.fit(model, loader, val_dataloaders=loader)
+
+    Limits:
+        - It never rolls back. The other guards check the weights before validation starts, so a NaN here
+          comes from the data or from eval mode.
+        - It watches validation during training, and not a separate `trainer.validate`. A `GuardedLoop` has no
+          validation for it to see.
+        - An infinity counts only in a scalar, since masked logits hold infinities by design.
     """
 
     def __post_init__(self) -> None:
@@ -49,7 +71,7 @@ class ValidationGuard(Guard):
     @contextmanager
     def attached(self) -> Iterator[None]:
         self._batch: ValidationBatch | None = None
-        """The first bad batch, or else the last."""
+        """The batch to run again: this rank's first bad one, or else its last."""
         self._failure: _Failure | None = None
         self._bad_batches = 0
         yield
@@ -62,33 +84,31 @@ class ValidationGuard(Guard):
         self.forget()
 
     def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
-        bad = _bad(results)
+        bad = _non_finite(results)
         self._bad_batches += bool(bad)
         if self._failure is None:
             self._batch = batch
-            for name, tensor in list(bad.items())[:1]:
+            if bad:
+                name, tensor = next(iter(bad.items()))
                 self._failure = _Failure(batch.index, batch.dataloader, name, peak(shards.local(tensor)))
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
-        self._look_for_nan()
-        step = self.run.step()
+        self._report_nan()
         of_first_rank = shards.gather(metrics)[0]  # a metric that is not synced differs between ranks
         for name, loss in of_first_rank.items():
             if "loss" in name.lower() and math.isfinite(loss):
                 is_part = name.rpartition("/")[0] in of_first_rank  # as val/loss/code is of val/loss
-                verdict = self._losses.validated(name, step, loss, is_part)
-                self.run.health.set(name, verdict.ailment)
-                if verdict.news:
-                    details = {"metric": name, "since": verdict.since}
-                    self.run.report(
-                        Event(
-                            step=step,
-                            kind="regression",
-                            phase="validation",
-                            message=verdict.news,
-                            details=details,
-                        )
-                    )
+                self._judge_loss(name, loss, is_part)
+
+    def _judge_loss(self, name: str, loss: float, is_part: bool) -> None:
+        step = self.run.step()
+        verdict = self._losses.validated(name, step, loss, is_part)
+        self.run.health.set(name, verdict.ailment)
+        if verdict.news:
+            details = {"metric": name, "since": verdict.since}
+            self.run.report(
+                Event(step=step, kind="regression", phase="validation", message=verdict.news, details=details)
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self._losses)
@@ -96,7 +116,8 @@ class ValidationGuard(Guard):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._losses = ValidationLosses(**copy.deepcopy(state_dict))
 
-    def _look_for_nan(self) -> None:
+    def _report_nan(self) -> None:
+        """If any rank has met a bad batch in this round, trace it and log one event."""
         batch, failure, bad_batches = self._batch, self._failure, self._bad_batches
         self._batch, self._failure, self._bad_batches = None, None, 0
         counts = shards.gather((bad_batches, bool(batch and batch.again)))
@@ -109,26 +130,31 @@ class ValidationGuard(Guard):
         failures = {rank: each for rank, each in enumerate(shards.gather((failure, repeats))) if each[0]}
         first, repeats = next(iter(failures.values()))
         assert first is not None
-        self._report(first, list(failures), sum(count for count, _ in counts), repeats)
+        self._report_failure(first, list(failures), sum(count for count, _ in counts), repeats)
 
     def _trace(self, batch: ValidationBatch, failure: _Failure | None) -> bool:
-        """Run the first bad batch again, and say if it fails again. A rank that had none joins in with its last."""
+        """Run the first bad batch again under the tracer, and return whether it fails again.
+
+        A rank that had no bad batch runs its last one, since the pass may hold collectives.
+        """
         assert batch.again is not None
         tracer = Tracer(self.run.model().module, self.run.shield)
         with batch.again() as (inputs, run), tracer.tracing(inputs):
-            bad = _bad(run())
+            bad = _non_finite(run())
             tracer.end(list(bad.values()))
         if failure:
             failure.origin = tracer.origin
         return bool(bad)
 
-    def _report(self, failure: _Failure, ranks: list[int], bad_batches: int, repeats: bool | None) -> None:
+    def _report_failure(
+        self, failure: _Failure, ranks: list[int], bad_batches: int, repeats: bool | None
+    ) -> None:
         origin = failure.origin
         details = {"batch": failure.batch, "dataloader": failure.dataloader, "bad_batches": bad_batches}
         traced = {k: v for k, v in origin.details().items() if k != "micro_batch"} if origin else {}
         message = f"{spell(failure.value)} in {failure.name} at validation batch {failure.batch}"
         if origin:
-            message += f", born in {birthplace(origin, 'the validation step')}"
+            message += f", starting in {name_of_origin(origin, 'the validation step')}"
         message += f"{place(None, ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
         if origin and origin.phase == "forward":
             message += " To check the device, run: guardtrain doctor"
@@ -151,7 +177,7 @@ class ValidationGuard(Guard):
         )
 
 
-def _bad(results: Mapping[str, Any]) -> dict[str, Tensor]:
+def _non_finite(results: Mapping[str, Any]) -> dict[str, Tensor]:
     bad = {}
     for name, result in results.items():
         for tensor in floats(torch.tensor(result) if isinstance(result, float) else result):

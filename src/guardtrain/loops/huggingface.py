@@ -34,11 +34,19 @@ _STATE_FILE = "guardtrain.pt"
 
 
 def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
-    """Guard a `transformers.Trainer`, or an instance of a subclass, and return it. Call this before `train`.
+    """Put the guards under a `transformers.Trainer`, and return it. Call this before `train`.
 
-    Records go to its `output_dir`, and the guards' state into its checkpoints, so `resume_from_checkpoint` works
-    as before. A halt saves a checkpoint of the last healthy state and raises `GuardHalt` from `train`.
-    `guards` is `default_guards()` unless you give a list.
+    A bad step is then retried, skipped or rolled back. Records go to the trainer's `output_dir`, and the guards'
+    state into its checkpoints, so `resume_from_checkpoint` works as before. A halt saves a checkpoint of the last
+    healthy state and raises `GuardHalt` from `train`.
+
+    Example:
+        guardtrain.guard_hf_trainer(trainer, guardtrain.default_guards(guardtrain.Recovery(max_skips=5)))
+        trainer.train()
+
+    Args:
+        trainer: An instance of `transformers.Trainer`, or of a subclass such as TRL's `SFTTrainer`.
+        guards: A list of guards. By default, `default_guards()`.
     """
     # By name, because transformers is optional, and may be missing when the argument is something else.
     if not any(

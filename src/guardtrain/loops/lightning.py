@@ -14,7 +14,9 @@ from guardtrain.loops.session import Session
 class Supervisor(Callback):
     """Carries the guards' shared state through checkpoints, and hands Lightning's hooks to the running fit."""
 
-    def __init__(self) -> None:
+    def __init__(self, clips_by_measured_norm: bool = False) -> None:
+        """Clipping by the measured norm is quicker, and rounds differently, so only our own trainer asks for it."""
+        self._clips_by_measured_norm = clips_by_measured_norm
         self.session = Session()
         self.recorder = self.session.recorder
         self._fit: LightningLoop | None = None
@@ -38,7 +40,7 @@ class Supervisor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is None:
             self._fit = LightningLoop(trainer, self)
-            self._fit.start(self.session)
+            self._fit.start(self.session, self._clips_by_measured_norm)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit and not pl_module.automatic_optimization:

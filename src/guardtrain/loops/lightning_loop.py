@@ -7,6 +7,7 @@ do what they do:
 - `strategy.training_step` and `validation_step`, to see the exact arguments and random state of a pass;
 - `strategy.optimizer_step`, to leave it before any update. That is a true skip for any optimizer, and clipping
   and the module's own hooks never meet missing gradients;
+- the precision plugin's clipping by norm, so that the gradients are not read twice;
 - the reader of a batch's logged values, to take out a failed pass's NaN after the last hook that can log;
 - `trainer.save_checkpoint`, to check the state before anyone saves it.
 """
@@ -14,6 +15,7 @@ do what they do:
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import product
 from typing import Any
 
 import torch
@@ -23,16 +25,27 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guardtrain.compat import lightning, pytorch
-from guardtrain.compat.patching import replaced, wrapped
+from guardtrain.compat.patching import inherits, replaced, wrapped
 from guardtrain.engine.loop import Checkpoints, Coverage, Forward, Loop
 from guardtrain.engine.passes import loss_of
 from guardtrain.engine.step import Engine
 from guardtrain.engine.watcher import Watcher
 from guardtrain.guards.base import Guard
 from guardtrain.loops.lightning_checkpoints import LightningCheckpoints
+from guardtrain.loops.lightning_clipping import Clipping
 from guardtrain.loops.lightning_logs import LoggedValues
 from guardtrain.loops.requeue import DeferredRequeue
 from guardtrain.loops.session import Session, if_enabled, views_of
+
+_HOOKS_OF_A_STEP = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
+"""Lightning spends time on every hook that is callable, so a guard's unused ones are None during a fit."""
 
 
 class _LeaveStep(Exception):
@@ -61,6 +74,7 @@ class LightningLoop(Loop):
         self.gradients_are_scaled = any(map(pytorch.unscales_in_its_step, trainer.optimizers))
         self._plain_training_step = self._strategy.training_step
         self._logs = LoggedValues(trainer)
+        self._clipping = Clipping(trainer, self._callbacks[len(self._earlier) + 1 :])
         self._has_weight_average = any(re.search("EMA|Averag", type(c).__name__) for c in self._callbacks)
         self._requeues = DeferredRequeue.where_needed(trainer) if self.coverage.judges_steps else []
         self._is_between_steps, self._batch_has_run, self._is_left_out = True, False, False
@@ -68,7 +82,7 @@ class LightningLoop(Loop):
         self._cured_outputs: dict[str, Any] | None = None
         self.validation_position = (0, 0)
 
-    def start(self, session: Session) -> None:
+    def start(self, session: Session, clips_by_measured_norm: bool) -> None:
         trainer = self._trainer
         self._saves = LightningCheckpoints(
             trainer, lambda *names: session.recorder.destination.address_of(*names)
@@ -90,9 +104,15 @@ class LightningLoop(Loop):
         session.until_the_end(
             wrapped(lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks)
         )
+        for guard, hook in product(guards, _HOOKS_OF_A_STEP):
+            if inherits(guard, hook, Callback):
+                session.until_the_end(replaced(guard, hook, None))
         if self.coverage.judges_steps:
             session.until_the_end(wrapped(self._strategy, "training_step", self._training_step))
             session.until_the_end(wrapped(self._strategy, "optimizer_step", self._optimizer_step))
+        if (clipping := self._clipping).follows_measurement:
+            clip = clipping.by_measured_norm if clips_by_measured_norm else clipping.only_if_needed
+            session.until_the_end(wrapped(trainer.precision_plugin, "clip_grad_by_norm", clip))
         if self.engine.watchers.having("after_validation_batch"):
             session.until_the_end(wrapped(self._strategy, "validation_step", self._validation_step))
 
@@ -116,6 +136,7 @@ class LightningLoop(Loop):
             # A second run of the closure adds to the earlier micro-batches' gradients, which no replay would.
             self.engine.repeat_step(can_replay=self._trainer.accumulate_grad_batches == 1)
         self._batch_has_run, passes = True, self.engine.passes
+        self._clipping.measured = None
         passes.begin(args)
         output = passes.forward(lambda: original(*args))
         passes.add_loss(loss_of(output))
@@ -135,6 +156,7 @@ class LightningLoop(Loop):
         self._replayed_output = None
         if not result.ok:
             raise _LeaveStep
+        self._clipping.measured = self.engine.applied
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -237,7 +259,8 @@ class LightningLoop(Loop):
         if self.scaler is not None and has_gradients and not self.gradients_are_scaled:
             self.scaler.unscale_(trainer.optimizers[0])
         for callback in self._earlier if self._purpose != "trial" else ():
-            callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
+            if callable(callback.on_before_optimizer_step):
+                callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
 
 
 def _coverage(trainer: Trainer) -> Coverage:

@@ -31,18 +31,34 @@ from guardtrain.records.views import SharedWandbView, View, WandbView
 
 
 class GuardedLoop:
-    """Runs the forward and backward passes of your loop, and says whether to apply the update.
+    """Runs the forward and backward passes of your own loop, and says whether to apply the update.
+
+    A bad step is retried, skipped or rolled back before `forward_backward` returns. If nothing helps, the model
+    and the optimizer are saved under `output_dir`, and `GuardHalt` is raised. With several ranks, all of them
+    make the same calls. Call `check_state` before you save or evaluate, and put `state_dict()` in your checkpoints.
+
+    Example:
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        def loss_fn(batch):
+            return torch.nn.functional.mse_loss(model(batch[0]), batch[1])
 
         with guardtrain.GuardedLoop(model, optimizer, loss_fn, output_dir="runs/a") as loop:
             for batch in loader:
                 if loop.forward_backward(batch).ok:
-                    clip_grad_norm_(model.parameters(), 1.0)
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                     optimizer.step()
-                scheduler.step()
 
-    A bad step is retried, skipped or rolled back before `forward_backward` returns. If nothing helps, the model
-    and the optimizer are saved under `output_dir`, and `GuardHalt` is raised. With several ranks, all of them
-    make the same calls.
+    Args:
+        model: What `loss_fn` calls, with its DDP, FSDP2, Fabric or `torch.compile` wrappers.
+        optimizer: One optimizer, or a list of them.
+        loss_fn: Takes a batch and returns its loss. It runs again for a retry. Put autocast inside it.
+        output_dir: The run folder, as a path or an fsspec URL.
+        guards: By default, `default_guards()`.
+        scaler: A GradScaler. The loss is scaled for you, and you call its `step` and `update` when `ok`.
+        backward: What to call in place of `loss.backward()`. Under Fabric, pass `fabric.backward`.
+        loggers: Objects with `log_metrics(metrics, step)`. By default Fabric's, or else the active W&B run.
+        log_every_n_steps: How often the loggers get the metrics. The run folder gets every step's.
     """
 
     def __init__(
@@ -58,18 +74,6 @@ class GuardedLoop:
         loggers: Sequence[Any] | None = None,
         log_every_n_steps: int = 50,
     ) -> None:
-        """
-        Args:
-            model: What `loss_fn` calls, with its DDP, FSDP2, Fabric or `torch.compile` wrappers.
-            optimizer: One optimizer, or a list of them.
-            loss_fn: Takes a batch and returns its loss. It runs again for a retry. Put autocast inside it.
-            output_dir: The run folder, as a path or an fsspec URL.
-            guards: By default, `default_guards()`.
-            scaler: A GradScaler. The loss is scaled for you, and you call its `step` and `update` when `ok`.
-            backward: What to call in place of `loss.backward()`. Under Fabric, pass `fabric.backward`.
-            loggers: Objects with `log_metrics(metrics, step)`. By default Fabric's, or else the active W&B run.
-            log_every_n_steps: How often the loggers get the metrics. The run folder gets every step's.
-        """
         self._list = GuardList(guards)
         self._loop = PlainLoop(model, optimizer, loss_fn, scaler, backward, self._list.faults)
         self._session = self._list.new_session(self._loop.model)
@@ -241,10 +245,12 @@ class PlainLoop(Loop):
         self.coverage = _coverage(self.outermost, self._optimizers, strategy)
 
     def look_at_model(self) -> None:
-        self.device = next(self.model.parameters(), self._optimizers[0].param_groups[0]["params"][0]).device
+        present = (p for p in self.model.parameters() if not p.is_meta)  # some may be offloaded
+        self.device = next(present, self._optimizers[0].param_groups[0]["params"][0]).device
         if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
         self.ranks_on_node = shards.ranks_on_node()
+        self.checks_before_saves = shards.world_size() == 1  # often one rank alone calls `state_dict`
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
         )

@@ -1,4 +1,9 @@
-"""Reproduces a bundled incident in one process, and diagnoses it again with the same guards."""
+"""Reproduces an incident from its bundle, in one process, and diagnoses it again with the same guards.
+
+This happens after the run, from files. It is not the replay inside a run, by which `engine/passes.py` repeats
+a step that has just failed. It starts an ordinary engine under Lightning or the plain loop, loads the
+bundle's state into it, and runs the detection and the investigation, but takes no action.
+"""
 
 import os
 import tempfile
@@ -44,12 +49,39 @@ def replay(
     loss_fn: Callable[[Any], Tensor] | None = None,
     **trainer_options: Any,
 ) -> Record | None:
-    """Run a bundle's failed step on `module`, whose weights and buffers become the bundle's.
+    """Run a failed step again from its saved bundle, to debug it or to test a fix.
 
-    `module` is a LightningModule, a `transformers.Trainer`, or any model together with its `loss_fn`. Returns
-    the new diagnosis as an event record, or None if the step passes. `callbacks` may add your own detectors or a
-    probe. `precision="32-true"` tries the step without mixed precision, and under Lightning any other option
-    goes to the `Trainer` too.
+    When a step fails, the guards save its weights, batches and random state under `incidents/<step>` in the
+    run folder. This loads them into `module`, runs the step and diagnoses it again. It needs one device,
+    however many ranks the run had, and a bundle from one loop replays in any other whose weights have the
+    same names. It makes no update, and writes nothing to the run folder.
+
+    Example:
+        fault = guardtrain.Fault(target="batch", step=5)
+        trainer = L.Trainer(max_steps=10, callbacks=[fault, *guardtrain.default_guards()])
+        trainer.fit(model, loader)
+
+        event = guardtrain.replay(f"{trainer.log_dir}/incidents/5", MyModule())
+        assert event["cause"] == "batch"
+
+    Args:
+        bundle: The incident's folder, as a path or an fsspec URL.
+        module: A LightningModule, a `transformers.Trainer`, or any model together with `loss_fn`. Its weights
+            and buffers are overwritten with the bundle's.
+        callbacks: More guards, such as your own detectors or a `DivergenceProbe`. Each replaces the built-in
+            one of its class.
+        loss_fn: Takes a batch and returns its loss, as in `GuardedLoop`.
+        **trainer_options: `precision` overrides the run's, so `precision="32-true"` tries the step without
+            mixed precision. With a LightningModule, any other option goes to its `Trainer`.
+
+    Returns:
+        The new diagnosis, as a dict like a line of `events.jsonl`, or None if the step passes.
+
+    Limits:
+        - A bundle has no weights if they did not fit in `Diagnosis(bundle_budget_gb=...)`, and is then
+          refused.
+        - A bundle of damaged weights holds those weights, and not the update that damaged them.
+        - Remedies that were in force are not applied.
     """
     stored = _Bundle(bundle)
     guards: list[Any] = [Diagnosis(bundle_budget_gb=0)]
@@ -70,17 +102,20 @@ def replay(
 
 
 class _Bundle:
+    """A bundle that has been read from disk."""
+
     def __init__(self, address: str | os.PathLike[str]) -> None:
         destination = Destination(os.fspath(address))
         folder = destination.fetch_all()
         self.manifest = manifest = read_manifest(folder)
         if not manifest["has_state"]:
             raise InputError(
-                f"{address} has no weights, because they did not fit in bundle_budget_gb. Raise it."
+                f"{address} has no weights, because they did not fit in the run's bundle_budget_gb. "
+                "Raise that option of Diagnosis, and resume from a checkpoint before the incident."
             )
         self._parts = [read_part(folder, rank) for rank in range(manifest["world_size"])]
         self.event = manifest["event"]
-        # A spike is a property of the whole global batch. Anything else needs only its own ranks'.
+        # A spike is in the mean over all ranks' batches. Any other failure needs only the ranks that had it.
         everyone = list(range(manifest["world_size"]))
         self._ranks = everyone if self.event["kind"] == "spike" else self.event["ranks"] or everyone
 
@@ -90,7 +125,8 @@ class _Bundle:
     def diagnose(
         self, engine: Engine, prepare: Callable[[tuple[Any, ...]], tuple[Any, ...]]
     ) -> Record | None:
-        """Treat the recorded micro-batches as this step's, and do nothing about them."""
+        """Run the recorded micro-batches as the engine's step, and return its event. `prepare` moves each to
+        the device."""
         self._load(engine)
         passes = engine.passes
         passes.current, passes.last_good = (
@@ -102,7 +138,7 @@ class _Bundle:
         measurement = passes.replay(passes.current, "training") if passes.current else passes.measure_state()
         if (finding := detect(engine.watchers.detectors, measurement)) is None:
             return None
-        incident = self._with_stored_ranks(engine.investigate(finding, measurement), len(passes.current))
+        incident = self._with_original_ranks(engine.investigate(finding, measurement), len(passes.current))
         return build_event(incident, Outcome("log")).record()
 
     def _load(self, engine: Engine) -> None:
@@ -117,8 +153,8 @@ class _Bundle:
         if (scaler := engine.loop.scaler) and self.manifest["grad_scale"]:
             scaler.load_state_dict(scaler.state_dict() | {"scale": self.manifest["grad_scale"]})
 
-    def _with_stored_ranks(self, incident: Incident, count: int) -> Incident:
-        """The ranks' micro-batches have run one after the other here."""
+    def _with_original_ranks(self, incident: Incident, count: int) -> Incident:
+        """Here the ranks' micro-batches have run one after the other. Work out which rank the bad one came from."""
         if (origin := incident.origin) is None:
             return replace(incident, finding=replace(incident.finding, ranks=self.event["ranks"]))
         index, micro_batch = divmod(origin.micro_batch, max(count // len(self._ranks), 1))
@@ -126,10 +162,12 @@ class _Bundle:
 
 
 class _Finished(Exception):
-    pass
+    """Carries the diagnosis out of `Trainer.fit`."""
 
 
-class _DiagnoseAndLeave(Callback):
+class _DiagnoseInsteadOfTraining(Callback):
+    """Lets Lightning set up the device, the precision and the optimizer, and ends `fit` before its first batch."""
+
     def __init__(self, stored: _Bundle, supervisor: Supervisor) -> None:
         self._stored, self._supervisor = stored, supervisor
 
@@ -161,7 +199,7 @@ def _under_lightning(
     supervisor = Supervisor()
     supervisor.session.trains = False
     trainer = Trainer(
-        callbacks=[*guards, supervisor, _DiagnoseAndLeave(stored, supervisor)], **settings | options
+        callbacks=[*guards, supervisor, _DiagnoseInsteadOfTraining(stored, supervisor)], **settings | options
     )
     try:
         trainer.fit(module, train_dataloaders=range(1))

@@ -9,14 +9,15 @@ from torch import nn
 from torch.amp import GradScaler
 
 from guardtrain.engine.halt import GuardHalt
+from guardtrain.engine.inventory import is_mask
 from guardtrain.engine.loop import Loop
-from guardtrain.engine.measurement import is_mask
 from guardtrain.engine.recorder import Recorder
 from guardtrain.engine.step import Engine
-from guardtrain.engine.watcher import Watcher
+from guardtrain.engine.watcher import Detecting, Watcher
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
 from guardtrain.guards.base import Guard
+from guardtrain.guards.blowup import BlowupGuard
 from guardtrain.guards.defaults import default_guards
 from guardtrain.guards.nonfinite import NonFiniteGuard
 from guardtrain.guards.recovery import Recovery
@@ -27,6 +28,10 @@ from guardtrain.guards.spike import SpikeGuard
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.records.journal import FORMAT_VERSION, check_version
 from guardtrain.records.views import View, WandbView
+
+_OUR_DETECTORS = (NonFiniteGuard, BlowupGuard, SpikeGuard, RegressionGuard)
+_OPTIMIZER_EVERY = 4
+"""The built-in detectors need the optimizer's state only once in this many steps. A user's always gets it."""
 
 
 class Session:
@@ -69,9 +74,12 @@ class Session:
                 *guards,
                 *(each for each in implied if not any(isinstance(g, type(each)) for g in guards)),
             ]
-        engine = Engine(loop, guards, self.recorder, recovery.saved if recovers else None, recovery.replay)
+        has_own_detector = any(isinstance(g, Detecting) and type(g) not in _OUR_DETECTORS for g in guards)
+        optimizer_every = 1 if has_own_detector else _OPTIMIZER_EVERY
+        saved = recovery.saved if recovers else None
+        engine = Engine(loop, guards, self.recorder, saved, recovery.replay, optimizer_every)
         if loop.step():
-            engine.passes.meter.masks |= dict.fromkeys(self._plain_buffers, False)
+            engine.passes.meter.inventory.masks |= dict.fromkeys(self._plain_buffers, False)
         self.recorder.start(address, loop.step(), views, log_every_n_steps, is_first_rank)
         self.engine = engine
         self._running.enter_context(engine.running(self.trains))

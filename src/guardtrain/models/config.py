@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
-_ONLY_OURS: dict[str | None, tuple[str, ...]] = {
+_NOT_FOR_OWN_CODE: dict[str | None, tuple[str, ...]] = {
     "block": ("te_kwargs",),
     "module": ("te_kwargs", "pretrained", "fp8", "loss_chunk_tokens", "activation_checkpointing"),
 }
-"""The settings that a user's own code cannot have done for it."""
+"""The settings that would have no effect on a user's own block or module, and so are refused with one."""
 
 
 class Section(BaseModel):
@@ -28,6 +28,8 @@ class RopeScaling(Section):
 
 
 class ModelConfig(Section):
+    """The `model` section of the trainer's config. `conf/config.yaml` describes each key."""
+
     backend: Literal["native", "te"] = "native"
     pretrained: str | None = None
     vocab_size: PositiveInt = 256
@@ -88,7 +90,7 @@ class ModelConfig(Section):
                 raise ValueError(f"model.{key} has arguments and no class. Set model.{key}._target_.")
         if self.block.get("_target_") and self.module.get("_target_"):
             raise ValueError("model.block and model.module are both set. Choose a block, or a whole model.")
-        for name in _ONLY_OURS.get(self.own_key, ()):
+        for name in _NOT_FOR_OWN_CODE.get(self.own_key, ()):
             if getattr(self, name):
                 raise ValueError(
                     f"model.{name} has no effect on model.{self.own_key}. Unset it, and do that in your own code."
@@ -97,7 +99,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check_shape(self) -> Self:
-        if self.own_key:  # its needs are its own
+        if self.own_key:  # the rules below are for our own blocks
             return self._check_fp8()
         if self.head_dim is None and self.dim % self.n_heads:
             raise ValueError(

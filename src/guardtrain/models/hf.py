@@ -24,10 +24,11 @@ _MODULES = {
     "mlp.gate_up": ["mlp.gate_proj", "mlp.up_proj"],
     "mlp.down": ["mlp.down_proj"],
 }
+"""For each of our modules, the Hugging Face modules that are fused in it."""
 
 
 def hf_names(name: str) -> list[str]:
-    """The Hugging Face weights that, one under the other, make the weight with this native name."""
+    """The Hugging Face weights that are concatenated to make our weight `name`."""
     match = re.fullmatch(r"blocks\.(\d+)\.(.*)", name)
     prefix, rest = (f"model.layers.{match[1]}.", match[2]) if match else ("", name)
     module, _, kind = rest.rpartition(".")
@@ -39,6 +40,7 @@ def hf_names(name: str) -> list[str]:
 
 
 def to_hf(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tensor]:
+    """Our weights under Hugging Face's names, with the fused ones split."""
     converted: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         names = hf_names(name)
@@ -47,11 +49,15 @@ def to_hf(tensors: Mapping[str, Tensor], config: ModelConfig) -> dict[str, Tenso
     return converted
 
 
-def pretrained_weights(model: str, is_tied: bool = False) -> Source:
-    """Reads one weight at a time, so no rank ever holds the whole model."""
+def pretrained_weights(model: str, is_tied: bool = False, native_names: Iterable[str] = ()) -> Source:
+    """A source of a Hugging Face model's weights. It reads one at a time, so no rank holds the whole model.
+
+    Given the `native_names` of all weights that will be read, it refuses files that have more in those layers.
+    """
     files = WeightFiles(model)
+    _refuse_unread(model, files, native_names)
     # safetensors keeps either name of a tied pair.
-    renamed = {EMBEDDING: HEAD} if is_tied and EMBEDDING not in files.homes else {}
+    renamed = {EMBEDDING: HEAD} if is_tied and EMBEDDING not in files.paths else {}
 
     def source(name: str, shape: torch.Size) -> Tensor:
         weight = torch.cat([files.read(renamed.get(part, part)) for part in hf_names(name)])
@@ -62,13 +68,13 @@ def pretrained_weights(model: str, is_tied: bool = False) -> Source:
     return source
 
 
-def refuse_unread(model: str, native_names: Iterable[str], n_layers: int) -> None:
-    """A block's weight that nothing reads, such as a bias that the config denies, would be dropped silently."""
+def _refuse_unread(model: str, files: WeightFiles, native_names: Iterable[str]) -> None:
+    """A layer's weight that nothing reads, such as a bias that the config omits, would be dropped silently."""
     read = {part for name in native_names for part in hf_names(name)}
-    for name in WeightFiles(model).homes:
-        # Layers past the config's number are left out on purpose, and RoPE's table is no weight.
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        if layer and int(layer[1]) < n_layers and name not in read and "rotary_emb" not in name:
+    # Layers past the config's number are left out on purpose, and RoPE's table is not a weight.
+    layers = tuple({match[0] for name in read if (match := re.match(r"model\.layers\.\d+\.", name))})
+    for name in files.paths:
+        if name.startswith(layers) and name not in read and "rotary_emb" not in name:
             raise InputError(
                 f"model.pretrained={model} has {name}, which the model that its config.json describes lacks. "
                 "Correct the config, or save the model again without that weight."

@@ -22,7 +22,9 @@ _NAMES = {
     "norm_eps": "rms_norm_eps",
     "tie_embeddings": "tie_word_embeddings",
 }
+"""Our name for each setting, and Hugging Face's."""
 _REQUIRED = {"hidden_act": "silu", "attention_bias": False, "mlp_bias": False, "quantization_config": None}
+"""Settings for which our model supports only this value."""
 _LLAMA = {"num_key_value_heads": None, "head_dim": None, "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _QWEN = _LLAMA | {
     "num_key_value_heads": 32,
@@ -37,7 +39,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 """What transformers takes for a key that a config of each family lacks."""
-_SWITCHES = {"qwen2": "qkv_bias", "qwen3": "qk_norm"}
+_QWEN_SWITCHES = {"qwen2": "qkv_bias", "qwen3": "qk_norm"}
+"""The setting of ours that makes a Llama one of the Qwen families."""
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
@@ -50,7 +53,7 @@ def read_hf_config(model: str) -> dict[str, Any]:
 
 
 def from_hf_config(model: str) -> dict[str, Any]:
-    """The settings that a pretrained model fixes."""
+    """The values of `ModelConfig` that a pretrained model's `config.json` dictates."""
     hf = read_hf_config(model)
     family, rope = str(hf.get("model_type")), hf.get("rope_parameters") or hf.get("rope_scaling") or {}
     kind = rope.get("rope_type", rope.get("type", "default"))
@@ -59,7 +62,7 @@ def from_hf_config(model: str) -> dict[str, Any]:
         *(
             f"{key}={hf[key]}"
             for key, value in _REQUIRED.items()
-            if _counts(key, family) and hf.get(key, value) != value
+            if _applies(key, family) and hf.get(key, value) != value
         ),
         *([] if kind in ("default", "llama3") else [f"RoPE of type {kind}"]),
     ]
@@ -77,20 +80,21 @@ def from_hf_config(model: str) -> dict[str, Any]:
             "rope_scaling": {key: rope[key] for key in RopeScaling.model_fields}
             if kind == "llama3"
             else None,
-            **({_SWITCHES[family]: True} if family in _SWITCHES else {}),
+            **({_QWEN_SWITCHES[family]: True} if family in _QWEN_SWITCHES else {}),
             **_window(hf, family),
         }
     except KeyError as error:
         raise InputError(f"The config.json of model.pretrained={model} lacks {error}.") from None
 
 
-def _counts(key: str, family: str) -> bool:
-    """Qwen2 has its own biases, whatever `attention_bias` says."""
+def _applies(key: str, family: str) -> bool:
+    """Whether a key of `_REQUIRED` applies to a family. Qwen2 has its biases whatever `attention_bias` says."""
     return (key, family) != ("attention_bias", "qwen2")
 
 
 def _window(hf: dict[str, Any], family: str) -> dict[str, Any]:
-    is_qwen = family in _SWITCHES
+    """Our settings for sliding-window attention, if the model uses it."""
+    is_qwen = family in _QWEN_SWITCHES
     if family == "llama" or not hf["sliding_window"] or (is_qwen and not hf["use_sliding_window"]):
         return {}
     first, layers = hf["max_window_layers"] if is_qwen else 0, range(hf["num_hidden_layers"])
@@ -100,20 +104,21 @@ def _window(hf: dict[str, Any], family: str) -> dict[str, Any]:
 
 
 def to_hf_config(config: ModelConfig, max_length: int) -> dict[str, Any]:
+    """The `config.json` with which transformers computes the same function as our model."""
     inherited = read_hf_config(config.pretrained) if config.pretrained else {}
     family = _family(config, inherited.get("model_type"))
     scaling = config.rope_scaling and {"rope_type": "llama3", **config.rope_scaling.model_dump()}
     windows = [config.of_layer(index).sliding_window for index in range(config.n_layers)]
     window: dict[str, Any] = {} if family == "llama" else {"sliding_window": config.sliding_window}
-    if family in _SWITCHES:
+    if family in _QWEN_SWITCHES:
         window["use_sliding_window"] = any(windows)
-    if config.sliding_window and (family in _SWITCHES or not all(windows)):
+    if config.sliding_window and (family in _QWEN_SWITCHES or not all(windows)):
         window["layer_types"] = [_SLIDING if size else _FULL for size in windows]
         window["max_window_layers"] = windows.count(None)  # for readers that know no `layer_types`
     return {
         "architectures": [f"{family.capitalize()}ForCausalLM"],
         "model_type": family,
-        **{key: value for key, value in _REQUIRED.items() if value is not None and _counts(key, family)},
+        **{key: value for key, value in _REQUIRED.items() if value is not None and _applies(key, family)},
         **{theirs: getattr(config, ours) for ours, theirs in _NAMES.items()},
         **{key: inherited.get(key) for key in ("bos_token_id", "eos_token_id")},
         **window,
@@ -126,7 +131,7 @@ def to_hf_config(config: ModelConfig, max_length: int) -> dict[str, Any]:
 
 
 def _family(config: ModelConfig, inherited: str | None) -> str:
-    families = [family for family, switch in _SWITCHES.items() if getattr(config, switch)]
+    families = [family for family, switch in _QWEN_SWITCHES.items() if getattr(config, switch)]
     if config.logit_cap or len(families) > 1:
         odd = "capped logits" if config.logit_cap else "both model.qkv_bias and model.qk_norm"
         raise InputError(f"None of Llama, Mistral, Qwen2 and Qwen3 has {odd}, so this model cannot be one.")

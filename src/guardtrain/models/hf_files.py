@@ -12,29 +12,34 @@ from guardtrain.errors import InputError
 from guardtrain.hub import fetch
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_ROWS = 4096
+_ROWS_AT_ONCE = 4096
 
 
 class WeightFiles:
+    """The weights of a model in a local folder or on the Hub, in one file or in shards."""
+
     def __init__(self, model: str) -> None:
         self._model = model
-        self.homes: dict[str, Path] = {}
+        self.paths: dict[str, Path] = {}
         """The file that holds each weight."""
         for path in _find_files(model):
             with self._opened(path, "numpy") as file:
-                self.homes |= dict.fromkeys(file.keys(), path)
+                self.paths |= dict.fromkeys(file.keys(), path)
 
     def read(self, name: str, rows: slice = slice(None)) -> Any:
-        if name not in self.homes:
+        if name not in self.paths:
             raise InputError(f"Cannot read {name} from model.pretrained={self._model}: no file has it.")
-        with self._opened(self.homes[name], "pt") as file:
+        with self._opened(self.paths[name], "pt") as file:
             return file.get_slice(name)[rows]
 
     def has_own_head(self, vocab_size: int) -> bool:
-        """Whether the output weight is another than the embedding. Some tied models store a copy."""
-        if not {EMBEDDING, HEAD} <= self.homes.keys():
+        """Whether the files have an output weight that differs from the embedding. Some tied models store a copy."""
+        if not {EMBEDDING, HEAD} <= self.paths.keys():
             return False
-        parts = (slice(start, min(start + _ROWS, vocab_size)) for start in range(0, vocab_size, _ROWS))
+        parts = (
+            slice(start, min(start + _ROWS_AT_ONCE, vocab_size))
+            for start in range(0, vocab_size, _ROWS_AT_ONCE)
+        )
         return not all(
             self.read(HEAD, rows).float().equal(self.read(EMBEDDING, rows).float()) for rows in parts
         )

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from guardtrain.compat import pytorch
+from guardtrain.models.fused import rms_norm
 
 _CPU_HAS_FAST_BF16 = pytorch.cpu_has_fast_bf16()
 
@@ -36,6 +37,8 @@ class Linear(nn.Linear):
 
 
 class RMSNorm(nn.RMSNorm):
+    eps: float
+
     def forward(self, x: Tensor) -> Tensor:
         wide = at_least_fp32(x)
-        return F.rms_norm(wide, self.normalized_shape, self.weight.to(wide.dtype), self.eps).to(x.dtype)
+        return rms_norm(wide, self.weight.to(wide.dtype), self.eps).to(x.dtype)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from guardtrain.models.config import ModelConfig
+from guardtrain.models.fused import swiglu
 from guardtrain.models.layers import Linear, RMSNorm, at_least_fp32
 from guardtrain.models.rope import Rope
 
@@ -64,8 +65,7 @@ class MLP(nn.Module):
         self.down = Linear(config.ffn_dim, config.dim)
 
     def forward(self, x_BTD: Tensor) -> Tensor:
-        gate, up = self.gate_up(self.norm(x_BTD)).chunk(2, -1)
-        return self.down(F.silu(gate) * up)
+        return self.down(swiglu(self.gate_up(self.norm(x_BTD))))
 
 
 class NativeBlock(nn.Module):

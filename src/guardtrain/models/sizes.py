@@ -1,4 +1,7 @@
-"""The sizes of a model's weights, in elements. Imports no torch, so that a size can be refused at once."""
+"""The sizes of a model's weights, in elements, for the estimate of a job's memory.
+
+It imports no torch, so that the launcher can refuse a model that is too large at once.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -11,10 +14,12 @@ from guardtrain.models.config import ModelConfig
 @dataclass(frozen=True)
 class Weights:
     sizes: Counter[int]
-    """How many weights there are of each size. A list could itself be too large."""
+    """How many weights there are of each size. For an absurd number of layers, a list would itself not fit in
+    memory."""
     block: list[int]
-    """Those of the largest block."""
+    """The size of each weight of the largest block."""
     in_blocks: int
+    """The number of elements in all blocks together."""
 
     @property
     def total(self) -> int:
@@ -22,7 +27,7 @@ class Weights:
 
     @classmethod
     def expected(cls, model: ModelConfig) -> Self:
-        """What the config tells, which is nothing about a user's own code."""
+        """The sizes that follow from the config. Those in a user's own block or model are unknown, and left out."""
         tables = [model.vocab_size * model.dim] * (1 if model.tie_embeddings else 2)
         sizes = Counter([] if model.own_key == "module" else [model.dim, *tables])
         if model.own_key:
@@ -36,7 +41,7 @@ class Weights:
 
     @classmethod
     def measured(cls, model: Any, blocks: Iterable[Any]) -> Self:
-        """Of a module that is built."""
+        """The sizes in a model that has been built."""
         blocks = list(blocks)
         each = [[weight.numel() for weight in block.parameters()] for block in blocks]
         in_blocks = {weight for block in blocks for weight in block.parameters()}

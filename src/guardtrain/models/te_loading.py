@@ -14,7 +14,7 @@ from guardtrain.hardware import first_sentence
 REFERENCE_VERSIONS = SpecifierSet(">=2.10,<2.22")  # the reference kernels follow private signatures
 CUDA_VERSIONS = SpecifierSet(">=2.10")
 CUBLAS = "nvidia-cublas==13.2.2.2"
-"""The one in requirements-cublas.txt."""
+"""The cuBLAS that TE's CUDA kernels need. Keep it equal to the pin in requirements-cublas.txt."""
 _BUILD = "Run `make install KERNELS=cuda` in guardtrain's checkout"
 
 

@@ -1,1 +1,1 @@
-"""Plain torch: norms, the spike test, snapshots, tracing and comparison against noise."""
+"""Helpers on plain torch and plain numbers: norms, shards, blocks, buffers, random streams and tests of a curve."""

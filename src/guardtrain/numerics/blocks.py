@@ -10,6 +10,7 @@ from torch import nn
 from guardtrain.compat import pytorch
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+FUSED_IN_EVAL = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
 def plain_name(name: str) -> str:
@@ -94,12 +95,17 @@ def hookable(module: nn.Module) -> set[nn.Module]:
 
 
 def has_fused_path(module: nn.Module) -> bool:
-    return isinstance(module, nn.TransformerEncoderLayer | nn.MultiheadAttention) and not module.training
+    return isinstance(module, FUSED_IN_EVAL) and not module.training
 
 
 def talks_to_other_ranks(module: nn.Module) -> bool:
     """Whether a pass holds a collective, so that one rank cannot run it alone."""
     return any(isinstance(member, nn.SyncBatchNorm) for member in module.modules())
+
+
+@torch.compiler.disable
+def _uncompiled(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
 
 
 class Hook:
@@ -109,12 +115,12 @@ class Hook:
     """
 
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function = function and torch.compiler.disable(function)
+        self._function = function
 
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_compiling() or self._function is None:
             return None
-        return self._function(*args)
+        return _uncompiled(self._function, *args)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Hook, ()

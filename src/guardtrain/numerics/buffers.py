@@ -2,13 +2,14 @@
 
 import weakref
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
 
 from guardtrain.compat import pytorch
 from guardtrain.numerics.blocks import plain_name
-from guardtrain.numerics.norms import is_dense
+from guardtrain.numerics.norms import is_alike, is_opaque
 from guardtrain.numerics.shards import local
 
 _FP8_START = {"scale": 1.0, "amax_history": 0.0}
@@ -42,7 +43,7 @@ class Buffers:
         self._modules = [
             (f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()
         ]
-        self._registries = [(prefix, pytorch.own_buffers(module)) for prefix, module in self._modules]
+        self._registries = [pytorch.own_buffers(module) for _, module in self._modules]
         self._fp8_modules = [
             (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
         ]
@@ -50,10 +51,9 @@ class Buffers:
     def live(self) -> dict[str, Tensor]:
         tensors = {
             prefix + name: buffer
-            for prefix, own in self._registries
-            if own
-            for name, buffer in own.items()
-            if buffer is not None and not nn.parameter.is_lazy(buffer) and is_dense(buffer)
+            for prefix, module in compress(self._modules, self._registries)  # most have none
+            for name, buffer in pytorch.own_buffers(module).items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and not is_opaque(buffer)
         }
         for prefix, module in self._fp8_modules:
             tensors |= {prefix + name: tensor for name, tensor in fp8_state(module).items()}
@@ -63,12 +63,13 @@ class Buffers:
     def save(self) -> None:
         """Keep a copy of every buffer. Versions cannot spare this: batch norm does not count its writes."""
         live, before = self.live(), self.saved
-        self.saved = {}
-        for name, buffer in live.items():
-            part, old = local(buffer), before.get(name)
-            fits = old is not None and (old.value.shape, old.value.dtype) == (part.shape, part.dtype)
-            value = old.value.copy_(part) if old and fits else part.clone()
-            self.saved[name] = Saved(value, weakref.ref(buffer))
+        self.saved, parts = {}, [local(buffer) for buffer in live.values()]
+        for (name, buffer), part in zip(live.items(), parts, strict=True):
+            old = before.get(name)
+            if old is None or not is_alike(old.value, part):
+                old = Saved(torch.empty_like(part), weakref.ref(buffer))
+            self.saved[name] = old if old.source() is buffer else Saved(old.value, weakref.ref(buffer))
+        pytorch.foreach_copy([saved.value for saved in self.saved.values()], parts)
 
     @torch.no_grad()
     def restore(self, saved: dict[str, Saved] | None = None) -> None:

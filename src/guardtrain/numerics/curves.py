@@ -159,7 +159,7 @@ class RegressionTest(_Curve):
         return len(self.history) == self.window and self._values.quantile(0.25) > self.best + self.margin
 
     def take_as_new_level(self) -> None:
-        """The rise was no fault of the model's, so measure from here on."""
+        """The model did not cause the rise, so the present level becomes the one to compare with."""
         history, step = list(self.history)[-(self.leaps or self.window // 2 or 1) :], self.since
         self.reset()
         for value in history:

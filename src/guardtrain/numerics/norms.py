@@ -1,9 +1,14 @@
 """Norms of many tensors in one sweep, and a closer look at one that is out of range."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,7 +20,13 @@ ABSURD = 1e12
 LISTED = 8
 """How many rows, samples or positions a diagnosis lists."""
 
-_WIDE = (torch.float32, torch.float64)
+_SMALL, _MANY = 2048, 16
+"""Tensors of one shape are read as one, if there are this many of at most this size."""
+_ORDINARY = (torch.float32, torch.bfloat16, torch.float16)
+_OPAQUE_KINDS: dict[tuple[type, torch.dtype], bool] = {
+    (kind, dtype): False for kind in (Tensor, nn.Parameter) for dtype in (*_ORDINARY, torch.int64, torch.bool)
+}
+"""What `is_opaque` has found out. The common kinds are known, since a try waits for the device."""
 
 
 def is_asynchronous(device: torch.device) -> bool:
@@ -23,33 +34,86 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """The L2 norm of each tensor, as one fp32 vector on `device`, with no wait for the device.
+class Sweep:
+    """Takes the norms of a list of tensors that stays much the same from step to step.
 
-    Squares overflow above 1.8e19, so an infinite norm means values that are infinite or merely huge.
+    Calling torch costs ten times as much as reading a small tensor, and even asking for its shape adds up. So the
+    tensors are sorted once into groups that one call can read. They are sorted again when they have changed.
     """
-    if not tensors:
-        return torch.zeros(0, device=device)
-    dense = [t.coalesce().values() if t.is_sparse else t for t in tensors]
-    groups = pytorch.indices_by_kind(dense)
-    with torch.no_grad():
-        parts = [
-            _norms_of_one_kind(dense if len(groups) == 1 else [dense[i] for i in each]) for each in groups
-        ]
-    parts = [part.to(device, torch.float32, non_blocking=is_asynchronous(device)) for part in parts]
-    if len(parts) == 1:
-        return parts[0]
-    found = dict(zip((i for indices in groups for i in indices), torch.cat(parts), strict=True))
-    return torch.stack([found[i] for i in range(len(dense))])
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._is_asynchronous = device, is_asynchronous(device)
+        self._sizes: list[int] = []
+        self._groups: list[tuple[Callable[[list[Tensor]], Tensor], list[int]]] = []
+        self._places: Tensor | None = None
+        """Where each tensor's norm is among a zero and those of the groups, unless they are in order."""
+        self._zero = torch.zeros(1, device=device)
+
+    @torch.no_grad()
+    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The L2 norm of each tensor, as one fp32 vector on the device, with no wait for the device.
+
+        Squares overflow above 1.8e19, so an infinite norm means values that are infinite or merely huge.
+        """
+        if not tensors:
+            return torch.zeros(0, device=self._device)
+        sizes, self._sizes = self._sizes, list(map(Tensor.numel, tensors))
+        if sizes == self._sizes:
+            with suppress(RuntimeError):  # a tensor has a new dtype, layout or device
+                return self._read(tensors)
+        self._sort(tensors)
+        return self._read(tensors)
+
+    def _read(self, tensors: Sequence[Tensor]) -> Tensor:
+        parts = [self._to_device(read([tensors[i] for i in members])) for read, members in self._groups]
+        return (
+            parts[0]
+            if self._places is None
+            else torch.cat([self._zero, *parts]).index_select(0, self._places)
+        )
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._device, non_blocking=self._is_asynchronous)
+
+    def _sort(self, tensors: Sequence[Tensor]) -> None:
+        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for index, t in compress(enumerate(tensors), self._sizes):  # an empty one needs no reading
+            is_ordinary = t.dtype in _ORDINARY and type(t) in (Tensor, nn.Parameter) and not t.is_sparse
+            alike[t.device, t.dtype, t.shape if is_ordinary else None].append(index)
+        self._groups = []
+        rest: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+        for (device, dtype, shape), members in alike.items():
+            if shape is not None and shape.numel() <= _SMALL and len(members) >= _MANY:
+                self._groups.append((partial(_norms_as_rows, shape), members))
+            else:
+                rest[_norms_of_any_kind if shape is None else _norms_in_fp32, device, dtype] += members
+        self._groups += [(read, sorted(members)) for (read, _, _), members in rest.items()]
+        self._places, order = None, [index for _, members in self._groups for index in members]
+        if len(self._groups) != 1 or len(order) < len(tensors):
+            places = np.zeros(len(tensors), np.int64)
+            places[order] = np.arange(1, len(order) + 1)
+            self._places = self._to_device(torch.from_numpy(places))
 
 
-def _norms_of_one_kind(tensors: list[Tensor]) -> Tensor:
-    first = tensors[0]
-    if first.dtype in _WIDE or first.is_complex():
-        return torch.stack(pytorch.foreach_norm(tensors))
-    if first.dtype not in (torch.bfloat16, torch.float16):
-        tensors = [tensor.float() for tensor in tensors]
+def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """`Sweep.norms`, for a list that is read only once."""
+    return Sweep(device).norms(tensors)
+
+
+def _norms_as_rows(shape: torch.Size, tensors: list[Tensor]) -> Tensor:
+    rows = (torch.cat(tensors) if shape else torch.stack(tensors)).reshape(len(tensors), shape.numel())
+    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
+
+
+def _norms_in_fp32(tensors: list[Tensor]) -> Tensor:
     return torch.stack(pytorch.foreach_norm(tensors, torch.float32))
+
+
+def _norms_of_any_kind(tensors: list[Tensor]) -> Tensor:
+    """Sparse, complex, fp64, 8-bit and integer tensors, and subclasses."""
+    values = [t.coalesce().values() if t.is_sparse else t for t in tensors]
+    wide = [t if t.dtype == torch.float64 or t.is_complex() else t.float() for t in values]
+    return torch.stack(pytorch.foreach_norm(wide)).float()
 
 
 def floats(tree: Any) -> list[Tensor]:
@@ -61,6 +125,34 @@ def floats(tree: Any) -> list[Tensor]:
 def is_dense(tensor: Tensor) -> bool:
     """Neither sparse, nor nested, nor the wrapper that `vmap` shows to a function."""
     return tensor.layout == torch.strided and not tensor.is_nested and not pytorch.is_wrapped_by_vmap(tensor)
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether it is stored in a way that the guards cannot read: quantized, sparse, or offloaded to the meta device.
+
+    Libraries keep adding packed dtypes and subclasses that know only a few operations. So each is tried once.
+    """
+    if nn.parameter.is_lazy(tensor):
+        return False
+    if not is_dense(tensor) or tensor.is_meta:
+        return True
+    part = pytorch.local(tensor)
+    if (kind := (type(part), part.dtype)) not in _OPAQUE_KINDS:
+        try:
+            norms([part], part.device), peak(part)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            _OPAQUE_KINDS[kind] = True
+        else:
+            if not part.numel():  # there was nothing to try it on
+                return False
+            _OPAQUE_KINDS[kind] = False
+    return _OPAQUE_KINDS[kind]
+
+
+def is_alike(one: Tensor, other: Tensor) -> bool:
+    return one.dtype is other.dtype and one.shape == other.shape
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -1,4 +1,8 @@
-"""Giving a module the arguments that it takes, when the call at hand was made for another module."""
+"""Adapts the arguments of a recorded call to another module, whose `forward` may take other ones.
+
+Most of this is for Hugging Face's decoder layers. They cannot be called with hidden states alone, since their
+model hands them RoPE's tables and the mask, and they append to the key-value cache that they are given.
+"""
 
 import copy
 import inspect
@@ -39,11 +43,12 @@ def _is_cache(value: object) -> bool:
 
 
 def _first(layer: nn.Module, attribute: str) -> Any:
+    """The first value of `attribute` in the layer or in any of its parts."""
     return next((v for m in layer.modules() if (v := getattr(m, attribute, None)) is not None), None)
 
 
 def for_other_layer(live: nn.Module, other: nn.Module, arrange: Arrange) -> Arrange:
-    """A layer that was built for another depth would read that depth's keys from the cache, so it gets none."""
+    """`arrange`, but with no cache if `other` has another `layer_idx`, since it would read that layer's keys."""
 
     def without_cache(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         args = tuple(None if _is_cache(value) else value for value in args)
@@ -100,6 +105,8 @@ class Caller:
         return args, kwargs if Parameter.VAR_KEYWORD in kinds else named
 
     def _from_its_model(self, x: Tensor) -> Arguments:
+        """The arguments that the model would give the layer for `x`. It runs a model with no weights up to
+        that layer."""
         assert self._model is not None
         model, layers, index = self._model
         seen: list[Arguments] = []

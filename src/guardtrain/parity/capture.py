@@ -1,9 +1,10 @@
 """Records what one module really computed in a training pass, forward and backward.
 
-Gradients are read off the edges that leave the module's part of the autograd graph. That needs no new
-node on the inputs, which would change the order of sums, and it gives this call's share alone when a
-weight is tied or an input is also used elsewhere. The record is handed over as soon as the module's
-backward ends, while FSDP still has its weights gathered.
+The obvious tools do not work. A module's backward hook adds nodes to its inputs, which changes the order in
+which gradients are summed, and so the run's bits. `weight.grad` also holds the share of other calls, of other
+micro-batches and of tied weights. So this walks the module's part of the autograd graph, and hooks the
+*exits*: the nodes whose gradients go to the module's inputs or weights. The record is handed over as soon as
+the last exit has run, while FSDP still has the weights gathered.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,8 +25,9 @@ from guardtrain.numerics.norms import floats, sample
 from guardtrain.parity.calling import with_own_cache
 
 Shielded = Callable[[Callable[..., Any]], Callable[..., Any]]
-Glimpse = tuple[Tensor, Tensor]
-"""Samples of a pass's first input and its first output."""
+"""Wraps a function so that an error in it is reported, and does not reach the training pass."""
+Fingerprint = tuple[Tensor, Tensor]
+"""A few values from a pass's first input and first output, by which its recomputation can be checked."""
 
 _COPIED = 2**22
 """A weight gradient with more elements than this is shared with autograd, which leaves shared tensors alone.
@@ -34,6 +36,8 @@ Smaller ones are copied, in case a hook of the user's changes them in place."""
 
 @dataclass
 class Results:
+    """What a call gave, forward and backward."""
+
     outputs: list[Tensor]
     input_grads: dict[int, Tensor] = field(default_factory=dict)
     """By position among the floating-point inputs."""
@@ -42,19 +46,23 @@ class Results:
 
 @dataclass
 class Call:
+    """One call of a module, with all that is needed to run it again."""
+
     inputs: tuple[tuple[Any, ...], dict[str, Any]]
     weights: dict[str, Tensor]
     device: torch.device
     autocast: torch.dtype | None
     is_random: bool = False
+    """Whether it drew random numbers."""
     output_grads: dict[int, Tensor] = field(default_factory=dict)
+    """By position among the floating-point outputs. Empty if there was no backward pass."""
     results: Results = field(default_factory=lambda: Results([]))
     streams: rng.RngState | None = None
-    """The random streams as the call found them."""
-    first_passes: list[Glimpse] = field(default_factory=list)
-    """If it is a recomputation, the earlier passes without a graph, one of which it repeats."""
+    """The random state at its start."""
+    first_passes: list[Fingerprint] = field(default_factory=list)
+    """If activation checkpointing made this call as a recomputation: the earlier passes, one of which it repeats."""
 
-    def glimpse(self) -> list[Glimpse]:
+    def fingerprint(self) -> list[Fingerprint]:
         firsts = zip(floats(self.inputs)[:1], self.results.outputs[:1], strict=False)
         return [(sample(x).clone(), sample(y).clone()) for x, y in firsts]
 
@@ -69,7 +77,8 @@ class Call:
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
-    """A tensor that stands twice in `tree`, as query and key may, has one gradient and stays one tensor."""
+    """Apply `function` to each tensor in `tree`. A tensor that appears twice, as query and key may, stays one
+    tensor."""
     mapped: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
@@ -90,11 +99,11 @@ def capturing(
     """
     started: list[_Recording] = []
     ran_without_graph = False
-    first_passes: list[Glimpse] = []
+    first_passes: list[Fingerprint] = []
 
     def finish(is_first_pass: bool, is_recomputation: bool, call: Call) -> None:
         if is_first_pass:
-            first_passes.extend(call.glimpse())
+            first_passes.extend(call.fingerprint())
         done(replace(call, first_passes=first_passes) if is_recomputation else call)
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -118,6 +127,8 @@ def capturing(
 
 
 class _Recording:
+    """One call, from the start of its forward pass to the end of its backward pass."""
+
     def __init__(
         self,
         module: nn.Module,
@@ -163,6 +174,7 @@ class _Recording:
         return tree_map_only(Tensor, lambda tensor: copies.get(id(tensor), tensor), output)
 
     def _hook_exits(self, roots: list[Node | None]) -> None:
+        """Walk back from the outputs through the nodes that this call made, and hook those that lead to a target."""
         seen: set[Node] = set()
         while roots:
             node = roots.pop()
@@ -177,7 +189,11 @@ class _Recording:
         self._targets = {}
 
     def _target_at(self, node: Node | None, output: int) -> int | str | None:
-        """Autocast casts a weight once for all its uses, also those of other calls. So the cast stands for it."""
+        """The input's position or the weight's name that an edge leads to, if any.
+
+        Autocast casts a weight once for all its uses, also those of other calls. So the cast counts as the
+        weight.
+        """
         assert self._call is not None
         key = self._targets.get((node, output)) if node else None
         if key is None and node and self._call.autocast and node.name() == "ToCopyBackward0":

@@ -1,4 +1,11 @@
-"""Makes a call small enough for a memory budget: less of its input, or its largest weight in parts."""
+"""Keeps a comparison within a memory budget.
+
+`Footprint` estimates what the comparison takes, and makes a `Plan` that saves memory in up to three ways:
+
+- It does without the pass in a higher precision.
+- A rerun takes fewer samples, and then fewer tokens. That is a `Cut`.
+- A module that is mostly one tall matrix, as a head or an embedding is, is compared in slices of its rows.
+"""
 
 import math
 from collections.abc import Iterator
@@ -38,9 +45,11 @@ class Cut:
         return tensor.contiguous()
 
     def _is_by_sample(self, tensor: Tensor) -> bool:
-        """A table by position may happen to be as long as the batch is large. What could be one keeps its rows.
+        """Whether the tensor's first axis is the batch.
 
-        If that is wrong, the module refuses it. Cut to one row, a table would be broadcast in silence.
+        A table by position may happen to be as long as the batch is large. In doubt, a tensor keeps all its
+        rows. If that is wrong, the module raises an error, whereas a table that was cut to one row would be
+        broadcast silently.
         """
         if tensor.shape[:1] != (self.batch,) or self.length is None or self.batch < self.length:
             return tensor.shape[:1] == (self.batch,)
@@ -56,7 +65,7 @@ class Cut:
 @dataclass(frozen=True)
 class Plan:
     higher: torch.dtype | None
-    """The precision that gives the yardstick, if there is room for one."""
+    """The higher precision that gives the rounding noise, if there is room for it."""
     cut: Cut | None = None
     bounds: tuple[int, ...] = ()
     """The rows of the largest weight at which its parts begin and end."""
@@ -64,6 +73,7 @@ class Plan:
     """The bytes that the weights take, if that is more than the budget."""
 
     def calls(self, call: Call) -> Iterator[Call]:
+        """The smaller calls to make in place of `call`."""
         if self.cut:
             inputs, grads = map_tensors(self.cut, (call.inputs, call.output_grads))
             call = replace(call, inputs=inputs, output_grads=grads)
@@ -147,11 +157,12 @@ class Footprint:
         return len(shape) == 2 and shape[0] > max(shape[1], 2 * _ROWS) and 2 * shape.numel() > self._count
 
     def _weights(self, higher: torch.dtype | None) -> float:
-        """A copy and two gradients, a copy and a gradient for the yardstick, and the noise of one weight."""
+        """Bytes for a copy and two gradients, a copy and a gradient for the noise pass, and the noise of one weight."""
         other = higher.itemsize if higher else self._stored
         return self._count * (3 * self._stored + 2 * other) + self._largest.numel() * other
 
     def _total(self, higher: torch.dtype | None, samples: int, tokens: int, share: float = 1) -> float:
+        """Bytes for weights and activations, with a `share` of the tall matrix's rows."""
         scores = 3 * max(4, self._width // 64) * tokens if self._length and not self._is_tall else 0
         # A head makes a loss of its logits in fp32, and each pass keeps them.
         wide = 8 * share * self._widest if self._is_tall else 4 * self._widest
@@ -159,6 +170,7 @@ class Footprint:
         return share * self._weights(higher) + size * samples * tokens * (16 * self._width + wide + scores)
 
     def _cut(self, higher: torch.dtype | None, share: float = 1) -> Cut | None:
+        """Halve the samples, and then the tokens, until the comparison fits."""
         limit = max(self._room, share * self._weights(higher) + self._room / 4)
         samples, tokens = whole = self._batch, self._length or 1
         while self._may_cut and self._total(higher, samples, tokens, share) > limit:

@@ -1,4 +1,4 @@
-"""Ways to run a module differently without changing its code."""
+"""Torch modes that change or watch what a module computes, without changing its code."""
 
 import inspect
 from collections.abc import Callable
@@ -24,14 +24,14 @@ def argument(args: Any, kwargs: dict[str, Any], position: int, name: str, defaul
 
 
 class RoundedMatmuls(TorchDispatchMode):
-    """Rounds the operands of matrix products, to give a reference the noise of TF32 or FP8."""
+    """Rounds the operands of matrix products, so that a reference has the same noise as a TF32 or FP8 module."""
 
     def __init__(self, format: MatmulFormat) -> None:
         super().__init__()
         self._round = self._to_tf32 if format == "tf32" else self._to_fp8
 
     def prepare(self, copy: nn.Module) -> None:
-        """TE multiplies out of our sight, so what enters its modules is rounded instead."""
+        """No torch mode sees TE's kernels, so its modules get rounded weights, inputs and output gradients instead."""
         for module in copy.modules():
             matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
             if "fp8_meta" not in vars(module) or not matrices:
@@ -100,7 +100,8 @@ class WithoutDropout(TorchFunctionMode):
         return {rate for rate, _ in self.seen}
 
     def prepare(self, copy: nn.Module) -> None:
-        """Fused attention kernels drop out of our sight, so their rate is taken from the module."""
+        """No torch mode sees the dropout inside a fused attention kernel, so its rate is read and zeroed on
+        the module."""
         copy.register_forward_hook(lambda *_: setattr(self, "_is_recomputing", True))
         for module in copy.modules():
             if isinstance(rate := vars(module).get("attention_dropout"), float) and rate and module.training:

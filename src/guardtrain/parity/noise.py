@@ -1,4 +1,10 @@
-"""The size of an error in units of rounding noise."""
+"""Measures the error of one tensor in units of its rounding noise.
+
+A relative error of the whole tensor will not do: transformers have a few huge channels and tokens, whose
+noise would hide a real error everywhere else. Nor will each element's own noise, which is a single draw and
+may be zero. So the noise expected of an element is modelled as a factor for its row times a factor for its
+column.
+"""
 
 import math
 from collections.abc import Callable
@@ -10,9 +16,9 @@ from torch import Tensor
 _ENOUGH = 16
 """Fewer elements than this say too little about the noise of a row or a column."""
 _ALLOWANCES = {False: (2.0, 8.0), True: (5.0, 16.0)}
-"""The worst line and the worst element of a healthy tensor are several times their mean, so they are
-marked down by these factors. Activations get more: a token with sharp attention is noisy by itself,
-where a weight gradient averages over all tokens."""
+"""By `is_activation`, the factors by which the ratios of the worst row or column and of the worst element are
+divided. Even in a healthy tensor, those are several times the mean. Activations get more room: a token with
+sharp attention is noisy by itself, whereas a weight's gradient averages over all tokens."""
 
 
 def noise_ratio(

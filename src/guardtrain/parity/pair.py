@@ -1,4 +1,4 @@
-"""A module and its reference: how the weights of one map to the other's, and which settings differ."""
+"""A module and its reference: how the weights of one are given to the other, and which of their settings differ."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -16,11 +16,11 @@ from guardtrain.parity.capture import Call
 from guardtrain.parity.cutting import Footprint
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.rerun import REFUSALS
-from guardtrain.parity.survey.bench import Bench, Unrecognised
+from guardtrain.parity.survey import Survey, survey
+from guardtrain.parity.survey.black_box import BlackBox, Unrecognised
 from guardtrain.parity.survey.contrast import Difference, Side
 from guardtrain.parity.survey.differences import differences
 from guardtrain.parity.survey.layout import ATTENTION, MLP
-from guardtrain.parity.survey.run import Survey, survey
 
 WeightMap = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
 Named = dict[str, Tensor]
@@ -28,6 +28,8 @@ Named = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a comparison. `DivergenceProbe` describes them. The budget is in bytes."""
+
     threshold: float
     memory_budget: int
     mapping: WeightMap | None = None
@@ -36,15 +38,15 @@ class Settings:
 
 
 @dataclass
-class Known:
-    """What was learned about a pair. It outlasts the call, and holds neither of the modules."""
+class PairCache:
+    """What is kept about a pair from one call to the next. It holds neither module, so a reference can be freed."""
 
     caller: Caller = field(default_factory=Caller)
     surveys: tuple[Survey, Survey] | None = None
     refusal: str | None = None
-    """Why there are no surveys, if they were tried."""
+    """Why the survey failed, if it did."""
     is_current: bool = False
-    """Whether that was in this step. The layout of a block stays, but its settings may change."""
+    """Whether the survey was tried in this step. A block's layout stays the same, but its settings may change."""
 
 
 def as_weight_map(mapping: Mapping[str, str] | WeightMap | None) -> WeightMap | None:
@@ -58,7 +60,11 @@ def weights_of(module: nn.Module) -> Named:
 
 
 def shared_buffers(live: nn.Module, reference: nn.Module, dtype: torch.dtype | None) -> Named:
-    """The live buffers that the reference expects to load, and its own others in the precision of the live ones."""
+    """The buffers that the reference should run with, among those that both modules have.
+
+    A buffer that is saved in checkpoints is state, so it takes the live value. Any other, such as a RoPE
+    table, is part of the function, so it keeps the reference's own value, in the live buffer's precision.
+    """
     ours = {plain_name(name): buffer for name, buffer in live.named_buffers()}
     # Not by state_dict(): on a sharded module it would free the weights that backward still needs.
     loaded = {
@@ -74,7 +80,10 @@ def shared_buffers(live: nn.Module, reference: nn.Module, dtype: torch.dtype | N
 
 
 class Pair:
-    """Weights map by the user's mapping, or by their names if those match, or else by a survey of both."""
+    """Pairs the weights by the user's mapping, or by name if the names match, or else by a survey of both modules.
+
+    `places` are the words by which messages refer to the two sides.
+    """
 
     def __init__(
         self,
@@ -82,36 +91,39 @@ class Pair:
         reference: nn.Module,
         call: Call,
         settings: Settings,
-        known: Known,
+        cache: PairCache,
         may_survey: bool = True,
-        places: tuple[str, str] = ("here", "in the reference"),
+        places: tuple[str, str] = ("in the model", "in the reference"),
     ) -> None:
         self.live, self.reference, self.places = live, reference, places
         self.arrange: dict[str, Arrange] = {
             "live": as_given,
-            "reference": for_other_layer(live, reference, partial(known.caller, reference)),
+            "reference": for_other_layer(live, reference, partial(cache.caller, reference)),
         }
-        self._call, self._settings, self._known, self._may_survey = call, settings, known, may_survey
-        self._unmapped = self._mapping_problem()
-        self.has_found_mapping = self._unmapped is not None and settings.mapping is None
+        """For each side, a function from the call's arguments to those that it takes."""
+        self._call, self._settings, self._cache, self._may_survey = call, settings, cache, may_survey
+        self._mapping_error = self._mapping_problem()
+        self.has_found_mapping = self._mapping_error is not None and settings.mapping is None
+        """Whether the mapping has to come from the surveys."""
 
-    def obstacles(self) -> list[Difference]:
-        """If the weights of one cannot be given to the other, why, with all else that is known to differ."""
-        if self._unmapped is None:
+    def mapping_obstacles(self) -> list[Difference]:
+        """Nothing if the reference can take the live weights. Otherwise why not, with any other known difference."""
+        if self._mapping_error is None:
             return []
-        known = self._known
-        if self.has_found_mapping and (known.surveys or (known.refusal is None and self._survey())):
-            assert known.surveys is not None
-            ours, theirs = known.surveys
+        cache = self._cache
+        if self.has_found_mapping and (cache.surveys or (cache.refusal is None and self._survey())):
+            assert cache.surveys is not None
+            ours, theirs = cache.surveys
             return [] if ours.layout.fits(theirs.layout) else differences(*self._sides())
-        text = self._unmapped
+        text = self._mapping_error
         if self.has_found_mapping:
             text += (
-                f". No mapping could be found by experiment, because {known.refusal}. Give one as `mapping`"
+                f". No mapping could be found by experiment, because {cache.refusal}. Give one as `mapping`"
             )
         return [Difference("weights", text)]
 
     def differences(self, has_diverged: bool) -> list[Difference]:
+        """The settings in which the surveys differ. With `has_diverged`, a wrong mapping is named too."""
         if not self._may_survey or not self._survey():
             return []
         found = differences(*self._sides())
@@ -129,14 +141,15 @@ class Pair:
 
     @property
     def is_surveyed(self) -> bool:
-        return self._known.surveys is not None
+        return self._cache.surveys is not None
 
     @property
     def has_relu(self) -> bool:
-        return any(each.form.activation == "ReLU" for each in self._known.surveys or ())
+        return any(each.config.activation == "ReLU" for each in self._cache.surveys or ())
 
     def map_weights(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        if self.has_found_mapping and (surveys := self._known.surveys):
+        """Weights or gradients of the live module, in the reference's names and layout."""
+        if self.has_found_mapping and (surveys := self._cache.surveys):
             return surveys[0].layout.translate(tensors, surveys[1].layout)
         return (self._settings.mapping or dict)(tensors)
 
@@ -146,9 +159,9 @@ class Pair:
 
     def branches(self) -> dict[str, list[str]] | None:
         """The names of the live weights that make up attention and the MLP."""
-        if not (self.has_found_mapping and self._known.surveys):
+        if not (self.has_found_mapping and self._cache.surveys):
             return None
-        layout = self._known.surveys[0].layout
+        layout = self._cache.surveys[0].layout
         parts = {"attention": ATTENTION, "mlp": MLP}
         return {
             part: layout.names(*slots, *(f"{slot}_bias" for slot in slots)) for part, slots in parts.items()
@@ -162,17 +175,17 @@ class Pair:
         return any(table.element_size() < 4 for table in tables)
 
     @property
-    def slack(self) -> float:
-        """Two ways to compute RoPE's angles in fp32 part by one rounding for each position."""
-        if not (self._has_own_ropes and self._known.surveys):
+    def rope_allowance(self) -> float:
+        """A factor on the noise in fp32. Two correct ways to compute RoPE's angles differ more at later positions."""
+        if not (self._has_own_ropes and self._cache.surveys):
             return 1.0
-        length = floats(self._call.inputs)[0].shape[0 if self._known.surveys[0].form.time_first else 1]
+        length = floats(self._call.inputs)[0].shape[0 if self._cache.surveys[0].config.time_first else 1]
         return max(length / 64, 1.0)
 
     @property
     def _has_own_ropes(self) -> bool:
-        surveys = self._known.surveys
-        return self.has_found_mapping and surveys is not None and all(each.form.rope for each in surveys)
+        surveys = self._cache.surveys
+        return self.has_found_mapping and surveys is not None and all(each.config.rope for each in surveys)
 
     def _mapping_problem(self) -> str | None:
         problem = f"The parameters {self.places[0]} do not map to those {self.places[1]}"
@@ -187,10 +200,11 @@ class Pair:
         return f"{problem}: {', '.join(odd[:8])}{' and more' * (len(odd) > 8)}" if odd else None
 
     def _survey(self) -> bool:
-        known, call = self._known, self._call
-        if known.is_current:
-            return known.refusal is None
-        known.is_current, known.refusal = True, None
+        """Survey both sides, at most once in a step. Returns whether both were recognised as transformer blocks."""
+        cache, call = self._cache, self._call
+        if cache.is_current:
+            return cache.refusal is None
+        cache.is_current, cache.refusal = True, None
         longest = Footprint(call, torch.float32, self._settings.memory_budget).tokens
         buffers = {} if self.has_found_mapping else shared_buffers(self.live, self.reference, torch.float32)
         sides = [
@@ -201,23 +215,23 @@ class Pair:
         for side, place in zip(sides, self.places, strict=True):
             try:
                 with rng.forked(side[-1]):
-                    surveys.append(survey(Bench(*side, longest), self.live.training))
+                    surveys.append(survey(BlackBox(*side, longest), self.live.training))
             except (Unrecognised, *REFUSALS) as error:
                 reason = error if isinstance(error, Unrecognised) else f"it raises {error!r}"
-                known.refusal = f"{place}, {reason}"
+                cache.refusal = f"{place}, {reason}"
                 return False
-        known.surveys = surveys[0], surveys[1]
+        cache.surveys = surveys[0], surveys[1]
         return True
 
     def _sides(self) -> list[Side]:
-        assert self._known.surveys is not None
+        assert self._cache.surveys is not None
         are_te = map(is_te_layer, (self.live, self.reference))
-        return [Side(*each) for each in zip(self._known.surveys, self.places, are_te, strict=True)]
+        return [Side(*each) for each in zip(self._cache.surveys, self.places, are_te, strict=True)]
 
     def _misplaced(self) -> list[str]:
-        """The slots that the given mapping fills otherwise than the surveys would."""
-        assert self._known.surveys is not None
-        ours, theirs = (each.layout for each in self._known.surveys)
+        """The slots, such as `query`, that the user's mapping or the names fill differently than the surveys would."""
+        assert self._cache.surveys is not None
+        ours, theirs = (each.layout for each in self._cache.surveys)
         if not ours.fits(theirs):
             return []
         weights = {name: torch.randn(shape, device=self._call.device) for name, shape in ours.shapes.items()}

@@ -1,4 +1,8 @@
-"""Runs a recorded call again, on a stand-alone copy of a module, in any precision."""
+"""Runs a recorded call again, on a stand-alone copy of a module, in any precision.
+
+The copy is what keeps the run untouched: no `.grad`, buffer, FP8 scale or FSDP state of the real module
+changes. `copy.deepcopy` would also duplicate the weights, and FSDP modules refuse it.
+"""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -31,37 +35,38 @@ def _is_ours_or_fsdp(hook: Any) -> bool:
 def standalone(
     module: nn.Module, tensors: Mapping[str, Tensor], buffer: Callable[[Tensor], Tensor], prefix: str = ""
 ) -> nn.Module:
-    """A copy of `module` that holds `tensors` by name, is not sharded, and whose state is its own.
+    """A copy of `module` that is not sharded, and has the weights in `tensors` and buffers of its own.
 
-    It keeps the code, the compiled graphs and the user's hooks, since any of them may be at fault.
+    It keeps the code, the compiled graphs and the user's hooks, since any of them may be at fault. `buffer`
+    converts each buffer before it is copied.
     """
     if isinstance(module, OptimizedModule):
         inner = standalone(pytorch.uncompiled(module), tensors, buffer, prefix)
         return OptimizedModule(inner, module.dynamo_ctx)
     kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
-    twin: Any = object.__new__(kind)
+    clone: Any = object.__new__(kind)
     for name, value in vars(module).items():
         if isinstance(value, MethodType) and value.__self__ is module:
-            value = MethodType(value.__func__, twin)
+            value = MethodType(value.__func__, clone)
         elif isinstance(value, torch.Generator):
             value = value.clone_state()
         elif isinstance(value, dict | list | set):
             value = copy.copy(value)
-        vars(twin)[name] = value
-    pytorch.forget_compiled_call(twin)  # it is bound to the original
-    for hooks in pytorch.forward_hooks(twin):
+        vars(clone)[name] = value
+    pytorch.forget_compiled_call(clone)  # it is bound to the original
+    for hooks in pytorch.forward_hooks(clone):
         for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
             del hooks[key]
     for name, weight in pytorch.own_parameters(module).items():
         if weight is not None:
-            pytorch.own_parameters(twin)[name] = tensors[plain_name(prefix + name)]
+            pytorch.own_parameters(clone)[name] = tensors[plain_name(prefix + name)]
     for name, value in pytorch.own_buffers(module).items():
         if value is not None:
-            pytorch.own_buffers(twin)[name] = buffer(tensors.get(plain_name(prefix + name), value)).clone()
+            pytorch.own_buffers(clone)[name] = buffer(tensors.get(plain_name(prefix + name), value)).clone()
     for name, child in pytorch.own_children(module).items():
         if child is not None:
-            pytorch.own_children(twin)[name] = standalone(child, tensors, buffer, f"{prefix}{name}.")
-    return twin
+            pytorch.own_children(clone)[name] = standalone(child, tensors, buffer, f"{prefix}{name}.")
+    return clone
 
 
 def rerun(
@@ -74,10 +79,10 @@ def rerun(
     arrange: Arrange = as_given,
     prepare: Callable[[nn.Module], Any] | None = None,
 ) -> Results:
-    """`call` on a copy of `module` with the weights and buffers in `state`.
+    """Run `call` on a copy of `module` that has the weights and buffers in `state`.
 
-    Without `dtype`, it has the call's own dtypes and autocast. It has a backward pass if the call has
-    output gradients.
+    Without `dtype`, it uses the call's own dtypes and autocast. It has a backward pass if the call has output
+    gradients. `arrange` adapts the arguments to the module, and `prepare` may change the copy before it runs.
     """
     device = device or call.device
     backward = bool(call.output_grads)
@@ -99,9 +104,9 @@ def rerun(
         if first not in weights:
             weights[first] = nn.Parameter(convert(state[first]), backward and weight.is_floating_point())
         tensors[plain_name(name)] = weights[first]
-    twin = standalone(module, tensors, convert)
+    clone = standalone(module, tensors, convert)
     if prepare:
-        prepare(twin)
+        prepare(clone)
 
     inputs = map_tensors(as_input, call.inputs)
     leaves = {index: floats(inputs)[index].requires_grad_() for index in call.results.input_grads if backward}
@@ -111,7 +116,7 @@ def rerun(
         args, kwargs = map_tensors(lambda t: t.clone() if t.requires_grad else t, inputs)
         args, kwargs = with_own_cache(*arrange(args, kwargs))
         with torch.autocast(device.type, autocast, enabled=autocast is not None):
-            outputs = floats(twin(*args, **kwargs))
+            outputs = floats(clone(*args, **kwargs))
     results = Results([output.detach() for output in outputs])
     pairs = [(outputs[i], as_input(g)) for i, g in call.output_grads.items() if outputs[i].requires_grad]
     sources: dict[Any, Tensor] = {**leaves, **{n: w for n, w in weights.items() if w.requires_grad}}
@@ -125,10 +130,11 @@ def rerun(
 
 
 def _backward(pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Tensor]) -> None:
-    """From pairs of an output and its gradient, fill `.grad` of the sources, and of no weight of the run.
+    """Backpropagate pairs of an output and its gradient into `.grad` of the `sources`, and of no weight of the run.
 
-    A module may borrow such a weight. Reentrant checkpointing hides that from the graph, and starts a backward pass
-    of its own from fresh copies of its inputs, so that pass is confined too.
+    A module may use a weight that it does not own, which the copy then shares with the run. `inputs=` keeps
+    the gradient out of that. But reentrant checkpointing hides such a weight from the graph and starts a
+    backward pass of its own, so `torch.autograd.backward` is replaced meanwhile, to confine that pass too.
     """
     backward, ours = torch.autograd.backward, set(sources)
 

@@ -6,7 +6,6 @@ points at the tensors in `rank-N.safetensors`.
 
 import collections
 import dataclasses
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,24 +16,27 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from guardtrain.errors import InputError
+from guardtrain.files import file_digest
 from guardtrain.records.journal import Record, read_document, write_document
 
 MANIFEST = "incident.json"
 
 
 def write_part(folder: Path, rank: int, tree: Any) -> None:
+    """Write one rank's part of a bundle. `tree` is any nest of containers, tensors and plain values."""
     tensors: dict[str, torch.Tensor] = {}
     packed = _pack(tree, tensors)
     path = folder / f"rank-{rank}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, path)
-    write_document(path.with_suffix(".json"), {"sha256": _digest(path), "tree": packed})
+    write_document(path.with_suffix(".json"), {"sha256": file_digest(path), "tree": packed})
 
 
 def read_part(folder: Path, rank: int) -> Any:
+    """Read back what `write_part` wrote, after checking its checksum."""
     path = folder / f"rank-{rank}.safetensors"
     part = read_document(path.with_suffix(".json"))
-    if not path.is_file() or _digest(path) != part.get("sha256"):
+    if not path.is_file() or file_digest(path) != part.get("sha256"):
         raise InputError(f"{path} is missing or damaged. Copy the whole bundle folder again.")
     try:
         return _unpack(part["tree"], load_file(path))
@@ -43,17 +45,13 @@ def read_part(folder: Path, rank: int) -> Any:
 
 
 def read_manifest(folder: Path) -> Record:
+    """Read and check a bundle's `incident.json`."""
     if not (folder / MANIFEST).exists():
         raise InputError(f"{folder} is not an incident bundle. Name a folder under a run's incidents/.")
     manifest = read_document(folder / MANIFEST)
     if missing := {"event", "world_size", "precision", "has_state", "guards"} - manifest.keys():
         raise InputError(f"{folder / MANIFEST} is damaged: it lacks {', '.join(sorted(missing))}.")
     return manifest
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

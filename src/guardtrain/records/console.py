@@ -30,6 +30,7 @@ def printable(text: str) -> str:
 
 
 def print_event(record: dict[str, Any]) -> None:
+    """Print an event record: its step, what was done, the message, and excerpts of its documents."""
     console = rich.get_console()
     head = Text.assemble(
         f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]])

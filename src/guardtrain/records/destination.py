@@ -19,6 +19,8 @@ _SECONDS_BETWEEN_COPIES = 60
 
 
 class Destination:
+    """A run folder at a local path or a URL. For a local path, the methods that copy do nothing."""
+
     def __init__(self, address: str) -> None:
         self._address = address.rstrip("/")
         self.is_remote = False
@@ -36,7 +38,7 @@ class Destination:
         self._published = time.monotonic()
 
     def address_of(self, *names: str) -> str:
-        """What users know the folder by, or something in it."""
+        """The path or URL to show the user, for the folder or for something in it."""
         return "/".join([self._address, *names]) if self.is_remote else str(self.folder.path.joinpath(*names))
 
     def fetch_records(self) -> RunFolder:
@@ -47,7 +49,7 @@ class Destination:
         return self.folder
 
     def fetch_all(self) -> Path:
-        """A local copy of the files at the address, as of a bundle."""
+        """Download the files at the address, such as a bundle's, and return their local folder."""
         for name in self._files.find(self._root, maxdepth=1) if self.is_remote else ():
             self._files.get_file(name, str(self.folder.path / name.rpartition("/")[2]))
         return self.folder.path

@@ -17,17 +17,21 @@ DONE: dict[str, str] = {
 }
 EVENTS_TABLE = "guards/event_table"
 """The key under which W&B gets the events."""
+STEP_KEY = "trainer/global_step"
+"""The key under which W&B gets our step, which is the x axis of its charts."""
 COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
 _QUOTED = 3
 
 
 @dataclass(kw_only=True, frozen=True)
 class Event:
+    """One line of `events.jsonl`. docs/formats.md describes the fields."""
+
     step: int
     """The number of steps taken when this one began."""
     kind: Kind
     phase: Phase | None = None
-    """Where in the step it was born."""
+    """The part of the step in which it began."""
     where: str | None = None
     """The qualified name of a module, parameter or buffer."""
     ranks: list[int] | None = None
@@ -53,14 +57,14 @@ def place_of(document: dict[str, Any]) -> str:
 
 
 def documents_of(record: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those behind an event record. A user's finding may use the name otherwise."""
+    """The documents that an event record names. A user's finding may keep anything under that key, so it is checked."""
     documents = record.get("documents")
     listed = documents if isinstance(documents, list) else []
     return [each for each in listed if isinstance(each, dict) and each.keys() >= {"file", "excerpt"}]
 
 
 def quotations(record: dict[str, Any]) -> list[str]:
-    """A line for each of the first few."""
+    """A line with the place and an excerpt, for each of an event's first few documents."""
     return [f'{place_of(each)}: "{each["excerpt"]}"' for each in documents_of(record)[:_QUOTED]]
 
 

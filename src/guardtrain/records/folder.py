@@ -24,6 +24,8 @@ _SIGNATURE = b'{"format_version":'
 
 
 class RunFolder:
+    """The files of one run. Making this object creates nothing on disk."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.events = Journal(self.path / "events.jsonl")

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from pydantic_core import to_json
+
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, write_text
 
@@ -27,14 +29,13 @@ def strict(value: Any) -> Any:
 
 
 def encode(record: Record, indent: int | None = None) -> str:
-    versioned = {"format_version": FORMAT_VERSION, **record}
-    try:
-        return json.dumps(versioned, allow_nan=False, indent=indent, default=str) + "\n"
-    except ValueError:  # rarely, so a healthy step's row is not walked twice
-        return json.dumps(strict(versioned), allow_nan=False, indent=indent, default=str) + "\n"
+    """A record as JSON with its format version, and a newline."""
+    versioned = strict({"format_version": FORMAT_VERSION, **record})
+    return json.dumps(versioned, allow_nan=False, indent=indent, default=str) + "\n"
 
 
 def check_version(record: Any, source: object) -> Record:
+    """Return `record` if this release can read it. `source` names it in the error."""
     version = record.get("format_version") if isinstance(record, dict) else None
     if not isinstance(version, int):
         raise InputError(f"{source} is not a guardtrain record: it has no format_version.")
@@ -70,8 +71,17 @@ class Journal:
         self._waiting = bytearray()
 
     def append(self, record: Record) -> None:
+        self._write(encode(record).encode())
+
+    def append_numbers(self, record: Record) -> None:
+        """The same for a row of metrics. With thousands of them, `json` would take a share of the step's time."""
+        self._write(
+            to_json({"format_version": FORMAT_VERSION, **record}, inf_nan_mode="null", fallback=str) + b"\n"
+        )
+
+    def _write(self, line: bytes) -> None:
         if len(self._waiting) < _MOST_BYTES_WAITING:
-            self._waiting += encode(record).encode()
+            self._waiting += line
         self.flush()
 
     def flush(self) -> None:

@@ -9,7 +9,7 @@ _NOT_SETTINGS = ("output_dir", "wandb.")
 
 
 def settings_of(config: Record) -> Record:
-    """By dotted key, without those that only say where the records go."""
+    """Flatten a config to dotted keys, without those that only say where the records go."""
     return {key: value for key, value in _flatten(config, "") if not key.startswith(_NOT_SETTINGS)}
 
 

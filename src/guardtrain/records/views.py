@@ -7,12 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from guardtrain.records.destination import Destination
-from guardtrain.records.event import EVENTS_TABLE, label, quotations
+from guardtrain.records.event import EVENTS_TABLE, STEP_KEY, label, quotations
 from guardtrain.records.journal import Record
 
 _COLUMNS = ["step", "kind", "action", "phase", "where", "ranks", "cause", "restored_step", "message"]
 _SECONDS_BETWEEN_ALERTS = 300
-_STEP = "trainer/global_step"
 
 
 class View:
@@ -25,7 +24,7 @@ class View:
         self._logger.log_metrics(row, step)
 
     def recall(self, earlier: list[Record]) -> None:
-        """Gets the events from before a resume."""
+        """Called after a resume, with the events from before it."""
 
     def event(self, record: Record, is_first_divergence: bool) -> None:
         pass
@@ -86,7 +85,7 @@ class WandbView(View):
 
     def _log_table(self, table: Any, step: int) -> None:
         # No `step=`: W&B drops rows whose step is lower than the last one.
-        self._logger.experiment.log({EVENTS_TABLE: table, _STEP: step})
+        self._logger.experiment.log({EVENTS_TABLE: table, STEP_KEY: step})
 
     def summarise(self, outcome: Record) -> None:
         self._logger.experiment.summary.update(outcome)
@@ -113,10 +112,10 @@ class SharedWandbView(WandbView):
         run = self._logger.experiment
         if self._open_row is None:
             for group in ("guards", "grad_norm", "divergence", "drift"):
-                run.define_metric(f"{group}/*", step_metric=_STEP)
+                run.define_metric(f"{group}/*", step_metric=STEP_KEY)
         elif self._open_row[0] != step and self._open_row[1] == run.step:
             run.log({})
-        run.log({**row, _STEP: step}, commit=False)
+        run.log({**row, STEP_KEY: step}, commit=False)
         self._open_row = step, run.step
 
     def _log_table(self, table: Any, step: int) -> None:

@@ -25,6 +25,8 @@ from guardtrain.reports.run import Run, few
 
 @dataclass
 class Comparison:
+    """Runs by label, and what can be said of them together."""
+
     runs: dict[str, Run]
     complete: Callable[[Record], Record] = dict
     """Adds to a stored config the keys that have come since it was written."""
@@ -74,6 +76,7 @@ class Comparison:
         return trends(self.design, self.groups)
 
     def rows(self) -> list[Record]:
+        """One record for each run, as the JSON and the CSV have them."""
         rows, group_of = [], {label: group.name for group in self.groups for label in group.runs}
         for label, run in self.runs.items():
             failure, step = run.failure() or (None, None)
@@ -98,6 +101,7 @@ class Comparison:
         return rows
 
     def failures(self) -> list[str]:
+        """A sentence for each way in which runs failed."""
         alike = defaultdict(list)
         for row in self.rows():
             if row["failure"]:
@@ -105,13 +109,9 @@ class Comparison:
         sentences = []
         for failure, rows in alike.items():
             steps = sorted({row["failure_step"] for row in rows} - {None})
-            when = (
-                f" at step {steps[0]}"
-                if len(steps) == 1
-                else f" at steps {steps[0]} to {steps[-1]}"
-                if steps
-                else ""
-            )
+            when = ""
+            if steps:
+                when = f" at step {steps[0]}" if len(steps) == 1 else f" at steps {steps[0]} to {steps[-1]}"
             key = "seed" if self.design.swept == ["seed"] else "run"
             which = f"{key}{'s' * (len(rows) > 1)} {', '.join(str(row[key]) for row in rows)}"
             if key == "run" and "seed" in self.settings:
@@ -136,11 +136,8 @@ class Comparison:
 
     @property
     def curve_partings(self) -> list[Parting]:
-        """These are free-running curves, unlike the probe's step."""
+        """Where the loss curves of each pair separate. Unlike the probe, this compares whole runs."""
         return [parting for _, _, parting in self.pairs]
-
-    def partings(self) -> list[str]:
-        return [parting.sentence() for parting in self.curve_partings]
 
     def best(self) -> Group | None:
         """The group with the lowest mean loss, of those whose runs all ended well."""
@@ -199,6 +196,7 @@ class Comparison:
 
 
 def compare(paths: list[Path], complete: Callable[[Record], Record] = dict) -> Comparison:
+    """Load the runs in or under `paths`. `complete` fills in the keys that an older config lacks."""
     folders: list[Path] = []
     for path in paths:
         found = _runs_under(path)

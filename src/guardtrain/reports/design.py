@@ -43,6 +43,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Pair:
+    """Two cells that differ in one setting."""
+
     setting: str | None
     """None where a run's settings were not recorded."""
     baseline: Cell
@@ -50,6 +52,8 @@ class Pair:
 
 
 class Design:
+    """Works out from the runs' configs which settings were swept, and sorts the runs into `cells`."""
+
     def __init__(self, members: Mapping[str, Member]) -> None:
         known = {label: member for label, member in members.items() if member.settings}
         self.keys = _differing_keys(list(known.values()))
@@ -76,7 +80,10 @@ class Design:
         return " ".join(f"{key}={self.spell(key, value)}" for key, value in values.items())
 
     def differences(self, first: Record, second: Record) -> list[str]:
-        """An argument that only one of two optimizers has is part of the choice between them."""
+        """The swept settings in which two cells differ.
+
+        An argument that only one of two optimizers has is part of the choice between them, and is not listed.
+        """
         keys = [key for key in self.factors if _identity(first[key]) != _identity(second[key])]
         chosen = [key for key in keys if key in self._choices or key.endswith("_target_")]
 
@@ -87,7 +94,7 @@ class Design:
         return [key for key in keys if not is_part_of_a_choice(key)]
 
     def pairs(self) -> list[Pair]:
-        """By setting. The baseline is the lower number, or else the group that came first."""
+        """The pairs of cells that differ in one setting. The baseline has the lower number, or else came first."""
         along: dict[str, list[Pair]] = {key: [] for key in self.factors}
         unrecorded = []
         for first, second in itertools.combinations(self.cells, 2):
@@ -201,12 +208,12 @@ def _varies(values: Iterable[Any]) -> bool:
 
 
 def _identity(value: Any) -> str:
-    """The same for 1 and 1.0, and another for true."""
+    """A key for comparing values, under which 1 equals 1.0 and differs from true."""
     return _written(value, 17)
 
 
 def _written(value: Any, digits: int) -> str:
-    """In the style of an override."""
+    """A value as it would be written in an override."""
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_written(value[key], digits)}" for key in sorted(value, key=str)) + "}"
     if isinstance(value, list):
@@ -217,7 +224,7 @@ def _written(value: Any, digits: int) -> str:
 
 
 def _spellings(values: Iterable[Any]) -> dict[str, str]:
-    """With as few digits as keep the values apart, from four on."""
+    """How to print each value: with as few digits as keep them apart, and at least four."""
     distinct = {_identity(value): value for value in values}
     attempts = ({key: _written(value, digits) for key, value in distinct.items()} for digits in range(4, 18))
     return next(spelled for spelled in attempts if len(set(spelled.values())) == len(distinct))

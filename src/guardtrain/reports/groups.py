@@ -40,7 +40,7 @@ class Group:
 
     @cached_property
     def losses(self) -> dict[str, float]:
-        """By run."""
+        """The final loss of each run that counts in the mean."""
         ended = {
             label: loss for label, run in self.runs.items() if (loss := run.final(self.metric)) is not None
         }
@@ -56,10 +56,10 @@ class Group:
         return statistics.stdev(self.losses.values()) if len(self.losses) > 1 else None
 
     def change_from(self, baseline: "Group") -> tuple[float | None, float | None]:
-        """In the mean, with its standard error.
+        """The change in the mean loss from `baseline`, and its standard error.
 
-        Runs with the same seed share their weights and data, so where both groups have the same seeds, the error
-        is that of the differences seed by seed.
+        Runs with the same seed share their weights and data. So where both groups have the same seeds, the
+        error is that of the differences seed by seed.
         """
         if self.mean is None or baseline.mean is None:
             return None, None
@@ -125,6 +125,7 @@ class Trend:
 
 
 def trends(design: Design, groups: list[Group]) -> list[Trend]:
+    """A trend for each swept setting that is a number."""
     recorded = [(group.values, group) for group in groups if group.values]
     numbers = {
         key: {values[key] for values, _ in recorded if is_number(values[key])} for key in design.factors

@@ -49,6 +49,7 @@ class _Cells:
 
 
 def read_log(path: Path, picks: Picks | None = None) -> Log:
+    """Read the log at `path`, a file or a folder. `picks` names columns that are not to be guessed."""
     picks = picks or Picks()
     table = read_table(find_log(path), picks.may_need)
     choice = choose(table, picks)

@@ -177,7 +177,7 @@ def _checked(table: Table, name: str, flag: str) -> str:
         without = "" if flag == "--loss" else f", or do without: {flag} {NONE}"
         raise InputError(
             f'{table.path}, {column.first_text} in "{name}", which is not a number such as 1234.5. '
-            f"Mend it, or pick another column with {flag} NAME{without}. Columns: {listed(table.columns)}."
+            f"Fix it, or pick another column with {flag} NAME{without}. Columns: {listed(table.columns)}."
         )
     if not column.rows:
         raise _refusal(table, f'has no numbers in "{name}"', flag)

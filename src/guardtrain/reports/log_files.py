@@ -130,7 +130,7 @@ def _read_json(table: Table, text: str) -> None:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
-            f"{table.path} is not JSON ({error}). Mend it, or copy it again. {_FORMATS}"
+            f"{table.path} is not JSON ({error}). Fix it, or copy it again. {_FORMATS}"
         ) from None
     _add_document(table, document, 1)
 
@@ -143,7 +143,7 @@ def _read_json_lines(table: Table, lines: Iterator[str]) -> None:
             document = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
         except (ValueError, RecursionError):
             if any(map(str.strip, lines)):
-                raise InputError(f"{table.path}, line {number}, is not JSON. Mend or delete it.") from None
+                raise InputError(f"{table.path}, line {number}, is not JSON. Fix or delete it.") from None
             table.is_cut = True
             return
         _add_document(table, document, number)
@@ -205,7 +205,7 @@ def _read_csv(table: Table, lines: Iterator[str], delimiter: str) -> None:
             if any(cells[len(names) :]):
                 raise InputError(
                     f"{table.path}, line {reader.line_num}, has more cells than there are columns "
-                    f"({listed(names)}). Mend or delete it, or put the header on the first line. {_FORMATS}"
+                    f"({listed(names)}). Fix or delete it, or put the header on the first line. {_FORMATS}"
                 )
             if not line.endswith("\n") and (len(cells) < len(names) or _is_half_a_number(cells[-1])):
                 table.is_cut = True

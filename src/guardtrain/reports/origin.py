@@ -19,6 +19,8 @@ _TARGET = "._target_"
 
 @dataclass(frozen=True)
 class Origin:
+    """What the command line chose and overrode. It is stored as `origin.json` in the run folder."""
+
     choices: dict[str, str] = field(default_factory=dict)
     """The option of each config group, such as `recipe` or `optimizer`."""
     overridden: list[str] = field(default_factory=list)
@@ -27,7 +29,7 @@ class Origin:
     """The keys whose values were worked out from others: by an interpolation, or from a pretrained model."""
 
     def write(self, folder: Path) -> None:
-        """Never over somebody else's file."""
+        """Write `origin.json`, unless somebody else's file has that name."""
         if self.read(folder) or not (folder / _FILE).exists():
             write_document(folder / _FILE, asdict(self))
 
@@ -41,11 +43,15 @@ class Origin:
 
     @classmethod
     def inferred(cls, folder: Path, settings: Record) -> Self:
-        """For a run without the record. A class stands for its group, and Hydra keeps a sweep's command line."""
+        """Guess the origin of a run that has no `origin.json`.
+
+        The class under a `_target_` is taken for the choice of its group, and a sweep's overrides are read from
+        Hydra's `multirun.yaml`.
+        """
         choices = {
             key.removesuffix(_TARGET): str(value).rpartition(".")[2]
             for key, value in settings.items()
-            if key.endswith(_TARGET)
+            if key.endswith(_TARGET) and value
         }
         try:
             overrides = yaml.safe_load((folder.parent / "multirun.yaml").read_bytes())["hydra"]["overrides"]

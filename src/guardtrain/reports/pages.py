@@ -11,14 +11,8 @@ from guardtrain.files import write_text
 from guardtrain.records.event import documents_of, label, place_of
 from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
-from guardtrain.reports.figures import (
-    ACTION_COLOURS,
-    KIND_COLOURS,
-    comparison_figures,
-    run_figures,
-    scan_figures,
-    trend_figures,
-)
+from guardtrain.reports.comparison_figures import comparison_figures, trend_figures
+from guardtrain.reports.figures import ACTION_COLOURS, KIND_COLOURS, run_figures, scan_figures
 from guardtrain.reports.run import Run, shown
 from guardtrain.reports.scan import Scan
 from guardtrain.reports.tables import effect_tables, effects_note, groups_table, runs_table

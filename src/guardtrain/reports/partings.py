@@ -1,4 +1,8 @@
-"""Where the free-running loss curves of two groups of runs part."""
+"""Finds the step at which the loss curves of two groups of runs separate.
+
+Any two runs drift apart through rounding, so a gap counts only if it is large against the spread between seeds.
+With one seed there is no spread to go by. A fixed gap is used then, and the result is called uncalibrated.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +19,8 @@ _UNCALIBRATED_GAP = 0.02
 
 @dataclass(frozen=True)
 class Parting:
+    """What changing one setting did: when the loss curves separated, and how the final loss moved."""
+
     baseline: str
     other: str
     step: int | None
@@ -35,9 +41,6 @@ class Parting:
         else:
             what = f"part at step {self.step}"
         return what if self.calibrated else f"{what}, uncalibrated"
-
-    def sentence(self) -> str:
-        return f"The loss curves of [{self.other}] and [{self.baseline}] {self.verdict()}."
 
 
 UNCALIBRATED = (

@@ -18,6 +18,8 @@ _KERNELS = {"cuda": "NVIDIA's", "reference": "reference (CPU)", "torch": "torch"
 
 @dataclass(frozen=True)
 class Series:
+    """One metric over the steps."""
+
     steps: np.ndarray
     values: np.ndarray
     """NaN where the metric was not finite."""
@@ -30,7 +32,7 @@ def shown(value: Any) -> str:
 
 
 def with_error(value: float, error: float | None, sign: str = "") -> str:
-    """Both to the second digit of the error."""
+    """Such as `2.314 ± 0.012`: both are rounded to the second digit of the error."""
     if not error:
         return f"{value:{sign}.4g}" + ("" if error is None else " ± 0")
     if abs(value) >= 1e6:
@@ -45,6 +47,8 @@ def counted(count: int, singular: str, plural: str) -> str:
 
 @dataclass
 class Run:
+    """A run folder in memory. It may be of a finished, a running or a killed run."""
+
     folder: RunFolder
     summary: Record
     config: Record
@@ -136,24 +140,24 @@ class Run:
         halt = next((event for event in reversed(self.events) if event["action"] == "halt"), None)
         if halt and self.status == "halted":  # and not resumed since
             where = f" in {halt['where']}" if halt["where"] else ""
-            return f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})", halt[
-                "step"
-            ]
+            how = f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})"
+            return how, halt["step"]
         if self.status in ("crashed", "invalid"):
-            return (
-                f"{self.status}: {str(self.summary.get('error', 'see its output')).partition('. ')[0].rstrip('.')}",
-                None,
-            )
+            first_sentence = str(self.summary.get("error", "see its output")).partition(". ")[0].rstrip(".")
+            return f"{self.status}: {first_sentence}", None
         if (step := self.lost_at()) is not None:
             return "trained on a non-finite loss", step
         if self.outcome == "non-finite":
             return "ended with a non-finite validation loss", None
         if self.summary.get("health") == "degraded":
             found = self.of_kind("regression")
+            # Validation is rare, so it knows the start less exactly than the training loss does.
+            found = [event for event in found if "metric" not in event] or found
             return "is degraded: it got worse", found[-1].get("since") if found else None
         return None
 
     def verdict(self) -> str:
+        """How the run went, in a sentence."""
         if failure := self.failure():
             how, step = failure
             sentence = f"{self.name} {how}{'' if step is None else f' at step {step}'}."
@@ -175,13 +179,8 @@ class Run:
             clauses.append(f"{divergence['where']} left its reference at step {divergence['step']}")
         if warnings := sum(e["action"] == "log" and e["kind"] != "divergence" for e in self.events):
             clauses.append(f"{counted(warnings, 'warning', 'warnings')} logged")
-        ending = (
-            f": {'; '.join(clauses)}"
-            if clauses
-            else " with no events"
-            if self.is_guarded
-            else " with the guards off"
-        )
+        uneventful = " with no events" if self.is_guarded else " with the guards off"
+        ending = f": {'; '.join(clauses)}" if clauses else uneventful
         return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}."
 
     @property
@@ -190,6 +189,7 @@ class Run:
         return self.summary.get("remedies", [])
 
     def facts(self) -> dict[str, str]:
+        """The run's main figures by name, as the console and the report list them."""
         summary, facts = self.summary, {}
         if "backend" in summary:
             facts["backend"] = summary["backend"]
@@ -227,12 +227,13 @@ class Run:
 
 
 def few(items: list[Any], separator: str = ", ") -> str:
+    """The first five distinct items, and how many more there are."""
     names = list(dict.fromkeys(map(shown, items)))
     return separator.join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _coverage(probed: dict[str, dict[str, int]]) -> str:
-    """Modules that were checked equally often are named together."""
+    """Say in how many steps each module was probed. Modules with the same counts are named together."""
     groups: dict[tuple[int, int], list[str]] = {}
     for name, counts in probed.items():
         groups.setdefault((counts["checked"], counts["missed"]), []).append(name)

@@ -38,6 +38,8 @@ _NOUNS = {
 
 @dataclass(frozen=True)
 class Scan:
+    """A log, with the events that were found in it."""
+
     log: Log
     events: list[Record]
 
@@ -84,7 +86,7 @@ class Scan:
         ]
 
     def gravest(self, most: int) -> list[Record]:
-        """For a list that has no room for all. They stay in the order of their steps."""
+        """The `most` gravest events, in the order of their steps."""
         order = list(_NOUNS)
         kept = sorted(self.events, key=lambda event: order.index(event["kind"]))[:most]
         return sorted(kept, key=lambda event: event["step"])
@@ -99,6 +101,7 @@ def _count(curve: Curve) -> int:
 
 
 def scan(log: Log) -> Scan:
+    """Find the spikes, regressions and non-finite values in a log."""
     regressions = find_regressions(log.loss, RegressionTest())
     # Only the spikes of its climb belong to a regression. Later ones stand out from the new level too.
     climbs = [each.first for each in regressions], [each.climbs_until for each in regressions]

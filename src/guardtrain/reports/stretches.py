@@ -12,6 +12,8 @@ from guardtrain.reports.log import Curve
 
 @dataclass(slots=True)
 class Stretch:
+    """Neighbouring steps at which one curve fails one test."""
+
     kind: Literal["nonfinite", "spike", "regression"]
     column: str
     first: int

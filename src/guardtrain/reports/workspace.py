@@ -4,9 +4,8 @@ from typing import Any
 
 from guardtrain.compat.wandb import workspace_as_json
 from guardtrain.errors import InputError
-from guardtrain.records.event import COUNTERS, EVENTS_TABLE
+from guardtrain.records.event import COUNTERS, EVENTS_TABLE, STEP_KEY
 
-_STEP = "trainer/global_step"
 _PINNED = ("status", "health", "val_loss", "guards/remedies")
 """Beside each run's name in the list of runs."""
 
@@ -21,7 +20,7 @@ def build(entity: str, project: str) -> Any:
         ) from None
 
     def plot(title: str, *keys: str, **options: Any) -> Any:
-        return panels.LinePlot(title=title, x=_STEP, y=list(keys), **options)
+        return panels.LinePlot(title=title, x=STEP_KEY, y=list(keys), **options)
 
     sections = {
         "Health": [

@@ -1,8 +1,16 @@
-"""Transformer Engine's own Python code on a CPU, over kernels written in plain PyTorch.
+"""Runs Transformer Engine's own Python code on a CPU, over kernels written in plain PyTorch.
 
-Call `install()` before importing TE. Nothing in torch is patched and nothing in TE's installation is
-changed: TE's modules are rewritten in memory as they are imported, and its compiled extension is
-replaced by `kernels`, `quantized` and `sequences`.
+TE cannot even be imported without CUDA. Mocking its layers would hide the very mistakes that guardtrain looks
+for, which lie in their arguments and defaults. So TE's Python stays real, and only its compiled kernels are
+replaced. Call `install()` before importing TE. Nothing in torch or in TE's installation is changed.
+
+    importer.py   rewrites TE's modules in memory, from CUDA to the CPU, as they are imported
+    standins.py   what they then find in place of the compiled extension and `torch.cuda`
+    kernels.py    matrix products, norms and activations
+    sequences.py  RoPE and packed sequences
+    quantized.py  FP8 tensors, with their arithmetic in `fp8.py`
+    enums.py      the extension's enumerations
+    refusals.py   the error for a kernel that has no reference
 """
 
 from guardtrain.te_reference.importer import install, is_installed

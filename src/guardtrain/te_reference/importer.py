@@ -34,10 +34,30 @@ _GPU_ONLY = (
     "transformer_engine.pytorch.onnx_extensions",
 )
 _RULES = Path(__file__).read_bytes() + importlib.util.MAGIC_NUMBER
+"""Part of the key under which rewritten code is cached, so that a change to this file or to Python renews it."""
 
 
 def install() -> None:
-    """Make `import transformer_engine.pytorch` use the reference kernels for the rest of this process."""
+    """Make Transformer Engine run on the CPU, with plain PyTorch kernels, for the rest of this process.
+
+    Call it before anything imports TE. It takes no arguments, and a second call does nothing. Leave it out on
+    a GPU.
+
+    Example:
+        from guardtrain import te_reference
+
+        te_reference.install()
+        import transformer_engine.pytorch as te
+
+        y = te.Linear(16, 16, device="cpu")(torch.randn(4, 16))
+
+    Raises:
+        InputError: If TE has already been imported with its CUDA kernels.
+
+    Limits:
+        - The kernels round as NVIDIA's do, but do not give the same bits, and say nothing about speed.
+        - Attention takes TE's unfused path. A TE option whose kernel has no reference raises an error.
+    """
     if is_installed():
         return
     if "transformer_engine" in sys.modules:
@@ -51,10 +71,13 @@ def install() -> None:
 
 
 def is_installed() -> bool:
+    """Whether `install` has been called in this process."""
     return any(isinstance(finder, _Finder) for finder in sys.meta_path)
 
 
 class _ToCpu(ast.NodeTransformer):
+    """Rewrites each way in which TE's source names CUDA. `RewritingLoader` supplies `__cuda__` and `__matmuls__`."""
+
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
         if node.value in ("cuda", "cuda:0"):
             node.value = "cpu"
@@ -147,6 +170,8 @@ class _GpuOnlyLoader(Loader):
 
 
 class _Finder(MetaPathFinder):
+    """Sends every import of TE to `RewritingLoader`, or to an empty stand-in for a module that only a GPU can use."""
+
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:

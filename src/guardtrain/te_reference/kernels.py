@@ -33,6 +33,7 @@ def emulate_tf32() -> Iterator[None]:
 
 
 def _operand(x: Any, by_rows: bool) -> Tensor:
+    """An operand of a GEMM in fp32, decoded from FP8 or rounded to TF32 where that applies."""
     wide = quantized.widen(x, by_rows=by_rows)
     if _tf32 and wide is x:
         wide = ((wide.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32)
@@ -40,6 +41,7 @@ def _operand(x: Any, by_rows: bool) -> Tensor:
 
 
 def _emit(y: Tensor, dtype: torch.dtype, quantizer: Any, out: Any = None) -> Any:
+    """Round an fp32 result to its output format, which is FP8 if there is a `quantizer`."""
     if quantizer is not None:
         return quantized.quantize(y.to(dtype), quantizer, out)
     return y.to(dtype) if out is None else out.copy_(y.view_as(out))

@@ -68,6 +68,7 @@ def _opaque(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def extension() -> ModuleType:
+    """The module that TE imports as `transformer_engine_torch`."""
     module = KernelModule("transformer_engine_torch")
     vars(module).update({name: _opaque(kernel) for name, kernel in KERNELS.items()})
     vars(module).update(

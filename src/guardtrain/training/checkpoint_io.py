@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.errors import InputError
-from guardtrain.files import sync
+from guardtrain.files import file_digest, sync
 from guardtrain.models.weights import canonical
 from guardtrain.numerics import shards
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.records.journal import Record, write_document
-from guardtrain.training.checkpoint_files import MANIFEST, file_digest
+from guardtrain.training.checkpoint_files import MANIFEST
 from guardtrain.training.optimizer import parts_of
 
 
@@ -56,7 +56,10 @@ def _own_buffers() -> str:
 
 
 def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
-    """All ranks call this together, and all get an OSError if any could not write."""
+    """Write a checkpoint under a scratch name, and give it `folder`'s name once it is complete.
+
+    All ranks must call this together, and all get an OSError if any could not write.
+    """
     parameters = _parameters(model)
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
     tensors |= _buffers_to_save(model)
@@ -101,6 +104,7 @@ def _publish(scratch: Path, folder: Path) -> None:
 
 @torch.no_grad()
 def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
+    """Load a checkpoint into `model` and `optimizer` in place. All ranks must call this together."""
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     parameters = _parameters(model)
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
@@ -143,7 +147,7 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
 
 
 def read_weights(folder: Path, kind: str = "weights") -> dict[str, Tensor]:
-    """The whole weights, or the `buffers`, by native name and in one process."""
+    """Read the unsharded weights by native name, in one process. With `kind="buffers"`, read those instead."""
     stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
     tensors = {
         k: torch.empty(m.size, dtype=m.properties.dtype)

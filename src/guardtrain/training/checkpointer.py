@@ -15,14 +15,13 @@ from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
-from guardtrain.records.journal import read_document
 from guardtrain.training import checkpoint_io
 from guardtrain.training.checkpoint_files import (
-    MANIFEST,
     find_sound,
     folder_for,
     list_checkpoints,
     newest_sound,
+    read_manifest,
 )
 from guardtrain.training.config import RunConfig
 from guardtrain.training.defaults import changes_since
@@ -31,7 +30,10 @@ from guardtrain.training.module import TrainingModule
 
 
 class Checkpointer(Callback):
-    """It must be the first callback: it saves as a step begins, when the last one is validated and logged.
+    """Saves every `checkpoint.every_n_steps` steps and at the end, and resumes as the fit starts.
+
+    It saves as a step begins, because the step before is then validated and logged. So it must be the first
+    callback, ahead of any that changes the state for the new step.
 
     Beside the newest `keep` checkpoints, it keeps the last one that was measured healthy. A model can get worse
     and stay finite, and then all the newest are worthless.
@@ -81,7 +83,7 @@ class Checkpointer(Callback):
         source = newest_sound(root, set_aside) or (find_sound(Path(given)) if given else None)
         if source is None:
             return None
-        manifest = read_document(source / MANIFEST)
+        manifest = read_manifest(source)
         for key, value in self._config.model.architecture().items():
             if manifest["architecture"][key] != value:
                 raise InputError(
@@ -99,7 +101,7 @@ class Checkpointer(Callback):
         return source
 
     def _resume(self, source: Path) -> None:
-        trainer, manifest = self._trainer, read_document(source / MANIFEST)
+        trainer, manifest = self._trainer, read_manifest(source)
         self._latest = (manifest["step"], source)
         self.restore_latest()
         fast_forward(trainer, manifest["step"])
@@ -126,7 +128,7 @@ class Checkpointer(Callback):
 
     @property
     def healthy_checkpoint(self) -> str | None:
-        """Its name under the run's `checkpoints`."""
+        """The name, under `checkpoints/`, of the last checkpoint that was measured healthy."""
         folder = list_checkpoints(self._folder.checkpoints).get(self._healthy or -1)
         return folder.name if folder else None
 
@@ -153,6 +155,7 @@ class Checkpointer(Callback):
         self._healthy = state_dict["healthy"]
 
     def _save_and_go_on(self) -> None:
+        """Save this step once. A failed save is reported, and does not end the run."""
         if self._tried == self._trainer.global_step:
             return
         self._tried = self._trainer.global_step
@@ -190,6 +193,4 @@ class Checkpointer(Callback):
     def restore_latest(self) -> None:
         assert self._latest is not None
         folder, trainer = self._latest[1], self._trainer
-        checkpoint_io.load(
-            folder, trainer.lightning_module, trainer.optimizers[0], read_document(folder / MANIFEST)
-        )
+        checkpoint_io.load(folder, trainer.lightning_module, trainer.optimizers[0], read_manifest(folder))

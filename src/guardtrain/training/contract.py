@@ -49,6 +49,7 @@ def explaining(key: str, failure: str) -> Iterator[None]:
 
 
 def check_weights(key: str, module: Any) -> None:
+    """Refuse a module whose weights have no values, or that keeps layers where torch does not find them."""
     if not isinstance(module, nn.Module):
         raise InputError(f"{key} gave a {type(module).__name__}. It must be a torch.nn.Module.")
     for name, weight in module.named_parameters():
@@ -59,13 +60,9 @@ def check_weights(key: str, module: Any) -> None:
     registered = set(module.modules())
     for prefix, parent in module.named_modules():
         for name, value in vars(parent).items():
-            members = (
-                value.values()
-                if isinstance(value, dict)
-                else value
-                if isinstance(value, list | tuple)
-                else ()
-            )
+            if not isinstance(value, dict | list | tuple):
+                continue
+            members = value.values() if isinstance(value, dict) else value
             strays = (each for each in members if isinstance(each, nn.Module) and each not in registered)
             if any(weight.requires_grad for stray in strays for weight in stray.parameters()):
                 raise InputError(
@@ -75,7 +72,7 @@ def check_weights(key: str, module: Any) -> None:
 
 
 def hidden_state(output: Any, x_BTD: Tensor) -> Tensor:
-    """What a block returned for `x_BTD`."""
+    """Take the new hidden state out of what a block returned for `x_BTD`, and check it."""
     y_BTD = _first(output)
     if not isinstance(y_BTD, Tensor) or y_BTD.shape != x_BTD.shape:
         raise InputError(
@@ -90,7 +87,7 @@ def hidden_state(output: Any, x_BTD: Tensor) -> Tensor:
 
 
 def logits(output: Any, tokens_BT: Tensor, vocab_size: int) -> Tensor:
-    """What a model returned for `tokens_BT`. Its vocabulary may be padded."""
+    """Take the logits out of what a model returned for `tokens_BT`, and check them. The vocabulary may be padded."""
     logits_BTV = _first(getattr(output, "logits", output))
     if not isinstance(logits_BTV, Tensor) or logits_BTV.shape[:-1] != tokens_BT.shape:
         raise InputError(
@@ -114,7 +111,11 @@ def _describe(value: Any) -> str:
 
 
 def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None:
-    """Runs the placed model on one made-up sequence, which is the same on all ranks, and leaves no trace."""
+    """Refuse a model that sees later tokens, or that gives two results for one input.
+
+    It runs on made-up sequences that are the same on all ranks. Buffers, gradients and random state are left as
+    they were.
+    """
     if not run.model.check:
         return
     key, length, buffers = f"model.{run.model.own_key}", run.data.seq_len, Buffers(model)

@@ -9,6 +9,8 @@ from guardtrain.models.config import Section
 
 
 class SourceConfig(Section):
+    """Where one source's files are, and how to read them."""
+
     path: str | list[str] | None
     val_path: str | list[str] | None = None
     field: str = "text"
@@ -61,7 +63,7 @@ class DataConfig(SourceConfig):
 
     @property
     def shares(self) -> dict[str, float]:
-        """Of each source of a mix, in all training sequences."""
+        """Each source's share of the training sequences. It is empty without a mix."""
         weights = {name: source.weight for name, source in (self.mix or {}).items()}
         return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 

@@ -17,7 +17,7 @@ _FORMER_DEFAULTS = {
     "guards.spike.spreads": 6.0,
     "guards.spike.window": 100,
 }
-"""Configs without `guards.regression` have these. Nobody chose them, so today's defaults make no other job."""
+"""The first release's defaults, in configs without `guards.regression`. Nobody chose them, so they are no change."""
 
 
 def packaged(name: str) -> Path:
@@ -27,9 +27,9 @@ def packaged(name: str) -> Path:
 
 
 def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = None) -> RunConfig:
-    """Keys that `values` lacks, such as those added since it was stored, take their defaults.
+    """Parse a config that a run, a checkpoint or a bundle has stored, with `overrides` by dotted key.
 
-    `overrides` are by dotted key.
+    Keys that it lacks, such as those added since it was stored, take their defaults.
     """
     conf = packaged("conf")
     base: Any = OmegaConf.load(conf / "config.yaml")
@@ -49,6 +49,7 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
 
 
 def changes_since(stored: dict[str, Any], config: RunConfig) -> dict[str, str]:
+    """A phrase for each setting in which `config` differs from a stored one, by dotted key."""
     both = (stored, config.model_dump(mode="json"))
     found = changes(*(stored_config(values).model_dump(mode="json") for values in both))
     if "regression" in stored.get("guards", {}):

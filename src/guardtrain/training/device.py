@@ -12,6 +12,7 @@ from guardtrain.training.memory import Room
 
 
 def device_type(config: TrainerConfig) -> str:
+    """`cuda` or `cpu`. Raises `InputError` if the config asks for GPUs that torch cannot use."""
     if config.accelerator == "cpu":
         return "cpu"
     problem = hardware.why_gpu_is_unusable()
@@ -29,7 +30,7 @@ def device_type(config: TrainerConfig) -> str:
 
 
 def prepare(config: TrainerConfig) -> str:
-    """Returns the device's type. Call this before TE is imported, and before any matmul on a GPU."""
+    """Set torch up for the run and return the device type. Call it before TE is imported or a GPU is used."""
     chosen = device_type(config)
     if config.accelerator == "auto" and (problem := hardware.why_gpu_is_unusable()):
         rank_zero_warn(f"guardtrain: This run is on the CPU. {problem}")
@@ -43,7 +44,7 @@ def prepare(config: TrainerConfig) -> str:
 
 
 def room(config: TrainerConfig) -> Room:
-    """Totals, not what is free now, so that a resumed run is planned like its first part."""
+    """The memory that one rank has. It goes by totals, not what is free now, so that a resume is planned alike."""
     host = hardware.host_bytes(config.devices)
     if device_type(config) == "cpu":
         return Room(host)

@@ -57,7 +57,10 @@ class _Suspect:
 
 
 class DocumentFinder(Guard):
-    """In a healthy step it only drops the module's `token_losses`, which are never copied or read."""
+    """Adds to each incident the documents that its batch came from.
+
+    It costs a healthy step nothing: the module's `token_losses` are read only after an incident.
+    """
 
     def __init__(self, job: Job, loader: Loader, token_losses: dict[int, Tensor]) -> None:
         self._job, self._loader, self._token_losses = job, loader, token_losses
@@ -88,7 +91,8 @@ class DocumentFinder(Guard):
         with self.run.shield(_WORK):
             if documents := [self._describe(each) for each in suspects if each.place]:
                 places = "; ".join(map(place_of, documents[:3])) + ("; and others" if documents[3:] else "")
-                wording = _BYSTANDER if incident.cause == "transient" else _SENTENCES[suspects[0].evidence]
+                is_bystander = incident.cause in ("transient", "implementation")
+                wording = _BYSTANDER if is_bystander else _SENTENCES[suspects[0].evidence]
                 sentence = wording.format(places)
                 return replace(incident, provenance=Provenance(sentence, documents))
         return incident
@@ -134,7 +138,10 @@ class DocumentFinder(Guard):
 def _blame(
     incident: Incident, micro_batch: int, sample: int, losses_T: np.ndarray
 ) -> tuple[Evidence, np.ndarray] | None:
-    """A number for each token of one sequence, which has one more than it has losses."""
+    """The kind of evidence against one sequence and the blame of each of its tokens, or None if it has none.
+
+    A sequence has one more token than it has losses.
+    """
     blame = np.zeros(len(losses_T) + 1)
     if incident.finding.kind == "spike":
         blame[1:] = losses_T - (incident.measurement.loss or 0)  # a loss is that of predicting the next token
@@ -157,7 +164,10 @@ def _blame(
 
 
 def _worst_stretch(blame: np.ndarray) -> tuple[float, int]:
-    """The largest sum of neighbouring values, and where those begin. Easy text beside hard text excuses nothing."""
+    """The largest sum of neighbouring values, and where they begin.
+
+    A sum over the whole document would let its easy text cancel out its hard text.
+    """
     sums = np.concatenate([[0], np.cumsum(blame)])
     gains = sums - np.minimum.accumulate(sums)
     end = int(gains.argmax())
@@ -165,7 +175,7 @@ def _worst_stretch(blame: np.ndarray) -> tuple[float, int]:
 
 
 def _worst(suspects: list[_Suspect]) -> list[_Suspect]:
-    """One for each of the few documents with the most blame, on the strongest evidence that any has."""
+    """The few documents with the most blame, each once. Only the strongest kind of evidence counts."""
     evidence = min((each.evidence for each in suspects), key=list(_SENTENCES).index, default=None)
     merged: dict[tuple[int, Place | None], _Suspect] = {}
     for each in sorted(suspects, key=lambda each: -each.blame):

@@ -19,8 +19,7 @@ from guardtrain.models.te_loading import load_te
 from guardtrain.models.weights import canonical, to_native
 from guardtrain.numerics.norms import all_sound
 from guardtrain.records.console import say
-from guardtrain.records.journal import read_document
-from guardtrain.training.checkpoint_files import MANIFEST, find_sound
+from guardtrain.training.checkpoint_files import find_sound, read_manifest
 from guardtrain.training.checkpoint_io import read_weights
 from guardtrain.training.config import RunConfig
 from guardtrain.training.defaults import stored_config
@@ -35,11 +34,11 @@ _TOKENIZER_FILES = (
 
 
 def export(source: Path, destination: Path) -> Path:
-    """`source` is a checkpoint, or a run whose newest sound one is taken. Returns the checkpoint."""
+    """Export a checkpoint, or a run's newest undamaged one, to a new folder. Returns the checkpoint that was used."""
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
     checkpoint = find_sound(source)
-    config = stored_config(read_document(checkpoint / MANIFEST)["config"])
+    config = stored_config(read_manifest(checkpoint)["config"])
     weights = read_weights(checkpoint)
     if bad := [name for name, weight in weights.items() if not all_sound(weight)]:
         raise InputError(f"{checkpoint} has NaN or absurd values in {bad[0]}. Name an earlier checkpoint.")

@@ -24,7 +24,7 @@ from guardtrain.guards.validation import ValidationGuard
 from guardtrain.models import weights
 from guardtrain.models.llama import Head, build_block
 from guardtrain.models.te_loading import load_te
-from guardtrain.training.config import RunConfig
+from guardtrain.training.config import RunConfig, Spec
 from guardtrain.training.module import TrainingModule
 from guardtrain.training.objects import construct, instantiate
 from guardtrain.training.overrides import Overrides
@@ -46,11 +46,13 @@ _BUNDLED = {"name", "seed", "model", "trainer", "compile", "faults", "callbacks"
 
 
 def planted(config: RunConfig) -> list[Callback]:
+    """The callbacks of `faults` and `callbacks`."""
     faults = [construct(f"faults.{i}", Fault, **spec) for i, spec in enumerate(config.faults)]
     return [*faults, *(instantiate(f"callbacks.{i}", spec) for i, spec in enumerate(config.callbacks))]
 
 
 def guards(config: RunConfig, device_type: str, model: TrainingModule) -> list[Callback]:
+    """The guards that `guards` turns on. With the guards off, only the gradient norm is logged."""
     if not config.guards.enabled:
         return [GradNormMonitor()]
     built: list[Callback] = [NonFiniteGuard()]
@@ -68,6 +70,7 @@ def guards(config: RunConfig, device_type: str, model: TrainingModule) -> list[C
 
 
 def _bundled(config: RunConfig) -> dict[str, Any]:
+    """The part of the config that goes into an incident bundle, which people may share."""
     values = config.model_dump(mode="json", include=_BUNDLED)
     values["model"]["pretrained"] = None  # the bundle has the weights
     # Other people's callbacks may take keys or tokens as arguments.
@@ -76,6 +79,7 @@ def _bundled(config: RunConfig) -> dict[str, Any]:
 
 
 def probes(config: RunConfig, device_type: str, model: TrainingModule) -> list[DivergenceProbe]:
+    """The divergence probe of `guards.probe`, or none if nothing would differ from its reference."""
     options = {name: value for name, value in config.guards.probe.items() if name != "enabled"}
     reference = options.pop("reference")
     if reference not in ("native", "te") and not isinstance(reference, dict):
@@ -85,36 +89,44 @@ def probes(config: RunConfig, device_type: str, model: TrainingModule) -> list[D
         )
     if not (modules := config.probed(device_type)):
         return []
-    blocks = model.named_blocks()
     if config.model.own_key == "module":
-        modules = list(blocks) or ["model"]
+        modules = list(model.named_blocks()) or ["model"]
     if reference == "te":
         load_te(options.get("device") or device_type)
+    options |= _reference_options(config, reference, model)
+    return [construct("guards.probe", DivergenceProbe, modules=modules, **options)]
+
+
+def _reference_options(config: RunConfig, reference: str | Spec, model: TrainingModule) -> dict[str, Any]:
+    """The probe's arguments that say what to compare with.
+
+    Our blocks and head are built on the meta device wherever the probe knows how to give them the live weights.
+    """
+    if config.model.own_key and reference == "native":
+        return {}  # the user's own code, uncompiled, which is the probe's default
     backend = "te" if reference == "te" else "native"
     trusted = config.model.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
-    layer_of = {block: index for index, block in enumerate(blocks.values())}
+    layer_of = {block: index for index, block in enumerate(model.named_blocks().values())}
     are_both_ours = not config.model.own_key and isinstance(reference, str)
 
     @cache
-    def twin(live: nn.Module) -> nn.Module:
-        """Ours need no weights of their own, because each pass is given the live ones."""
-        if isinstance(reference, dict) and not isinstance(live, Head):
+    def build_reference(live: nn.Module) -> nn.Module:
+        if isinstance(live, Head):
+            with torch.device("meta"):
+                return Head(trusted)
+        if isinstance(reference, dict):
             return build_own("guards.probe.reference", reference, config, layer_of.get(live))
-        with torch.device("meta" if are_both_ours or isinstance(live, Head) else "cpu"):
-            return (
-                Head(trusted)
-                if isinstance(live, Head)
-                else build_block(trusted.of_layer(layer_of.get(live, 0)))
-            )
+        with torch.device("meta" if are_both_ours else "cpu"):
+            return build_block(trusted.of_layer(layer_of.get(live, 0)))
 
-    if are_both_ours:
-        options["mapping"] = (
-            weights.to_native if backend == "native" else lambda t: weights.to_te(weights.to_native(t))
-        )
-        options["audit"] = lambda module: module.audit() if hasattr(module, "audit") else []
-    # Native, for a user's own code, is that code uncompiled, which is the probe's default.
-    if not (config.model.own_key and reference == "native"):
-        options["reference"] = twin
     if isinstance(reference, dict):
-        twin(next(iter(blocks.values()), model))  # a mistake in it is refused now
-    return [construct("guards.probe", DivergenceProbe, modules=modules, **options)]
+        build_reference(next(iter(layer_of), model))  # so that a mistake in it is refused before training
+    if not are_both_ours:
+        return {"reference": build_reference}  # the probe works out the mapping of weights itself
+    return {
+        "reference": build_reference,
+        "mapping": weights.to_native
+        if backend == "native"
+        else lambda t: weights.to_te(weights.to_native(t)),
+        "audit": lambda module: module.audit() if hasattr(module, "audit") else [],
+    }

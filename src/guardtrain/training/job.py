@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
 
 from guardtrain import hardware
@@ -18,16 +17,17 @@ from guardtrain.training.sources import Source, prepare_sources
 
 
 class Job(BaseModel):
+    """A checked config with its tokenised data: all that a worker needs. It travels as JSON."""
+
     config: RunConfig
     sources: list[Source]
 
-    def tokens(self) -> tuple[np.ndarray, np.ndarray]:
-        """For training, and for validation. In a mix, those of the first source."""
-        return self.sources[0].tokens(self.config.data)
-
 
 def _refuse_if_too_large(config: RunConfig) -> None:
-    """Before hours of tokenising, against the best device that it could get. Each rank checks its own later."""
+    """Refuse a run that cannot fit on the best device that it could get, before tokenising takes hours.
+
+    Each rank checks again later, against the device that it really has.
+    """
     accelerator, host = config.trainer.accelerator, hardware.host_bytes(config.trainer.devices)
     if accelerator == "cpu" or (accelerator == "auto" and not hardware.has_driver()):
         plan_memory(config, Room(host))
@@ -40,7 +40,11 @@ def _refuse_if_too_large(config: RunConfig) -> None:
 
 
 def _pretrained_settings(config: RunConfig) -> dict[str, Any]:
-    """Those of its config.json, unless that says tied and the files have a head of their own, as after a merge."""
+    """The model settings in the config.json of `model.pretrained`.
+
+    After a merge, that file may say that the embedding is tied while the weights have a head of their own. The
+    weights then decide.
+    """
     name = str(config.model.pretrained)
     settings = from_hf_config(name)
     if not settings["tie_embeddings"] or not WeightFiles(name).has_own_head(settings["vocab_size"]):
@@ -53,6 +57,7 @@ def _pretrained_settings(config: RunConfig) -> dict[str, Any]:
 
 
 def prepare(values: dict[str, Any]) -> Job:
+    """Check a composed config, and tokenise its data. Raises `InputError` for anything that the user must change."""
     config = parse(values)
     if config.model.pretrained:
         config = parse(values | {"model": values["model"] | _pretrained_settings(config)})

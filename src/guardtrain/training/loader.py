@@ -21,7 +21,7 @@ class Loader:
         """How many sequences earlier steps have used."""
 
     def position(self, index: int) -> int:
-        """Of the first sequence of this rank's `index`th micro-batch since the cursor."""
+        """Where this rank's `index`th micro-batch since the cursor begins, counted in sequences."""
         return self.cursor + (index * shards.world_size() + shards.rank()) * self._config.micro_batch_size
 
     def __iter__(self) -> Iterator[Tensor]:
@@ -31,7 +31,7 @@ class Loader:
 
 
 def loaders_for(job: Job) -> tuple[Loader, Loader]:
-    """For training, and for validation, which takes `val_batches` from each source in turn."""
+    """The training loader, and the validation loader, which takes `val_batches` from each source in turn."""
     config, data, batches = job.config, job.config.data, job.config.trainer.val_batches
     tokens = [source.tokens(data) for source in job.sources]
     training = [Sequences(each, data.seq_len, config.seed) for each, _ in tokens]

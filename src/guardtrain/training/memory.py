@@ -15,6 +15,8 @@ from guardtrain.models.sizes import Weights
 from guardtrain.training.config import RunConfig, Spec
 
 _FP32, _TOKEN = 4, 8
+_KEPT_ELEMENTS = 2**22
+"""The budget of `diagnosis/hooks.py`, which cannot be imported without torch."""
 _LARGE = 2e9
 """From this many bytes on, a run says what it needs."""
 _ROOMY = 0.75
@@ -36,6 +38,8 @@ class Room:
 
 @dataclass(frozen=True)
 class Plan:
+    """The memory that one rank needs, in bytes. As a string, it is the phrase that messages quote."""
+
     device: dict[str, int]
     """The most bytes that each part takes."""
     device_bytes: int
@@ -65,7 +69,10 @@ class Plan:
 
 
 def plan_memory(config: RunConfig, room: Room, weights: Weights | None = None) -> Plan:
-    """Raises `InputError`, with the settings to change, if the run cannot fit."""
+    """Work out what one rank needs. Raises `InputError`, with the settings to change, if the run cannot fit.
+
+    `weights` are the measured sizes of a model that the config does not describe.
+    """
     weights = weights or Weights.expected(config.model)
     plan = _plan(config, room, weights)
     # On a GPU, a probe that runs out of memory says so and training goes on. On a CPU, the process is killed.
@@ -79,7 +86,7 @@ def plan_memory(config: RunConfig, room: Room, weights: Weights | None = None) -
 
 
 def describe(plan: Plan, config: RunConfig) -> str | None:
-    """The line that a large run prints."""
+    """The line that a run prints about its memory, or None for a small run that fits."""
     if not plan.fits:
         doubt = "The probe" if config.trainer.check_memory else "That"
         return f"Each rank needs {plan}. {doubt} will not fit. {_advice(config, plan.room, plan.weights)}"
@@ -125,12 +132,19 @@ def _sum_up(config: RunConfig, room: Room, weights: Weights, reduces_once: bool)
         "weights": shard + copies,
         "gradients": gradients,
         "optimizer": int(_optimizer_states(config, weights) * shard),
-        "activations": batches + activations,
+        "activations": batches + activations + _kept_by_hooks(config, item),
         "probe": _probe(config, weights.block, item, logits, on_gpu),
     }
     # In a step's first backward pass, gradients grow as activations are freed.
     peak = sum(device.values()) - (min(shard, activations) if trainer.accumulate_grad_batches == 1 else 0)
     return Plan(device, peak, _snapshots(config, room, weights, peak), reduces_once, room, weights)
+
+
+def _kept_by_hooks(config: RunConfig, item: int) -> int:
+    """In a small run, the hooks keep the blocks' outputs and gradients of this step and of a healthy one."""
+    outputs = (config.model.n_layers + 1) * config.trainer.accumulate_grad_batches
+    elements = outputs * config.micro_batch_size * config.data.seq_len * config.model.dim
+    return 3 * item * elements if config.guards.enabled and elements <= _KEPT_ELEMENTS else 0
 
 
 def _shards(config: RunConfig) -> int:
@@ -194,7 +208,7 @@ def _probe(config: RunConfig, weights: list[int], item: int, logits: int, on_gpu
 
 
 def _snapshots(config: RunConfig, room: Room, weights: Weights, device_bytes: int) -> int:
-    """As many of the two as `Recovery` will keep."""
+    """The bytes of the snapshots that `Recovery` will keep: two, or as many as there is room for."""
     if not config.guards.enabled:
         return 0
     rounded = int if room.gpu is None else pinned_bytes

@@ -7,7 +7,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from guardtrain.models import weights
-from guardtrain.models.hf import pretrained_weights, refuse_unread
+from guardtrain.models.hf import pretrained_weights
 from guardtrain.models.llama import Llama
 from guardtrain.numerics import rng, shards
 from guardtrain.training import parallel
@@ -102,8 +102,7 @@ class LlamaModule(Llama, TrainingModule):
         if not model.pretrained:
             return weights.random_weights(model, self.run.seed)
         names = weights.to_native({name: torch.empty(0) for name, _ in self.named_parameters()})
-        refuse_unread(model.pretrained, names, model.n_layers)
-        return pretrained_weights(model.pretrained, model.tie_embeddings)
+        return pretrained_weights(model.pretrained, model.tie_embeddings, names)
 
     def named_blocks(self) -> dict[str, nn.Module]:
         return {f"blocks.{index}": block for index, block in enumerate(self.blocks)}

@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 
 def construct(key: str, factory: Callable[..., T], /, *args: Any, **options: Any) -> T:
+    """Call `factory`, and turn an error in its arguments into an `InputError` that names the config `key`."""
     try:
         return factory(*args, **options)
     except ValidationError as error:
@@ -36,12 +37,11 @@ def _brief(value: Any) -> str:
 
 
 def resolve(key: str, spec: Spec) -> tuple[Callable[..., Any], Spec]:
-    """What `_target_` names, and the other entries."""
+    """Import what `_target_` names, and return it with the other entries."""
     options = dict(spec)
     target = options.pop("_target_", None)
-    if (
-        os.getcwd() not in sys.path
-    ):  # as it is under `python -m guardtrain`, but last, so that it hides nothing
+    # As under `python -m guardtrain`, but last, so that the folder hides no installed package.
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         return pkgutil.resolve_name(target), options

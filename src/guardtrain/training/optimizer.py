@@ -74,6 +74,11 @@ def parts_of(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def build_optimizer(spec: Spec, model: nn.Module, blocks: Iterable[nn.Module]) -> Optimizer:
+    """Build the optimizer of the config's `optimizer` section.
+
+    Vectors get no weight decay, and `groups` gives other settings to the weights that match. With `matrices`,
+    the matrices of `blocks` get an optimizer of their own, such as Muon.
+    """
     spec = dict(spec)
     matrices, rules = spec.pop("matrices", None), _read_rules(spec.pop("groups", None) or {})
     if spec.get("fused") and any(weight.is_complex() for weight in model.parameters()):
@@ -103,7 +108,7 @@ def build_optimizer(spec: Spec, model: nn.Module, blocks: Iterable[nn.Module]) -
 
 
 def _settings(kind: _Kind, rules: dict[str, Rule], key: str, spec: Spec, weight: Tensor) -> Spec:
-    """Those in which a group differs from its optimizer."""
+    """The settings in which one parameter group differs from its optimizer's defaults."""
     settings = {"weight_decay": 0.0} if kind.is_vector and "weight_decay" in spec else {}
     if not kind.rules:
         return settings
@@ -127,7 +132,7 @@ def _read_rules(groups: Any) -> dict[str, Rule]:
 
 
 def _matrices_of(blocks: Iterable[nn.Module]) -> set[Tensor]:
-    """A table is looked up by row and is no linear map, so Muon is not for it."""
+    """The two-dimensional weights of the blocks. An embedding table is no linear map, so it is left out."""
     layers = (layer for block in blocks for layer in block.modules() if not isinstance(layer, nn.Embedding))
     found: set[Tensor] = {w for layer in layers for w in layer.parameters(recurse=False) if w.ndim == 2}
     if not found:

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from guardtrain.guards.remedies.rate import LowerRate
 from guardtrain.guards.remedies.remedy import Remedy
+from guardtrain.guards.remedies.updates import LowerRate
 from guardtrain.guards.remedies.wording import Wording
 from guardtrain.training.config import RunConfig
 
@@ -21,6 +21,8 @@ _SETTINGS = {
 
 @dataclass
 class Overrides(Wording):
+    """Words a remedy's advice as a command-line override, such as `compile.head=false`."""
+
     config: RunConfig
 
     def permanent(self, remedy: Remedy, in_force: Sequence[Remedy]) -> str:
@@ -30,13 +32,16 @@ class Overrides(Wording):
         return "guards=heal " + shlex.quote(f"guards.remedies.start_with=[{specs}]")
 
     def _setting(self, remedy: Remedy) -> str | None:
-        """One of the trainer's own that does the same."""
+        """The trainer's setting that has the same effect as `remedy`, if it has one."""
         if isinstance(remedy, LowerRate) and (rate := self._only_rate()):
             return _rate_override(rate * remedy.factor)
         return _SETTINGS.get(remedy.spec)
 
     def is_adopted(self, permanent: str) -> bool:
-        """The other remedies do nothing once their setting is made."""
+        """Whether the config already has this override, so that the remedy must not be applied again.
+
+        Only a lower rate needs that. Any other remedy does nothing once its setting is made.
+        """
         rate = self._only_rate()
         return rate is not None and permanent == _rate_override(rate)
 

@@ -28,6 +28,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def build_module(run: RunConfig, initial_weights: weights.Source | None = None) -> TrainingModule:
+    """The module that the config asks for: our Llama, our Llama with the user's blocks, or the user's model."""
     if run.model.own_key == "module":
         return OwnModel(run)
     return (OwnBlocks if run.model.own_key else LlamaModule)(run, initial_weights)
@@ -56,7 +57,10 @@ def build_own(key: str, spec: Spec, run: RunConfig, layer_index: int | None = No
 
 
 def _finish_weights(module: nn.Module, prefix: str, run: RunConfig) -> None:
-    """Master weights are in fp32. Our own layers, as in a subclass of our block, get the values that they always do."""
+    """Cast the weights to fp32, and initialise any of our own layers that the user's code contains.
+
+    Ours are built as NaN and filled later, which matters for a subclass of our block.
+    """
     first_values = weights.random_weights(run.model, run.seed)
     for path, layer in module.named_modules(prefix=prefix):
         for name, weight in layer.named_parameters(path, recurse=False):
@@ -71,7 +75,11 @@ def _autocast(run: RunConfig, device: torch.device) -> AbstractContextManager[An
 
 
 def _repeatable(block: nn.Module, device: torch.device) -> Callable[[Tensor], Any]:
-    """A recomputation gets the buffers and random streams that the first call had, and changes neither."""
+    """Wrap `block` so that activation checkpointing recomputes it with the first call's buffers and random state.
+
+    The recomputation runs on copies of the buffers. `Buffers.restore` would not do here: it writes in place,
+    and backward may still need the values that it overwrites.
+    """
     buffers, streams = {name: buffer.clone() for name, buffer in block.named_buffers()}, rng.capture(device)
     calls = itertools.count()
 
@@ -145,7 +153,11 @@ class OwnModel(TrainingModule):
 
 
 def _members(name: str, parent: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """A block has a number in its list and layers of its own, which tells it from an embedding or a head."""
+    """The blocks under `parent`, with their names.
+
+    A block is a numbered member of a list that has layers of its own. That tells it from an embedding or a
+    head.
+    """
     for key, child in parent.named_children():
         is_called = not isinstance(child, nn.ModuleList | nn.ModuleDict)
         if isinstance(parent, _LISTS) and key.isdigit() and is_called and any(True for _ in child.children()):

@@ -35,7 +35,7 @@ class _StartedRanks(LightningEnvironment):
 def local_group(
     folder: Path, rank: int, world_size: int, config: TrainerConfig
 ) -> Iterator[LightningEnvironment]:
-    """Lightning finds the process group made, and uses it."""
+    """Make the process group, and yield an environment that has Lightning use it and start no processes."""
     if config.strategy == "single":
         yield _StartedRanks(rank)
         return

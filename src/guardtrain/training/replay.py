@@ -1,4 +1,7 @@
-"""Rebuilds the model of an incident bundle, and replays the incident in this process."""
+"""`guardtrain replay`: rebuilds the trainer's model from an incident bundle, and runs the failed step again.
+
+This file knows only the trainer's config. `loops/replay.py` runs the step, as it does for anybody's model.
+"""
 
 import contextlib
 import tempfile
@@ -28,12 +31,13 @@ _FIXED = {f"trainer.{key}": 1 for key in ("devices", "num_nodes", "replicas", "a
 
 
 def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Record, Record | None]:
-    """The bundle's event, and the new diagnosis or None if the step now passes."""
+    """Returns the bundle's event, and the event of the new attempt or None if the step now passes."""
     manifest = read_manifest(bundle)
     stored = manifest.get("config")
     if not isinstance(stored, dict):
         raise InputError(
-            f"{bundle} is from someone's own model. Call guardtrain.replay(bundle, model) in Python."
+            f"{bundle} was not written by the guardtrain trainer, so this command cannot rebuild its model. "
+            "Call guardtrain.replay(bundle, model) in Python, with loss_fn= if it is from a plain loop."
         )
     if not trust and (foreign := [target for target in _targets(stored) if target not in _OUR_TARGETS]):
         raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")

@@ -64,7 +64,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     memory = plan_memory(config, device.room(settings))
     kernels = load_te(device_type) if config.model.backend == "te" else "torch"
     loader, validation = loaders_for(job)
-    module, supervisor = build_module(config), Supervisor()
+    module, supervisor = build_module(config), Supervisor(clips_by_measured_norm=True)
     if config.model.own_key:  # its size is known only now
         memory = plan_memory(config, memory.room, Weights.measured(module, module.named_blocks().values()))
     module.reduces_once = memory.reduces_once
@@ -82,7 +82,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     facts = supervisor.recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
-        "backend": config.model.backend,
+        "backend": "own" if config.model.own_key else config.model.backend,
         "kernels": kernels,
         "device": device_type,
         "strategy": settings.strategy,

@@ -22,7 +22,7 @@ _SCHEDULED = ("lr", "betas", "momentum")
 
 
 def lr_factor(step: int, schedule: ScheduleConfig, max_steps: int) -> float:
-    """A linear warm-up, and then the shape. A decay ends at the last step."""
+    """The factor on the peak rate at `step`: a linear warm-up, then the shape. A decay ends at the last step."""
     last, warmup = max_steps - 1, round(schedule.warmup_fraction * max_steps)
     if step < warmup:
         return (step + 1) / warmup
@@ -37,6 +37,8 @@ def lr_factor(step: int, schedule: ScheduleConfig, max_steps: int) -> float:
 
 
 class Schedule:
+    """Sets the rate of every parameter group for a given step, from a built-in shape or a torch scheduler."""
+
     def __init__(self, config: ScheduleConfig, max_steps: int, optimizer: Optimizer) -> None:
         self._config, self._max_steps, self._optimizer = config, max_steps, optimizer
         self._peaks = [{"lr": group["lr"]} for group in optimizer.param_groups]
@@ -47,9 +49,8 @@ class Schedule:
             parts = parts_of(optimizer)
             rate = parts[0].defaults.get("lr") or optimizer.param_groups[0]["lr"] or 1.0
             for part in parts:
-                _Scheduler(spec, part, rate).groups_at(
-                    max_steps - 1, {}
-                )  # one that ends too early is refused now
+                # A trial run, so that a scheduler that ends too early is refused before training.
+                _Scheduler(spec, part, rate).groups_at(max_steps - 1, {})
                 self._schedulers.append(_Scheduler(spec, part, rate))
 
     @property
@@ -64,10 +65,10 @@ class Schedule:
 
 
 class _Scheduler:
-    """A torch scheduler, which only goes forward.
+    """Runs a torch scheduler forward on a stand-in optimizer, to read off its values at a step.
 
-    It sees `rate` in every group, and each group's share of that is applied afterwards. Some schedulers would
-    overwrite a group's own rate.
+    Some schedulers overwrite each group's own rate. So the stand-in has the same `rate` in every group, and the
+    ratios between the real groups are applied afterwards.
     """
 
     def __init__(self, spec: Spec, optimizer: Optimizer, rate: float) -> None:

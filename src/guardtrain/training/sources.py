@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 
 class Source(BaseModel):
+    """One source of data after tokenising: its token stores, and its weight in the mix."""
+
     name: str | None
     """None outside a mix."""
     weight: float
@@ -35,7 +37,7 @@ class Source(BaseModel):
     tokenizer: str
 
     def tokens(self, data: DataConfig) -> tuple[np.ndarray, np.ndarray]:
-        """For training, and for validation."""
+        """The training tokens and the validation tokens. Without `val_store`, the end of `store` is held out."""
         tokens = open_store(self.store)
         if self.val_store:
             return tokens, open_store(self.val_store)
@@ -43,7 +45,7 @@ class Source(BaseModel):
 
 
 def prepare_sources(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> list[Source]:
-    """Every source's files are found before any is tokenised, which may take hours."""
+    """Tokenise every source. All files are found first, so that a wrong path is refused before hours of work."""
     cache = Path(data.cache_dir).expanduser() if data.cache_dir else cache_dir() / "tokens"
     configs: dict[str | None, SourceConfig] = dict(data.mix.items()) if data.mix else {None: data}
     found, sources = {}, []
@@ -56,7 +58,7 @@ def prepare_sources(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> 
     for name, config in configs.items():
         files, val_files = found[name]
         build = partial(
-            build_store, tokenizer=tokenizer, cache=cache, vocab_size=vocab_size, **vars(_reading(config))
+            build_store, tokenizer=tokenizer, cache=cache, vocab_size=vocab_size, reading=_reading(config)
         )
         with _in_source(name):
             source = Source(

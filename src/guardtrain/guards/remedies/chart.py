@@ -1,4 +1,4 @@
-"""The remedies that are in force, with what is known of each."""
+"""Applies and removes remedies, and keeps the record of each that goes into checkpoints and the summary."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,20 +12,25 @@ from guardtrain.guards.remedies.wording import Wording
 
 @dataclass
 class Entry:
-    """What a checkpoint keeps of a remedy."""
+    """The record of one remedy. Its fields are part of the checkpoint format."""
 
     spec: str
     step: int | None = None
-    """When it was found. None if the user asked for it."""
+    """The step at which it was found. None if the user asked for it in `start_with`."""
     on_probation_until: int = 0
+    """Before this step, it is undone if its fault comes back."""
     level: float | None = None
-    """For one that was applied before any harm showed: the loss that the run must get back to. None once it has."""
+    """For a rate that was lowered as a precaution, before the loss got worse: the loss that the run must get
+    back to during probation. None once it has, and for all other remedies."""
     replaced: str | None = None
-    """The `spec` of the one whose place it took."""
+    """The `spec` of the remedy whose place it took."""
     permanent: str = ""
+    """The advice on how to make it permanent."""
 
 
-class Chart:
+class ActiveRemedies:
+    """The remedies that are in force."""
+
     def __init__(self, run: Context, wording: Wording) -> None:
         self._run, self._wording = run, wording
         self._items: list[tuple[Entry, Remedy]] = []
@@ -36,10 +41,11 @@ class Chart:
 
     @property
     def applied(self) -> list[Remedy]:
-        """Those of the entries, or others while they are tried."""
+        """The remedies that act on the model right now. Inside `trying`, these differ from `items`."""
         return [remedy for remedy, _ in self._undo]
 
     def set(self, entries: Sequence[Entry]) -> None:
+        """Put exactly these remedies in force, and list them in the summary."""
         known = {id(entry): remedy for entry, remedy in self._items}
         remedies = [known.get(id(entry)) or from_spec(entry.spec, entry.step) for entry in entries]
         self._apply(remedies)
@@ -52,7 +58,8 @@ class Chart:
         ]
 
     @contextmanager
-    def instead(self, remedies: Sequence[Remedy]) -> Iterator[None]:
+    def trying(self, remedies: Sequence[Remedy]) -> Iterator[None]:
+        """Apply these in place of the present ones for a while, with no record."""
         before = self.applied
         try:
             self._apply(remedies)
@@ -61,11 +68,12 @@ class Chart:
             self._apply(before)
 
     def _apply(self, remedies: Sequence[Remedy]) -> None:
-        """Those for modules all come off and go on again, since two may stand in front of the same method.
+        """Make `remedies` the applied ones.
 
-        Those for updates stay on, since the optimizer's step may have begun.
+        Remedies for modules are all removed and applied again, because two may wrap the same `forward` and
+        must come off in order. Remedies for updates stay in place, because `optimizer.step` may have begun.
         """
-        staying = {id(remedy) for remedy in remedies if not remedy.proof} & set(map(id, self.applied))
+        staying = {id(remedy) for remedy in remedies if not remedy.experiment} & set(map(id, self.applied))
         for remedy, undo in reversed(self._undo):
             if id(remedy) not in staying:
                 undo.close()
@@ -79,4 +87,4 @@ class Chart:
         remedies = self.applied
         self._apply([])
         for remedy in remedies:
-            remedy.leave_on(self._run)
+            remedy.keep_after_run(self._run)

@@ -1,4 +1,8 @@
-"""Finds the cure for a failing run by experiment, keeps it on probation, and says what it changed."""
+"""The `Remedies` guard: finds a cure for a failing run, keeps it on probation, and says what it changed.
+
+The engine calls `find_remedy` for each incident before it decides what to do, and `review` for each step that
+passes. `review` checks on the remedies in force, and may raise an incident of its own if the run is unstable.
+"""
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,40 +18,73 @@ from guardtrain.engine.events import build_event
 from guardtrain.engine.findings import Cure, Finding, Incident, Outcome
 from guardtrain.engine.loop import Purpose
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Clinic, Trials
+from guardtrain.engine.watcher import RemedyTrials, Trials
 from guardtrain.errors import InputError
 from guardtrain.guards.base import Guard, options
 from guardtrain.guards.remedies.catalogue import candidates, from_spec, kind_named
-from guardtrain.guards.remedies.chart import Chart, Entry
+from guardtrain.guards.remedies.chart import ActiveRemedies, Entry
 from guardtrain.guards.remedies.instability import Instabilities
 from guardtrain.guards.remedies.modules import with_siblings
-from guardtrain.guards.remedies.rate import LowerRate
 from guardtrain.guards.remedies.remedy import Case, Remedy
 from guardtrain.guards.remedies.search import Search
+from guardtrain.guards.remedies.updates import LowerRate
 from guardtrain.guards.remedies.wording import Wording
 from guardtrain.records.event import Event, Kind
 
 
 @options
 class Remedies(Guard):
-    """Changes the run where that is shown to cure it: the rung of the ladder before a halt.
+    """Changes the run to cure a fault that keeps coming back, where the other guards would halt.
 
-    A module may run uncompiled, without FP8, in fp32 or on its reference. Rows that keep blowing up lose their bad
-    updates. An unstable run goes back to before it began to be so, and on with a lower learning rate.
+    The default guards never change your model or your settings. With this guard added, these may change,
+    under these names:
+
+        uncompiled  a module runs uncompiled
+        no_fp8      a module runs without FP8
+        fp32        a module computes in fp32
+        reference   a module is computed by the reference of a `DivergenceProbe`
+        rows        rows of a weight that keep blowing up lose their bad updates
+        rate        an unstable run goes back, and continues with a quarter of the learning rate
+
+    The first four are tested on the step that failed, on the smallest module first. One is kept only if the
+    step passes with it and fails without it.
+
+    Each remedy is logged as an event with the action `remedy`. Its field `remedy` says what changed, and
+    `permanent` says how to have that from the start. Those in force are listed under `remedies` in
+    `summary.json`, and a resumed run keeps them.
+
+    Example:
+        guards = guardtrain.default_guards(guardtrain.Remedies(exclude=["rate"]))
+        L.Trainer(max_steps=10, callbacks=guards).fit(model, loader)
+
+    Args:
+        max_remedies: How many remedies the whole run may apply. Each lowering of the rate counts, and so do
+            remedies that were undone.
+        probation: For this many steps, a new remedy is undone if its fault comes back. A second failure in
+            the same place within this many steps counts as a repeat.
+        reach: The steps between the snapshots that are written to `remedy_snapshots/` in the run folder, so
+            that an unstable run can go back further than the snapshots in memory allow. Each is as large as a
+            checkpoint, and training waits for it. With 0, none is written.
+        attention_logit: Attention logits count as running away if they grow fast to above this.
+        exclude: The names of remedies that are never tried.
+        start_with: Remedies to apply from the first step, such as `["fp32:layers.*.norm", "rate:0.25"]`.
+            After the colon comes a glob over modules or weights, or the factor. A bare name means the whole
+            model.
+
+    Limits:
+        - A lower rate stays for the rest of the run, and going back costs the steps since then. In a run of
+          under about 200 steps, or near its end, that can be worse than no remedy.
+        - Remedies for modules need replays, which `Recovery(replay=False)` and manual optimisation rule out.
+        - If a module and its reference are different functions, nothing is changed: only you know which was
+          meant.
     """
 
     max_remedies: NonNegativeInt = 8
-    """For the whole run, with those that were undone."""
     probation: PositiveInt = 100
-    """For this many steps a remedy is undone if its fault comes back. So long, too, a failure counts as a repeat."""
     reach: NonNegativeInt = 100
-    """The steps between snapshots on disk, and so the least that a run can go back. With 0 none is written."""
     attention_logit: PositiveFloat = 100.0
-    """Attention logits are running away if they grow fast, to above this."""
     exclude: list[str] = Field(default_factory=list)
-    """Never try these: `uncompiled`, `no_fp8`, `fp32`, `reference`, `rows` or `rate`."""
     start_with: list[str] = Field(default_factory=list)
-    """Remedies that are in force from the first step, by the names that the summary gives them."""
 
     needs_recovery = True
 
@@ -62,28 +99,31 @@ class Remedies(Guard):
     def forget(self) -> None:
         self._entries: list[Entry] = []
         self._used = 0
+        """How much of `max_remedies` is spent."""
         self._failed_at: dict[str, int] = {}
-        """When each place last failed."""
+        """For each `_place`, the step at which it last failed."""
         self._hopeless: dict[str, int] = {}
-        """When a search for each place last found nothing."""
+        """For each `_place`, the step at which a search last found nothing. Searches are costly, so it is not
+        repeated soon."""
         self._sound_at: int | None = None
-        """How far back the run would go if it proved unstable now."""
+        """The step that the run would go back to if it proved unstable now."""
         self._signs = Instabilities(self.attention_logit, self.probation)
         self.archive = ArchivePlan(self.reach) if self.reach and LowerRate.name not in self.exclude else None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._chart, self._tried = Chart(self.run, self.wording), list[Remedy]()
-        self._going_back: Entry | None = None
+        self._active, self._tried = ActiveRemedies(self.run, self.wording), list[Remedy]()
+        self._awaiting_rollback: Entry | None = None
+        """A remedy that was just put in force, and whose rollback is still to come."""
         self._signs.join(self.run)
         try:
-            self._take_up()
+            self._apply_at_start()
             yield
         finally:
             self._signs.leave()
-            self._chart.close()
+            self._active.close()
 
-    def _take_up(self) -> None:
+    def _apply_at_start(self) -> None:
         """Apply the remedies of a checkpoint, and those that the user has asked for."""
         found = [e for e in self._entries if e.step is not None and not self.wording.is_adopted(e.permanent)]
         asked = [
@@ -95,11 +135,13 @@ class Remedies(Guard):
         self._add_those_that_apply([*asked, *found], is_start=True)
 
     def model_changed(self) -> None:
-        of_modules = [entry for entry, remedy in self._chart.items() if remedy.proof]
+        """Modules may have been replaced, so wrap the present ones."""
+        of_modules = [entry for entry, remedy in self._active.items() if remedy.experiment]
         self._set([entry for entry in self._entries if entry not in of_modules])
         self._add_those_that_apply(of_modules, is_start=False)
 
     def _add_those_that_apply(self, entries: Sequence[Entry], is_start: bool) -> None:
+        """A remedy whose target is gone is dropped with a notice. One in `start_with` is an error at the start."""
         for entry in entries:
             try:
                 self._set([*self._entries, entry])
@@ -110,162 +152,170 @@ class Remedies(Guard):
                 self.run.notice(f"The remedy {entry.spec} is no longer applied: {error}")
 
     def _set(self, entries: Sequence[Entry]) -> None:
-        self._chart.set(entries)
+        self._active.set(entries)
         self._entries = list(entries)
 
-    # Each step
+    # In each step
 
     @contextmanager
     def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
         with ExitStack() as stack:
-            for remedy in self._chart.applied:
+            for remedy in self._active.applied:
                 stack.enter_context(remedy.watching())
             if purpose == "training" and micro_batch == 0 and self._may_lower_rate():
                 stack.enter_context(self._signs.watching())
             yield
 
     def signals(self, pl_module: Any) -> Mapping[str, Tensor | float]:
-        return {key: value for _, remedy in self._chart.items() for key, value in remedy.signals().items()}
+        return {key: value for _, remedy in self._active.items() for key, value in remedy.signals().items()}
 
     def review(self, measurement: Measurement, trials: Trials) -> Finding | None:
         self.run.log({key: measurement.signals[key] for key in self.signals(None)})
         self._signs.follow(measurement)
-        for entry, remedy in self._chart.items():
+        for entry, remedy in self._active.items():
             if reason := remedy.failure(measurement):
                 self._undo(entry, "blowup", reason)
             elif entry.level is not None:
                 self._check_precaution(entry, measurement.step)
-        is_prone = self._is_prone()
-        if self.archive:
+        rate_is_new = self._rate_is_new()
+        if self.archive:  # keep the snapshots on disk that going back would need
             self.archive.held = self._signs.calm_at
             self._sound_at = self._signs.onset(measurement.step)
-            self.archive.outlasts_run = is_prone
-        return self._signs.find(measurement, trials, is_prone) if self._may_lower_rate() else None
+            self.archive.outlasts_run = rate_is_new
+        return self._signs.find(measurement, trials, rate_is_new) if self._may_lower_rate() else None
 
-    def _is_prone(self) -> bool:
-        """Whether the rate has been lowered not long ago. Instability takes its time to come back."""
+    def _rate_is_new(self) -> bool:
+        """Whether the rate was lowered recently. That lasts beyond its probation, as instability is slow to return."""
         return any(
             isinstance(remedy, LowerRate) and self.run.step() < entry.on_probation_until + self.probation
-            for entry, remedy in self._chart.items()
+            for entry, remedy in self._active.items()
             if entry.step is not None
         )
 
     def _may_lower_rate(self) -> bool:
-        """If not, instability is left to the guards that only report it."""
+        """Whether a lower rate is still possible. If not, there is no point in looking for instability."""
         if self._used >= self.max_remedies or LowerRate.name in self.exclude:
             return False
-        return LowerRate.after(self._chart.applied, self.run) is not None
+        return LowerRate.after(self._active.applied, self.run) is not None
 
     def _check_precaution(self, entry: Entry, step: int) -> None:
-        """A run that went back because of its logits alone must at least get to where it was."""
+        """Undo a rate that was lowered for the attention logits alone, if the loss does not get back to where
+        it was."""
         assert entry.level is not None
         if self._signs.has_reached(entry.level):
             entry.level = None
         elif step >= entry.on_probation_until:
             self._signs.ignore_logits()
-            self._undo(entry, "drift", f"The loss is still above the {entry.level:.3g} that it was before.")
+            self._undo(entry, "drift", f"The loss has not got back to its earlier {entry.level:.3g}.")
             if entry.replaced:
                 self._set([*self._entries, Entry(entry.replaced, entry.step)])
 
     def _undo(self, entry: Entry, kind: Kind, reason: str) -> None:
         change = from_spec(entry.spec).change
         self._set([other for other in self._entries if other is not entry])
-        message = f"A remedy did not help, and is undone: {change}. {reason}"
+        message = f"A remedy did not help, and is undone (it was: {change}). {reason}"
         self.run.report(Event(step=self.run.step(), kind=kind, message=message, details={"undone": change}))
 
+    def _undo_failed(self, entries: Sequence[Entry], case: Case) -> None:
+        for entry in entries:
+            self._undo(
+                entry, case.incident.finding.kind, "The fault that it was meant to cure has come back."
+            )
+
     def rolled_back(self, step: int) -> None:
-        for remedy in self._chart.applied:
+        for remedy in self._active.applied:
             remedy.rolled_back()
-        self._signs.rolled_back(step, is_for_remedy=self._going_back is not None)
-        if self._going_back:  # it has that much to make up for
-            self._going_back.on_probation_until += self.run.step() - step
-        self._going_back = None
+        self._signs.rolled_back(step, is_for_remedy=self._awaiting_rollback is not None)
+        if self._awaiting_rollback:  # its probation is extended by the steps that were lost
+            self._awaiting_rollback.on_probation_until += self.run.step() - step
+        self._awaiting_rollback = None
 
-    # An incident
+    # When a step has failed
 
-    def treat(self, incident: Incident, halts: bool, clinic: Clinic) -> Incident:
-        case, self._tried = self._case(incident, halts, clinic), []
-        suspect = [
+    def find_remedy(self, incident: Incident, halts: bool, remedy_trials: RemedyTrials) -> Incident:
+        """Return the incident with a `cure`, if there is one. A remedy that `failed` to prevent it may be undone."""
+        case, self._tried = self._case(incident, halts, remedy_trials), []
+        failed = [
             entry
-            for entry, remedy in self._chart.items()
+            for entry, remedy in self._active.items()
             if incident.step < entry.on_probation_until and remedy.should_have_prevented(case)
         ]
         if self._used < self.max_remedies:
             incident = (
-                self._cure_step(case, suspect, clinic)
-                or self._cure_updates(case, suspect, clinic)
+                self._cure_step(case, failed, remedy_trials)
+                or self._cure_updates(case, failed, remedy_trials)
                 or incident
             )
         if halts and not incident.cure:
-            for entry in suspect:
-                self._undo(entry, incident.finding.kind, "Its fault has come back.")
+            self._undo_failed(failed, case)
         return incident
 
-    def _case(self, incident: Incident, halts: bool, clinic: Clinic) -> Case:
+    def _case(self, incident: Incident, halts: bool, remedy_trials: RemedyTrials) -> Case:
         step = incident.step
         self._failed_at = {place: at for place, at in self._failed_at.items() if at > step - self.probation}
         is_repeat, self._failed_at[_place(incident)] = _place(incident) in self._failed_at, step
-        is_unstable = self._signs.explain(incident, halts, self._is_prone(), clinic)
-        return Case(incident, halts, is_repeat, is_unstable, tuple(self._chart.applied))
+        is_unstable = self._signs.is_to_blame(incident, halts, self._rate_is_new(), remedy_trials)
+        return Case(incident, halts, is_repeat, is_unstable, tuple(self._active.applied))
 
-    def _cure_step(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:
-        """Remedies that can be tried on the step itself. Those that have failed it make way for them."""
+    def _cure_step(self, case: Case, failed: list[Entry], remedy_trials: RemedyTrials) -> Incident | None:
+        """Search for remedies for modules. Those that have `failed` are left out meanwhile, and undone on success."""
         step, place = case.incident.step, _place(case.incident)
         is_known = self._hopeless.get(place, -self.probation) > step - self.probation
-        if not clinic.can_replay or (is_known and not case.halts):
+        if not remedy_trials.can_replay or (is_known and not case.halts):
             return None
         staying = [
-            remedy for entry, remedy in self._chart.items() if entry not in suspect or not remedy.proof
+            remedy for entry, remedy in self._active.items() if entry not in failed or not remedy.experiment
         ]
         search = Search(
-            clinic,
+            remedy_trials,
             lambda case: candidates(case, self.run, self.exclude),
-            lambda remedies: self._chart.instead([*staying, *remedies]),
+            lambda remedies: self._active.trying([*staying, *remedies]),
             self._signs.noise,
             self._tried,
         )
-        if (found := search.run(case, most=self.max_remedies - self._used)) is None:
+        if (found := search.run(case, budget=self.max_remedies - self._used)) is None:
             self._hopeless |= {place: step} if self._tried else {}
             return None
         plan, measurement = found
-        for entry in (entry for entry in suspect if from_spec(entry.spec).proof):
-            self._undo(entry, case.incident.finding.kind, "Its fault has come back.")
+        self._undo_failed([entry for entry in failed if from_spec(entry.spec).experiment], case)
         cured = [
-            self._prescribe(remedy, incident.tried(remedy.proof or "", True)) for remedy, incident in plan
+            self._put_in_force(remedy, incident.tried(remedy.experiment or "", True))
+            for remedy, incident in plan
         ]
         for incident in cured[:-1]:
             self.run.report(build_event(incident, Outcome("remedy")))
         return replace(cured[-1], cured=measurement)
 
-    def _cure_updates(self, case: Case, suspect: list[Entry], clinic: Clinic) -> Incident | None:
-        """Remedies that only the steps to come can try."""
-        remedy = next((each for each in candidates(case, self.run, self.exclude) if not each.proof), None)
-        if remedy is None or not clinic.can_go_back():
+    def _cure_updates(self, case: Case, failed: list[Entry], remedy_trials: RemedyTrials) -> Incident | None:
+        """Apply the first remedy for updates that fits. The engine then rolls back, and the next steps test it."""
+        remedy = next(
+            (each for each in candidates(case, self.run, self.exclude) if not each.experiment), None
+        )
+        if remedy is None or not remedy_trials.can_go_back():
             return None
-        for entry in (entry for entry in suspect if not remedy.replaces(from_spec(entry.spec))):
-            self._undo(entry, case.incident.finding.kind, "Its fault has come back.")
-        incident = self._prescribe(remedy, case.incident)
+        self._undo_failed([entry for entry in failed if not remedy.replaces(from_spec(entry.spec))], case)
+        incident = self._put_in_force(remedy, case.incident)
         if not case.is_unstable or incident.cure is None:
             return incident
-        self._going_back = self._entries[-1]
-        if incident.finding.kind == "drift":
-            self._going_back.level = self._signs.level_with_margin()
+        self._awaiting_rollback = self._entries[-1]
+        if incident.finding.kind == "drift":  # only the logits were bad, so this is a precaution
+            self._awaiting_rollback.level = self._signs.level_with_margin()
         return replace(
             incident,
             cure=replace(incident.cure, sound_step=self._signs.onset(incident.step, incident.finding)),
         )
 
-    def _prescribe(self, remedy: Remedy, incident: Incident) -> Incident:
-        replaced = next((old.spec for old, other in self._chart.items() if remedy.replaces(other)), None)
+    def _put_in_force(self, remedy: Remedy, incident: Incident) -> Incident:
+        replaced = next((old.spec for old, other in self._active.items() if remedy.replaces(other)), None)
         entry = Entry(remedy.spec, incident.step, incident.step + self.probation, replaced=replaced)
-        self._set([*(old for old, other in self._chart.items() if not remedy.replaces(other)), entry])
+        self._set([*(old for old, other in self._active.items() if not remedy.replaces(other)), entry])
         self._used += 1
         self._failed_at = {}
         return replace(incident, cure=Cure(remedy.change, entry.permanent))
 
-    def advise(self, incident: Incident, clinic: Clinic) -> str | None:
+    def advise(self, incident: Incident, remedy_trials: RemedyTrials) -> str | None:
         if self._used >= self.max_remedies:
-            return f"The budget of remedies is spent (max_remedies={self.max_remedies})."
+            return f"The budget of remedies is spent (max_remedies={self.max_remedies}). Raise it to have more tried."
         if self._tried:
             return (
                 f"No remedy cures it. Tried: {', '.join(dict.fromkeys(each.spec for each in self._tried))}."
@@ -294,6 +344,6 @@ class Remedies(Guard):
 
 
 def _place(incident: Incident) -> str:
-    """All layers run the same code, and each has state of its own."""
+    """Where an incident happened, for spotting repeats. Layers share code but not state, so only passes are pooled."""
     scope, where = incident.finding.scope, incident.where or ""
     return f"{scope} in {with_siblings(where) if scope == 'pass' else where}"

@@ -1,4 +1,15 @@
-"""Tells when a run's own updates are harming it, and since when."""
+"""Decides whether a run is unstable, which means that its own updates are harming it, and since when.
+
+A rollback alone does not help such a run, since the same learning rate leads to the same trouble. But a lower
+rate costs progress, and does nothing against a bad batch or a faulty device. So it takes one of these signs:
+
+- Attention logits run away.
+- A regression lasts, and earlier weights do better on the current batch.
+- The run breaks again soon after a rollback, or would halt, and the failure was building up.
+
+`find` looks for the first two in steps that pass. `is_to_blame` looks for the third in a step that has
+failed.
+"""
 
 import math
 from contextlib import AbstractContextManager
@@ -7,31 +18,34 @@ from typing import Any
 
 from guardtrain.engine.findings import BadValue, Damage, Finding, Incident, Instability
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Clinic, Context, Trials
+from guardtrain.engine.watcher import Context, RemedyTrials, Trials
 from guardtrain.guards.remedies.course import Course
 from guardtrain.guards.remedies.remedy import is_widespread
 from guardtrain.guards.remedies.runaway import LogitWatch, Looks
 
-_AT_ONCE = 3
-"""A failure this soon after going back needs no time to build up: single updates are too large."""
+_IMMEDIATE_STEPS = 3
+"""A failure within this many steps of a rollback shows that single updates are too large. It needs no surge."""
 _MARGIN = 0.1
-"""A loss within this share of another is as good."""
+"""A loss within this share of another counts as equally good."""
 
 
 @dataclass
 class _Marks:
+    """Points to compare the run with. Its fields are part of the checkpoint format."""
+
     well: float | None = None
     """The loss's level when the run was last well, with a margin."""
     owed: float | None = None
-    """The same from before a remedy went back, until the run has got there again."""
+    """After a rollback for a remedy, the level that the run had before. It is `degraded` until it gets there again."""
     went_back_at: int | None = None
+    """The step at which the last rollback happened."""
 
 
 class Instabilities:
-    """All ranks call its methods together."""
+    """Follows one run. All ranks call its methods together."""
 
     def __init__(self, attention_logit: float, recently: int) -> None:
-        """A failure is a repeat if the run went back for another as `recently`, in steps."""
+        """A failure counts as a repeat if it comes less than `recently` steps after a rollback."""
         self._limit, self._recently = attention_logit, recently
         self._course, self._looks, self._marks = Course(), Looks(), _Marks()
 
@@ -45,9 +59,11 @@ class Instabilities:
         return self._logits.watching()
 
     def follow(self, measurement: Measurement) -> None:
+        """Add a step that has passed to the history."""
         assert measurement.loss is not None
         health, course, marks = self._run.health, self._course, self._marks
-        # The guards come in any order. The step after a good one may be the first bad one, and must not count.
+        # `RegressionGuard` sets `well_at`, and may be called before or after us. In either order, the level must
+        # end with the last good step, since the next one may be the first bad one.
         if health.well_at == measurement.step - 1 and course.losses:
             marks.well = self.level_with_margin()
         course.add(measurement.loss, measurement.grad_norm, "regression" in health.ailments)
@@ -58,26 +74,28 @@ class Instabilities:
             health.set("remedy", None)
 
     def find(self, measurement: Measurement, trials: Trials, is_on_probation: bool) -> Instability | None:
-        """Trouble that no detector acts on, since going back alone would not help.
+        """Look for instability in a step that has passed. It is returned only if there is a state to go back to.
 
         A run whose lower rate `is_on_probation` is known to be unstable, and gets no time to mend by itself.
         """
         found = self._find_runaway(measurement, trials)
-        found = found or (self._find_slip() if is_on_probation else None)
+        found = found or (self._find_relapse() if is_on_probation else None)
         found = found or self._find_regression(measurement, trials, is_on_probation)
         return found if found and trials.can_go_back(measurement.step, from_disk=True) else None
 
     def _find_runaway(self, measurement: Measurement, trials: Trials) -> Instability | None:
         course = self._course
-        look = self._logits.look(measurement, trials, is_urgent=course.has_surged(self._limit) is not None)
-        if look is None:
+        sample = self._logits.sample(
+            measurement, trials, is_urgent=course.has_surged(self._limit) is not None
+        )
+        if sample is None:
             return None
-        logit, block = look
+        logit, block = sample
         course.add_logit(measurement.step, logit)
         self._run.log({"drift/attention_logit": logit})
         if (calm := course.runaway(self._limit)) is None:
             return None
-        if self._logits.is_of_the_data(logit, trials):
+        if self._logits.is_due_to_the_data(logit, trials):
             course.logits = course.logits[-1:]
             return None
         since, low = calm
@@ -85,9 +103,9 @@ class Instabilities:
         message = f"Attention logits in {place} have run away, from {low:.3g} at step {since} to {logit:.3g}"
         return Instability(message, "drift", "state", where=block, details={"since": since}, sound_step=since)
 
-    def _find_slip(self) -> Instability | None:
+    def _find_relapse(self) -> Instability | None:
         course, since = self._course, self._marks.went_back_at or 0
-        if not course.has_slipped:
+        if not course.has_lost_half_its_progress:
             return None
         message = f"The loss has risen again, from {course.lowest:.3g} to {course.level():.3g}"
         return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
@@ -102,13 +120,15 @@ class Instabilities:
             course.worse_for = 0
             return None
         message = (
-            f"The loss has risen to {course.level():.3g} since step {since}, and stayed. "
-            f"Earlier weights do better on today's batch, by {earlier.gain:.3g}"
+            f"The loss has risen to {course.level():.3g} since step {since}, and stayed there. "
+            f"Earlier weights do better on the current batch, by {earlier.gain:.3g}"
         )
         return Instability(message, "regression", "state", details={"since": since}, sound_step=since)
 
-    def explain(self, incident: Incident, halts: bool, is_on_probation: bool, clinic: Clinic) -> bool:
-        """Whether instability has led to an incident. A first one that does not halt gets an ordinary rollback."""
+    def is_to_blame(
+        self, incident: Incident, halts: bool, is_on_probation: bool, remedy_trials: RemedyTrials
+    ) -> bool:
+        """Whether instability has led to an incident. A first failure gets an ordinary rollback, unless it `halts`."""
         finding, course, went_back_at = incident.finding, self._course, self._marks.went_back_at
         is_again = is_on_probation or (
             went_back_at is not None and incident.step - went_back_at < self._recently
@@ -117,12 +137,14 @@ class Instabilities:
             return isinstance(finding, Instability) or (is_again and isinstance(finding, Damage))
         if not (is_again or halts) or incident.is_in_batch:
             return False
-        is_at_once = len(course.losses) <= _AT_ONCE
+        is_immediate = len(course.losses) <= _IMMEDIATE_STEPS
         if finding.scope == "pass":
-            if not (course.is_surging or is_at_once):
+            if not (course.is_surging or is_immediate):
                 return False
-            return is_on_probation or (incident.cause == "state" and clinic.passes_on_earlier_weights())
-        is_too_large = is_at_once and finding.kind == "blowup" and is_widespread(incident)
+            return is_on_probation or (
+                incident.cause == "state" and remedy_trials.passes_on_earlier_weights()
+            )
+        is_too_large = is_immediate and finding.kind == "blowup" and is_widespread(incident)
         return (
             finding.scope == "state" and finding.phase == "optimizer" and (course.is_surging or is_too_large)
         )
@@ -133,12 +155,12 @@ class Instabilities:
 
     @property
     def calm_at(self) -> int | None:
-        """The last step before the logits surged, if they have."""
+        """The step of the last sample before the logits surged, if they have."""
         calm = self._course.has_surged(0)
         return calm and calm[0]
 
     def onset(self, step: int, finding: Finding | None = None) -> int:
-        """The latest step that may be from before the trouble."""
+        """The step to go back to: the latest one that came before every sign of the trouble."""
         start = finding.sound_step if isinstance(finding, Damage) else step - len(self._course.losses)
         return max(
             min(each for each in (start, self.calm_at, self._run.health.well_at) if each is not None), 0
@@ -155,12 +177,12 @@ class Instabilities:
         return self._course.level() <= level
 
     def rolled_back(self, step: int, is_for_remedy: bool) -> None:
-        """What was learned since `step` is given up. Until it has been learned again, the run is not well."""
+        """Start the history afresh. After a rollback for a remedy, also note the loss that the run has to regain."""
         marks = self._marks
         if is_for_remedy and (levels := [each for each in (marks.owed, marks.well) if each is not None]):
             marks.owed, marks.well = min(levels), None
-            self._run.health.set("remedy", f"it has not made up for going back to step {step}")
-        logits = [] if is_for_remedy else [look for look in self._course.logits if look[0] < step]
+            self._run.health.set("remedy", f"its loss has not caught up since going back to step {step}")
+        logits = [] if is_for_remedy else [each for each in self._course.logits if each[0] < step]
         marks.went_back_at, self._course = self._run.step(), Course(logits=logits, first=self._course.first)
         self._looks.is_due = self._looks.is_wanted
 

@@ -1,4 +1,4 @@
-"""What a remedy is. To add one, subclass `Remedy` and list it in `catalogue.py`."""
+"""The base class of remedies. To add one, subclass `Remedy` and list it in `catalogue.py`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -15,12 +15,13 @@ from guardtrain.engine.watcher import Context
 
 @dataclass(frozen=True)
 class Case:
-    """An incident, with what came before it. It is the same on all ranks."""
+    """The evidence from which a remedy is chosen: an incident and what came before it. All ranks have the same."""
 
     incident: Incident
     halts: bool = True
+    """Whether the run ends here unless a remedy is found."""
     is_repeat: bool = False
-    """Whether the same place has failed not long ago."""
+    """Whether the same module or weight has also failed within the last `probation` steps."""
     is_unstable: bool = False
     """Whether the run's own updates have led to the incident."""
     in_force: tuple["Remedy", ...] = ()
@@ -33,41 +34,51 @@ def is_widespread(incident: Incident) -> bool:
 
 @dataclass
 class Remedy(ABC):
+    """One reversible change to a run.
+
+    There are two families. A remedy for a module changes how a pass is computed, so it can be tested at once,
+    on the step that failed. A remedy for updates changes what the optimizer does. Only the steps that follow
+    can test it, so the run is rolled back and goes on with it.
+    """
+
     target: str = ""
-    """What it applies to. With its name, it is the `spec` by which summaries and checkpoints know it."""
+    """What it applies to: a glob over modules or weights, or a factor. Empty means the whole model."""
     found_at: int | None = field(default=None, compare=False)
     """The step at which it was put in force. None if the user asked for it, or while it is tried."""
 
     name: ClassVar[str]
-    proof: ClassVar[str | None] = None
-    """The experiment that a failed step passes if this is its cure. A remedy with one is tried on that step.
-    One without changes the updates, so the state goes back, and only the steps that follow can try it."""
+    experiment: ClassVar[str | None] = None
+    """For a remedy for a module, the key in `Incident.experiments` that says whether the step passes with it.
+    None for a remedy for updates."""
 
     @property
     def spec(self) -> str:
+        """How `start_with`, the summary and checkpoints name it, as in `fp32:layers.*.norm`."""
         return f"{self.name}:{self.target}".rstrip(":")
 
     @property
     @abstractmethod
     def change(self) -> str:
-        """A clause that says what is different while it is in force."""
+        """What it changes, as a clause for messages: "head runs uncompiled"."""
 
     @classmethod
     @abstractmethod
     def candidates(cls, case: Case, run: Context) -> Iterator[Self]:
-        """Those that fit the evidence, the mildest first. All ranks call this together."""
+        """The remedies of this class that fit the evidence, the mildest first. All ranks call this together."""
 
     @abstractmethod
     def apply(self, run: Context, undo: ExitStack) -> None:
-        """Make the change, and leave in `undo` what takes it back. Raise `InputError` if there is no such target."""
+        """Make the change, and register with `undo` how to take it back. Raises `InputError` for a bad target."""
 
     @abstractmethod
-    def should_have_prevented(self, case: Case) -> bool: ...
+    def should_have_prevented(self, case: Case) -> bool:
+        """Whether the incident is of the kind that this remedy is for, which means that it has not worked."""
 
-    def leave_on(self, run: Context) -> None:  # noqa: B027
-        """The run is over. Make that part of the change for good which evaluating the model needs too."""
+    def keep_after_run(self, run: Context) -> None:  # noqa: B027
+        """The run is over and `apply` has been undone. Apply again whatever evaluating the model needs."""
 
     def replaces(self, other: "Remedy") -> bool:
+        """Whether `other` has to go when this one is applied, as one learning-rate factor replaces another."""
         return False
 
     def watching(self) -> AbstractContextManager[object]:
@@ -75,7 +86,7 @@ class Remedy(ABC):
         return nullcontext()
 
     def rolled_back(self) -> None:  # noqa: B027
-        """The state has gone back."""
+        """The weights and the optimizer's state have been rolled back."""
 
     def signals(self) -> Mapping[str, Tensor | float]:
         """Numbers for each step's measurement. They are logged under their names."""

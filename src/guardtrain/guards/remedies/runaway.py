@@ -1,4 +1,9 @@
-"""Decides when to look at the attention logits, and looks."""
+"""Samples the largest attention logit, whose growth warns of instability before the loss does.
+
+A sample repeats part of every attention, and in a compiled model it takes an extra pass, so it is not taken
+in every step. Logits cannot run away unless weights grow, and the weights' norms are measured anyway. So a
+sample is taken when a norm has grown, and otherwise only rarely.
+"""
 
 import math
 import statistics
@@ -13,32 +18,36 @@ from guardtrain.guards.attention import AttentionLogits
 from guardtrain.numerics import shards
 
 _SOONEST, _LATEST = 5, 100
-"""Steps between two looks."""
+"""The fewest and the most steps between two samples."""
 _GROWTH = 1.2
-"""Logits cannot run away unless weights grow, and their norms cost nothing. So look when one has grown by this."""
+"""A sample is due when a weight's norm has grown by this factor since the last."""
 
 Logit = tuple[float, str | None]
-"""Its value and its block."""
+"""The largest logit, and the name of its block."""
 
 
 @dataclass
 class Looks:
-    """What a checkpoint keeps."""
+    """The schedule of samples. Its fields are part of the checkpoint format."""
 
     is_due: bool = True
+    """Whether the next step is sampled."""
     is_wanted: bool = True
-    """Not if the first look found no attention, or if acting on the logits has done no good."""
+    """False if the first sample found no attention, or if lowering the rate for the logits has done no good."""
     step: int = 0
+    """The step of the last sample."""
     norms: dict[str, float] = field(default_factory=dict)
+    """The weights' norms at that step."""
 
 
 class LogitWatch:
-    """All ranks call its methods together."""
+    """Takes the samples. All ranks call its methods together."""
 
     def __init__(self, run: Context, looks: Looks, limit: float) -> None:
         self._run, self._looks, self._logits = run, looks, AttentionLogits(run.shield)
         self._limit = limit
         self._calm_batch: Sequence[Any] = ()
+        """A micro-batch from when the logits were under the limit."""
 
     def watching(self) -> AbstractContextManager[None]:
         """Surrounds a step's first training pass."""
@@ -47,8 +56,8 @@ class LogitWatch:
         self._logits.largest()  # forget those of a step that failed
         return self._logits.sampling(self._run.model())
 
-    def look(self, measurement: Measurement, trials: Trials, is_urgent: bool) -> Logit | None:
-        """The largest logit of this step, if a look was due."""
+    def sample(self, measurement: Measurement, trials: Trials, is_urgent: bool) -> Logit | None:
+        """The largest logit of this step, if a sample was due. It also schedules the next, soon if `is_urgent`."""
         looks, found = self._looks, None
         if looks.is_due:
             if self._run.model().is_compiled():  # only an extra pass can see into it
@@ -64,8 +73,8 @@ class LogitWatch:
             looks.is_due = False
         return found
 
-    def is_of_the_data(self, logit: float, trials: Trials) -> bool:
-        """Whether a batch from calmer times still has far smaller logits."""
+    def is_due_to_the_data(self, logit: float, trials: Trials) -> bool:
+        """Whether an earlier batch still gives far smaller logits, so that the data has changed and not the model."""
         self._run_again(self._calm_batch, trials)
         return (again := self._largest()) is not None and again[0] < logit / 2
 
@@ -79,6 +88,6 @@ class LogitWatch:
 
 
 def _has_grown(old: Mapping[str, float], new: Mapping[str, float]) -> bool:
-    """Small weights, such as new biases, grow freely."""
+    """Whether any weight's norm has grown. Tiny weights, such as biases that start at zero, do not count."""
     floor = statistics.median(old.values()) / 8
     return any(norm > _GROWTH * max(old.get(name, norm), floor) for name, norm in new.items())

@@ -1,4 +1,9 @@
-"""Finds by experiment the mildest remedies with which a failed step passes. All ranks do this together."""
+"""Finds the mildest remedies for modules with which a failed step passes, by running the step again with each.
+
+That a step passes with a remedy is no proof, since a transient fault passes with anything. So the step must
+pass with the remedy, fail without it, and pass with it again. The last good batch must also keep its loss, or
+the remedy could be one that "cures" the step by breaking the model. All ranks search together.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,11 +12,11 @@ from dataclasses import dataclass, field, replace
 
 from guardtrain.engine.findings import Incident
 from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Clinic
+from guardtrain.engine.watcher import RemedyTrials
 from guardtrain.guards.remedies.remedy import Case, Remedy
 
-_SAME_LOSS = 0.1
-"""The share by which a remedy may raise a loss. It may change the rounding, and the masks of dropout."""
+_LOSS_TOLERANCE = 0.1
+"""The share by which a remedy may raise the last good batch's loss, since it may change rounding and dropout masks."""
 
 Plan = list[tuple[Remedy, Incident]]
 """Remedies, each with the incident that it is for."""
@@ -20,24 +25,32 @@ Found = tuple[Plan, Measurement] | None
 
 @dataclass
 class Search:
-    clinic: Clinic
+    remedy_trials: RemedyTrials
     candidates: Callable[[Case], Iterator[Remedy]]
     trying: Callable[[Sequence[Remedy]], AbstractContextManager[None]]
-    """Has remedies in force for a while, beside those that stay."""
+    """Applies remedies for a while, on top of those that stay in force."""
     noise: float
     """How far the loss moves from step to step."""
     tried: list[Remedy] = field(default_factory=list)
+    """Filled by the search, for the message of a halt."""
 
-    def run(self, case: Case, most: int, earlier: Plan | None = None) -> Found:
-        """If a cure is found, the gradients that it gave are in place. It has at `most` so many remedies."""
-        earlier, fitting = earlier or [], [each for each in self.candidates(case) if each.proof]
+    def run(self, case: Case, budget: int, earlier: Plan | None = None) -> Found:
+        """Find at most `budget` remedies that cure the step. If there are any, the cured step's gradients are
+        in place.
+
+        It tries single modules first, then several remedies together, and the whole model last. `earlier` has
+        the remedies that are already known to be needed.
+        """
+        earlier, fitting = earlier or [], [each for each in self.candidates(case) if each.experiment]
         return (
-            self._first_of([each for each in fitting if each.target], case, earlier)
-            or (self._look_behind(fitting, case, most, earlier) if len(earlier) + 1 < most else None)
-            or self._first_of([each for each in fitting if not each.target], case, earlier)
+            self._first_that_cures([each for each in fitting if each.target], case, earlier)
+            or (
+                self._with_hidden_fault(fitting, case, budget, earlier) if len(earlier) + 1 < budget else None
+            )
+            or self._first_that_cures([each for each in fitting if not each.target], case, earlier)
         )
 
-    def _first_of(self, remedies: list[Remedy], case: Case, earlier: Plan) -> Found:
+    def _first_that_cures(self, remedies: list[Remedy], case: Case, earlier: Plan) -> Found:
         for remedy in remedies:
             self.tried.append(remedy)
             plan = [*earlier, (remedy, case.incident)]
@@ -45,30 +58,32 @@ class Search:
                 return plan, measurement
         return None
 
-    def _look_behind(self, remedies: list[Remedy], case: Case, most: int, earlier: Plan) -> Found:
-        """One fault can hide another. Cure the one that the diagnosis has proved, and see what fails then."""
-        proved = next((each for each in remedies if case.incident.experiments.get(each.proof or "")), None)
+    def _with_hidden_fault(self, remedies: list[Remedy], case: Case, budget: int, earlier: Plan) -> Found:
+        """One fault can hide another. Apply the remedy that the diagnosis points to, and search for what fails then."""
+        proved = next(
+            (each for each in remedies if case.incident.experiments.get(each.experiment or "")), None
+        )
         if proved is None:
             return None
         plan = [*earlier, (proved, case.incident)]
         with self.trying([each for each, _ in plan]):
-            behind = self.clinic.examine()
-        if behind is None or proved.should_have_prevented(hidden := replace(case, incident=behind)):
+            remaining = self.remedy_trials.examine()
+        if remaining is None or proved.should_have_prevented(hidden := replace(case, incident=remaining)):
             return None
-        return self.run(replace(hidden, in_force=(*case.in_force, proved)), most, plan)
+        return self.run(replace(hidden, in_force=(*case.in_force, proved)), budget, plan)
 
     def _test(self, remedies: Sequence[Remedy]) -> Measurement | None:
-        """The step must pass with them, fail without, and pass with them again, since luck cures a step too."""
-        clinic = self.clinic
+        """The step's measurement with the remedies, if they pass the test at the top of this file."""
+        remedy_trials = self.remedy_trials
         with self.trying(remedies):
-            if not clinic.run_step():
+            if not remedy_trials.run_step():
                 return None
-            treated = clinic.run_last_good_batch()
-        if clinic.run_step():
+            loss_with = remedy_trials.run_last_good_batch()
+        if remedy_trials.run_step():
             return None
-        if treated is not None and (usual := clinic.run_last_good_batch()) is not None:
-            is_harmed = treated > usual + max(_SAME_LOSS * abs(usual), self.noise)
-            if is_harmed or math.isinf(treated):
+        if loss_with is not None and (loss_without := remedy_trials.run_last_good_batch()) is not None:
+            is_harmed = loss_with > loss_without + max(_LOSS_TOLERANCE * abs(loss_without), self.noise)
+            if is_harmed or math.isinf(loss_with):
                 return None
         with self.trying(remedies):
-            return clinic.run_step(keep=True)
+            return remedy_trials.run_step(keep=True)

@@ -1,4 +1,4 @@
-"""Says how to make remedies permanent."""
+"""Tells the user how to make a remedy permanent, so that the next run does not have to find it again."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,10 @@ from guardtrain.guards.remedies.remedy import Remedy
 
 
 class Wording:
-    """For a user's own program. A trainer with settings of its own has a subclass."""
+    """Gives the advice as a line of Python. The trainer has a subclass that gives command-line overrides."""
 
     def permanent(self, remedy: Remedy, in_force: Sequence[Remedy]) -> str:
-        """It is an argument, so it names all that are in force."""
+        """What to write to have `remedy` from the start. There is one `start_with`, so it lists all in force."""
         return f"guardtrain.Remedies(start_with={[each.spec for each in in_force]!r})"
 
     def is_adopted(self, permanent: str) -> bool:

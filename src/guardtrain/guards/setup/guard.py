@@ -27,15 +27,22 @@ _FIRST_TRIALS = 50
 
 @options
 class SetupGuard(Guard):
-    """Logs mistakes that do harm with no NaN, each once and with its fix. It never changes the run.
+    """Logs mistakes that harm a run without any NaN, each once and with its fix. It never changes the run.
 
     It finds a first loss far above that of guessing, a language model that can see later tokens, weights that
     get no gradient or never move, stale weights in the forward pass, a gradient that comes from a few rows,
-    hyperparameters out of range, and state that a resume has lost. Where a check cannot tell, it stays silent.
+    hyperparameters out of range, and state that a resume has lost. Its events have the kind `setup`. Where a
+    check cannot tell, it stays silent. Some checks run a step again, once, near the start of the run.
+
+    Example:
+        setup = guardtrain.SetupGuard(ignore=["later tokens"])  # the model is meant to be bidirectional
+        L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(setup)).fit(model, loader)
+
+    Args:
+        ignore: Topics that are not logged, for what you do on purpose. An event's `topic` field gives its topic.
     """
 
     ignore: list[str] = Field(default_factory=list)
-    """Topics that are not logged, as an event's `topic` gives them, for what you do on purpose."""
 
     def __post_init__(self) -> None:
         self.forget()
@@ -65,6 +72,7 @@ class SetupGuard(Guard):
     def model_changed(self) -> None:
         self._progress: Progress | None = None
         self._progress_starts = self._age
+        self._small_eps: list[tuple[Mistake, list[Tensor]]] = []
 
     def before_backward(self, loss: Tensor, purpose: Purpose) -> None:
         if purpose == "training" and self._age <= 1 and not self._stale:
@@ -75,8 +83,11 @@ class SetupGuard(Guard):
         self._age += 1
         self._report(settings.out_of_range(optimizers))
         self._report([self._few_rows.check(measurement, model.parameters)])
+        if age == self._progress_starts:
+            self._small_eps = list(settings.too_small(optimizers))
+        self._report(found for found, weights in self._small_eps if any(w.requires_grad for w in weights))
         if age == 0:
-            self._report([*settings.too_small(optimizers), *settings.of_modules(model.module)])
+            self._report(settings.of_modules(model.module))
         elif age == 1:
             self._report_from_any_rank([self._stale])
         if measurement.step == 0 and measurement.loss is not None:

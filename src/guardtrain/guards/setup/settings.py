@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.engine.optimizers import is_foreign
 from guardtrain.guards.setup.mistake import Mistake
 from guardtrain.numerics.blocks import named_modules
+from guardtrain.numerics.norms import is_opaque
 
 _UPPER_BOUNDS = {"lr": torch.inf, "eps": torch.inf, "weight_decay": torch.inf, "betas": 1.0, "momentum": 1.0}
 _ROUNDING = 1e-15
@@ -47,15 +48,20 @@ def of_modules(model: nn.Module) -> Iterator[Mistake]:
             yield Mistake("range of momentum", "init", name, message)
 
 
-def too_small(optimizers: Sequence[Optimizer]) -> Iterator[Mistake]:
-    """torch's optimizers compute in the dtype of the weights. Others may keep wider state."""
+def too_small(optimizers: Sequence[Optimizer]) -> Iterator[tuple[Mistake, list[Tensor]]]:
+    """Each eps that rounds to zero, with the weights for which it does. It is harmless while they are frozen.
+
+    torch's optimizers compute in the dtype of the weights. Others may keep wider state.
+    """
     for where, key, value, group in _values([each for each in optimizers if not is_foreign(each)]):
-        dtypes = {weight.dtype for weight in group["params"] if weight.is_floating_point()}
-        for dtype in dtypes if key == "eps" and value > 0 and not group.get("fused") else ():
+        if key != "eps" or value <= 0 or group.get("fused"):
+            continue
+        for dtype in {w.dtype for w in group["params"] if w.is_floating_point() and not is_opaque(w)}:
             if torch.tensor(value, dtype=dtype) == 0:
                 message = (
                     f"The optimizer's eps of {value:.3g} is zero in {str(dtype)[6:]}, so a small gradient makes "
                     f"its update NaN. Keep the weights in fp32 with mixed precision, or raise eps to "
                     f"{torch.finfo(dtype).tiny:.0e}."
                 )
-                yield Mistake("size of eps", "optimizer", where, message)
+                weights = [weight for weight in group["params"] if weight.dtype is dtype]
+                yield Mistake("size of eps", "optimizer", where, message), weights

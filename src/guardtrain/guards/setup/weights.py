@@ -21,6 +21,8 @@ _SQUARES = {"exp_avg_sq", "square_avg", "sum"}
 """Where Adam, RMSprop and Adagrad keep the gradient's squares."""
 _ALMOST_ALL = 0.99
 """Of the gradient's squared norm."""
+_ORDINARY_RATE = 1e-6
+"""From this learning rate up, rounding to fp32 is an unlikely reason for weights that never move."""
 _MANY_ROWS, _HITS, _LOOKS = 32, 3, 10
 
 
@@ -118,20 +120,24 @@ class Progress:
             stuck = [n for n in stuck if weights[n].element_size() == 2 and groups[id(weights[n])].get("lr")]
         if stuck:
             first = weights[stuck[0]]
-            rate = float(groups[id(first)].get("lr", 0))
-            why = (
-                f"Rounding to {str(first.dtype)[6:]} erases updates at a rate of {rate:.3g}. "
-                + (
-                    "Keep the weights in fp32, with mixed precision."
-                    if first.element_size() == 2
-                    else "Raise it."
-                )
-                if rate
-                else "The learning rate is zero. Check its schedule."
-            )
+            why = _why_unmoved(first, float(groups[id(first)].get("lr", 0)))
             message = f"{some(stuck)} never moved, in spite of a gradient. {why}"
             yield Mistake("updates", "optimizer", stuck[0], message)
         yield from _swallowed_by_epsilon({name: weights[name] for name in active}, optimizers)
+
+
+def _why_unmoved(weight: Tensor, rate: float) -> str:
+    if not rate:
+        return "The learning rate is zero. Check its schedule."
+    rounding = f"Rounding to {str(weight.dtype)[6:]} erases updates at a rate of {rate:.3g}."
+    if weight.element_size() == 2:
+        return f"{rounding} Keep the weights in fp32, with mixed precision."
+    if rate < _ORDINARY_RATE:
+        return f"{rounding} Raise it."
+    return (
+        "Check that optimizer.step() is called, and that no zero_grad() comes between it and the backward pass. "
+        "If both hold, the updates are too small to survive rounding."
+    )
 
 
 def _sample(weight: Tensor) -> Tensor:

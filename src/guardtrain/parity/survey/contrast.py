@@ -4,14 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardtrain.parity.survey.form import Form
-from guardtrain.parity.survey.run import Survey
+from guardtrain.parity.survey import Survey
+from guardtrain.parity.survey.config import BlockConfig
 
 NO_ARGUMENT = "TE's layer has no argument for that"
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One way in which two modules differ, in words, and with the arguments that would end it."""
+
     setting: str
     text: str
     fix: dict[str, Any] = field(default_factory=dict)
@@ -26,15 +28,16 @@ class Side:
     is_te_layer: bool
 
     @property
-    def form(self) -> Form:
-        return self.survey.form
+    def config(self) -> BlockConfig:
+        return self.survey.config
 
     def size(self, slot: str) -> int:
         return self.survey.layout.size(slot)
 
 
 class Contrast:
-    """`te` is the side whose arguments are to change, and `goal` is the other."""
+    """Collects the differences of two blocks. `te` is the side whose arguments are to change, and `goal` is
+    the other."""
 
     def __init__(self, first: Side, second: Side) -> None:
         self.sides = first, second
@@ -52,7 +55,12 @@ class Contrast:
         advice: str = "",
         slots: tuple[str, ...] = (),
     ) -> bool:
-        """Note it if `value` differs. `slots` are the beginnings of the names of those that it adds or removes."""
+        """If the sides have different `value`s, add a difference that gives both and the `fix` or `advice`,
+        and return True.
+
+        `slots` are parts of the names of slots that this setting adds or removes. Their weights are listed
+        with it.
+        """
         first, second = map(value, self.sides)
         if first == second:
             return False
@@ -68,6 +76,7 @@ class Contrast:
         return True
 
     def odd_slots(self, parts: tuple[str, ...] = ("",)) -> set[str]:
+        """The slots that only one side has, among those with one of `parts` in their name."""
         first, second = (side.survey.layout.slots.keys() for side in self.sides)
         return {slot for slot in first ^ second if any(part in slot for part in parts)}
 
@@ -82,7 +91,7 @@ class Contrast:
         ]
 
     def argument(self, name: str, subject: str, value: Callable[[Side], object], **more: Any) -> bool:
-        """A setting that is measured as the very value of TE's argument."""
+        """`compare`, for a setting whose measured value is exactly what TE's argument `name` takes."""
         return self.compare(name, subject, value, {name: value(self.goal)}, **more)
 
 

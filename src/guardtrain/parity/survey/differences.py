@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from guardtrain.parity.survey.biases import MISFIT
+from guardtrain.parity.survey.biases import MAX_RESIDUAL
+from guardtrain.parity.survey.config import STREAM_SITES, Mask
 from guardtrain.parity.survey.contrast import NO_ARGUMENT, Contrast, Difference, Side
-from guardtrain.parity.survey.form import STREAM_SITES, Mask
 from guardtrain.parity.survey.rope_differences import compare_ropes
 
 _TE_ACTIVATIONS = {
@@ -22,10 +22,12 @@ _TE_ACTIVATIONS = {
 
 def differences(first: Side, second: Side) -> list[Difference]:
     contrast = Contrast(first, second)
-    inside = [_qk_norm, compare_ropes] if first.form.sees_first_token and second.form.sees_first_token else []
+    inside = (
+        [_qk_norm, compare_ropes] if first.config.sees_first_token and second.config.sees_first_token else []
+    )
     for compare in (_shapes, _placement, _norms, _activation, _biases, _mask, *inside, _dropouts):
         compare(contrast)
-    _partnerless(contrast)
+    _unpaired_weights(contrast)
     _unexplained(contrast)
     return contrast.found
 
@@ -33,30 +35,30 @@ def differences(first: Side, second: Side) -> list[Difference]:
 def _shapes(contrast: Contrast) -> None:
     goal = contrast.goal
     order = {True: "[length, batch, width]", False: "[batch, length, width]"}
-    fix: dict[str, Any] = {"attn_input_format": "sbhd" if goal.form.time_first else "bshd"}
-    contrast.compare("attn_input_format", "The input is read as", lambda s: order[s.form.time_first], fix)
+    fix: dict[str, Any] = {"attn_input_format": "sbhd" if goal.config.time_first else "bshd"}
+    contrast.compare("attn_input_format", "The input is read as", lambda s: order[s.config.time_first], fix)
 
     def heads(slot: str) -> Callable[[Side], int]:
-        return lambda side: side.size(slot) // side.form.wiring.head_size
+        return lambda side: side.size(slot) // side.config.wiring.head_size
 
     width = max(goal.survey.layout.shapes[goal.survey.layout.names("out")[0]].numel() // goal.size("out"), 1)
     other_heads = contrast.argument("num_attention_heads", "The number of heads is", heads("query"))
     if not other_heads or any(side.size("key") != side.size("query") for side in contrast.sides):
         contrast.argument("num_gqa_groups", "The number of key and value heads is", heads("key"))
     if not other_heads or any(side.size("query") != width for side in contrast.sides):
-        contrast.argument("kv_channels", "The size of a head is", lambda side: side.form.wiring.head_size)
+        contrast.argument("kv_channels", "The size of a head is", lambda side: side.config.wiring.head_size)
     contrast.argument(
         "ffn_hidden_size", "The MLP's number of hidden units is", lambda side: side.size("down")
     )
 
 
 def _placement(contrast: Contrast) -> None:
-    goal = contrast.goal.form
+    goal = contrast.goal.config
     has_both = goal.norms.keys() >= {"attention", "output"}
     contrast.compare(
         "output_layernorm",
         "A norm at the block's end is",
-        lambda side: "present" if "output" in side.form.norms else "absent",
+        lambda side: "present" if "output" in side.config.norms else "absent",
         None if has_both else {"output_layernorm": "output" in goal.norms},
         slots=("attention_", "output_"),
     )
@@ -64,18 +66,18 @@ def _placement(contrast: Contrast) -> None:
     contrast.compare(
         "apply_residual_connection_post_layernorm",
         "The residual connection starts from",
-        lambda side: starts[bool(side.form.wiring.on_stream - {"output"})],
+        lambda side: starts[bool(side.config.wiring.on_stream - {"output"})],
         {"apply_residual_connection_post_layernorm": bool(goal.wiring.on_stream - {"output"})},
     )
     contrast.compare(
         "parallel_attention_mlp",
         "Attention and the MLP run",
-        lambda side: "side by side" if side.form.wiring.is_parallel else "one after the other",
+        lambda side: "side by side" if side.config.wiring.is_parallel else "one after the other",
         {"parallel_attention_mlp": goal.wiring.is_parallel},
     )
     shares = {True: "attention's norm", False: "a norm of its own"}
     contrast.compare(
-        "norms", "The MLP reads", lambda side: shares[side.form.wiring.shares_norm], slots=("mlp_",)
+        "norms", "The MLP reads", lambda side: shares[side.config.wiring.shares_norm], slots=("mlp_",)
     )
 
 
@@ -84,7 +86,7 @@ def _norms(contrast: Contrast) -> None:
         """One value if all of a side's norms have it, and else that of each in words."""
 
         def of(side: Side) -> Any:
-            values = [value(side, site) for site in STREAM_SITES if site in side.form.norms]
+            values = [value(side, site) for site in STREAM_SITES if site in side.config.norms]
             return values[0] if len(set(values)) == 1 else _Several(", then ".join(map(str, values)))
 
         return of
@@ -93,17 +95,17 @@ def _norms(contrast: Contrast) -> None:
         fix = None if isinstance(value(contrast.goal), _Several) else {name: value(contrast.goal)}
         contrast.compare(name, subject, value, fix, **more)
 
-    if not all(side.form.norms.keys() - {"qk"} for side in contrast.sides):
+    if not all(side.config.norms.keys() - {"qk"} for side in contrast.sides):
         return
     shifts = tuple(f"{site}_shift" for site in STREAM_SITES)
     argument(
         "normalization",
         "The norms are",
-        across(lambda side, site: side.form.norms[site].kind),
+        across(lambda side, site: side.config.norms[site].kind),
         slots=shifts,
     )
     argument(
-        "layernorm_epsilon", "The norms' epsilon is", across(lambda side, site: side.form.norms[site].eps)
+        "layernorm_epsilon", "The norms' epsilon is", across(lambda side, site: side.config.norms[site].eps)
     )
     zero_centred = across(lambda side, site: side.survey.layout.is_zero_centred(f"{site}_gain"))
     contrast.compare(
@@ -116,9 +118,9 @@ def _norms(contrast: Contrast) -> None:
 
 def _activation(contrast: Contrast) -> None:
     def described(side: Side) -> str:
-        return f"{'gated ' * bool(side.size('gate'))}{side.form.activation or 'unknown function'}"
+        return f"{'gated ' * bool(side.size('gate'))}{side.config.activation or 'unknown function'}"
 
-    goal, is_gated = contrast.goal.form.activation or "", bool(contrast.goal.size("gate"))
+    goal, is_gated = contrast.goal.config.activation or "", bool(contrast.goal.size("gate"))
     name, advice = _TE_ACTIVATIONS.get(goal, (None, None))[is_gated], ""
     if goal == "exact GELU":
         nearest = _TE_ACTIVATIONS["tanh GELU"][is_gated]
@@ -143,7 +145,7 @@ def _biases(contrast: Contrast) -> None:
 
 
 def _mask(contrast: Contrast) -> None:
-    te, goal = contrast.te.form.mask, contrast.goal.form.mask
+    te, goal = contrast.te.config.mask, contrast.goal.config.mask
     if (
         te.reach is None
         and goal.reach is None
@@ -163,23 +165,25 @@ def _mask(contrast: Contrast) -> None:
             fix["window_size"] = goal.reach
     polarity = "In TE's masks True hides a token, and in torch's attention True keeps it, so invert the mask"
     advice = "" if fix else "Give TE the same attention_mask, with self_attn_mask_type='arbitrary'"
-    is_said = contrast.compare(next(iter(fix), "mask"), "The mask lets a token see", _seen, fix, advice)
+    is_said = contrast.compare(
+        next(iter(fix), "mask"), "The mask lets a token see", _mask_in_words, fix, advice
+    )
     if is_said and (te.is_inverted or goal.is_inverted):
         contrast.found[-1] = Difference("mask", f"{contrast.found[-1].text.partition('. ')[0]}. {polarity}")
 
 
 def _qk_norm(contrast: Contrast) -> None:
     def kind(side: Side) -> str:
-        norm, span = side.form.norms.get("qk"), side.size("key_gain")
+        norm, span = side.config.norms.get("qk"), side.size("key_gain")
         if norm is None:
             return "absent"
-        if span > side.form.wiring.head_size or side.size("query_gain") > side.form.wiring.head_size:
+        if span > side.config.wiring.head_size or side.size("query_gain") > side.config.wiring.head_size:
             return f"{norm.kind} across all heads"
         if norm.summed > 1:
             return "a scaling to unit length"
         return norm.kind if span else f"{norm.kind} without weights"
 
-    te, goal = (side.form for side in (contrast.te, contrast.goal))
+    te, goal = (side.config for side in (contrast.te, contrast.goal))
     types = {
         "absent": None,
         "RMSNorm": "RMSNorm",
@@ -197,12 +201,12 @@ def _qk_norm(contrast: Contrast) -> None:
     )
     contrast.compare("qk_norm_type", "The norm of queries and keys is", kind, fix, advice, slots)
     if "qk" in te.norms and "qk" in goal.norms:
-        contrast.argument("qk_norm_eps", "The QK norm's epsilon is", lambda side: side.form.norms["qk"].eps)
+        contrast.argument("qk_norm_eps", "The QK norm's epsilon is", lambda side: side.config.norms["qk"].eps)
     if None not in (te.qk_norm_before_rope, goal.qk_norm_before_rope):
         contrast.compare(
             "qk_norm_before_rope",
             "The QK norm comes",
-            lambda side: "before RoPE" if side.form.qk_norm_before_rope else "after RoPE",
+            lambda side: "before RoPE" if side.config.qk_norm_before_rope else "after RoPE",
             {"qk_norm_before_rope": goal.qk_norm_before_rope},
         )
 
@@ -212,15 +216,15 @@ def _dropouts(contrast: Contrast) -> None:
         return " and ".join(f"{each:g}" for each in dict.fromkeys(rates)) or "0"
 
     def on_branches(side: Side) -> str:
-        rates = side.form.dropouts.hidden
-        return rate(rates) + " on one branch only" * (len(rates) == 1 and not side.form.wiring.is_parallel)
+        rates = side.config.dropouts.hidden
+        return rate(rates) + " on one branch only" * (len(rates) == 1 and not side.config.wiring.is_parallel)
 
-    goal = contrast.goal.form.dropouts
+    goal = contrast.goal.config.dropouts
     fix = {"attention_dropout": max(goal.attention, default=0.0)}
     contrast.compare(
         "attention_dropout",
         "Dropout is applied to the attention weights at",
-        lambda s: rate(s.form.dropouts.attention),
+        lambda s: rate(s.config.dropouts.attention),
         fix,
     )
     is_plain = on_branches(contrast.goal) == rate(goal.hidden[:1])
@@ -229,18 +233,19 @@ def _dropouts(contrast: Contrast) -> None:
     contrast.compare(
         "inner_dropout",
         "Dropout is applied inside a branch at",
-        lambda side: rate(side.form.dropouts.inner),
+        lambda side: rate(side.config.dropouts.inner),
     )
     contrast.compare(
         "drop_path_rate",
         "Randomness other than dropout, such as stochastic depth, is",
-        lambda side: "on" if side.form.dropouts.has_other_randomness else "off",
+        lambda side: "on" if side.config.dropouts.has_other_randomness else "off",
         None if goal.has_other_randomness else {"drop_path_rate": 0.0},
         "Set drop_path_rate to the same rate" * goal.has_other_randomness,
     )
 
 
-def _partnerless(contrast: Contrast) -> None:
+def _unpaired_weights(contrast: Contrast) -> None:
+    """Name the weights that only one side has, unless a setting has already explained them."""
     layouts = [side.survey.layout for side in contrast.sides]
     odd = contrast.odd_slots() - contrast.explained
     for side, own, other in zip(contrast.sides, layouts, reversed(layouts), strict=True):
@@ -251,18 +256,24 @@ def _partnerless(contrast: Contrast) -> None:
 
 
 def _unexplained(contrast: Contrast) -> None:
-    """What one block does beyond its form. If the forms differ, so may what two blocks do beyond them."""
+    """Report a branch that does something which its config does not cover, unless both blocks do the same.
+
+    If both do and their configs differ, their residuals would differ anyway, so nothing is said.
+    """
     if any(side.survey.layout.others for side in contrast.sides):
         return
     for branch, words in (("attention", "attention"), ("mlp", "the MLP")):
-        if not all(side.form.describes(branch) for side in contrast.sides):
+        if not all(side.config.describes(branch) for side in contrast.sides):
             continue
-        first, second = (side.survey.misfits[branch] for side in contrast.sides)
-        odd = [side for side in contrast.sides if side.survey.misfits[branch].norm() > MISFIT]
-        is_alike = first.shape == second.shape and (first - second).norm() < MISFIT
+        first, second = (side.survey.residuals[branch] for side in contrast.sides)
+        odd = [side for side in contrast.sides if side.survey.residuals[branch].norm() > MAX_RESIDUAL]
+        is_alike = first.shape == second.shape and (first - second).norm() < MAX_RESIDUAL
         if odd and not is_alike and (len(odd) == 1 or not contrast.found):
             places = " and ".join(side.place for side in odd)
-            text = f"No setting that was measured explains a difference that lies in {words} {places}"
+            text = (
+                f"No setting that was measured explains a difference that lies in {words}, which does something "
+                f"non-standard {places}"
+            )
             contrast.found.append(Difference(branch, text))
 
 
@@ -270,14 +281,16 @@ class _Several(str):
     """The values of a setting that is not the same throughout a block."""
 
 
-def _seen(side: Side) -> str:
-    mask: Mask = side.form.mask
+def _mask_in_words(side: Side) -> str:
+    mask: Mask = side.config.mask
     if mask.reach is None:
         count = int(mask.rows[1].sum())
         return (
             "only the future" if mask.is_inverted else f"an irregular {count} of {mask.rows.shape[1]} tokens"
         )
     back, ahead = mask.reach
+    if back < 0 and ahead <= 0:
+        return "only the past (causal)" if ahead == 0 else "the whole sequence (future included)"
     past = "all earlier tokens" if back < 0 else f"{back} earlier tokens"
     future = {0: "none of the future (causal)", -1: "all of the future"}.get(ahead, f"{ahead} of the future")
     return f"{past} with {future}"

@@ -1,8 +1,11 @@
-"""Where a block keeps each of the weights that a transformer block has, whatever it calls them.
+"""Where a block keeps each of the weights that every transformer block has, whatever it calls them.
 
-A *slot* is one such weight: `query`, `key`, `value`, `out`, `gate`, `up` and `down`, the bias of each, as in
-`query_bias`, and the gain and shift of each norm, as in `mlp_gain`. A matrix slot has one *line* for each
-hidden unit, as long as the model is wide. A parameter may hold lines of several slots, and the reverse.
+A *slot* is one such weight by its role: `query`, `key`, `value`, `out`, `gate`, `up` and `down`; the bias of
+each, as in `query_bias`; and the gain and shift of each norm, as in `mlp_gain`.
+
+A *line* is a row or a column of a matrix, whichever is as long as the model is wide. Each hidden unit has
+one. The lines of a vector are its elements. A fused QKV parameter holds lines of three slots, perhaps
+interleaved, and one slot may be spread over several parameters.
 """
 
 from collections.abc import Mapping
@@ -11,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from guardtrain.parity.survey.bench import Bench, Reading
+from guardtrain.parity.survey.black_box import BlackBox, PassResult
 
 ATTENTION, MLP = ("query", "key", "value", "out"), ("gate", "up", "down")
 
@@ -31,11 +34,12 @@ class Layout:
         self.shapes = dict(shapes)
         self.axes: dict[str, int] = {}
         """For each matrix, the axis that is as long as the model is wide. All its other axes count lines."""
-        self.nulls: dict[str, float] = {}
+        self.gain_zeros: dict[str, float] = {}
         """For each gain, the value that stands for zero: 0, or -1 if it is zero-centred."""
         self.slots: dict[str, list[Piece]] = {}
 
     def lines(self, name: str, tensor: Tensor) -> Tensor:
+        """The parameter `name`, or its gradient, with one line in each row."""
         return tensor.movedim(self.axes[name], -1).flatten(0, -2) if name in self.axes else tensor.flatten()
 
     def assign(self, slot: str, lines: Mapping[str, Tensor]) -> None:
@@ -65,9 +69,10 @@ class Layout:
         return [name for name in self.shapes if name not in known]
 
     def is_zero_centred(self, slot: str) -> bool:
-        return any(self.nulls[name] for name in self.names(slot))
+        return any(self.gain_zeros[name] for name in self.names(slot))
 
     def read(self, tensors: Mapping[str, Tensor], slot: str) -> Tensor:
+        """One slot's lines, gathered from the block's weights or gradients."""
         parts = [(piece, self.lines(piece.name, tensors[piece.name])) for piece in self.slots[slot]]
         whole = parts[0][1].new_empty(self.size(slot), *parts[0][1].shape[1:])
         for piece, lines in parts:
@@ -104,43 +109,42 @@ class Layout:
 
 
 @dataclass
-class Rig:
-    """A block on the bench, whose weights are set by slot."""
+class SlottedBlock:
+    """A black box whose weights are set by slot, as in `block.run(x, dy, value=...)`."""
 
-    bench: Bench
+    box: BlackBox
     layout: Layout
 
     def weights(self, **slots: Tensor) -> dict[str, Tensor]:
         """What is not given is zero, except that gains are one."""
         layout = self.layout
-        weights = {
-            name: torch.zeros(shape, device=self.bench.device) for name, shape in layout.shapes.items()
-        }
-        for name in layout.nulls:
+        weights = {name: torch.zeros(shape, device=self.box.device) for name, shape in layout.shapes.items()}
+        for name in layout.gain_zeros:
             weights[name] += 1
         for slot, values in slots.items():
             if slot in layout.slots:
                 layout.write(weights, slot, values)
-        for name, null in layout.nulls.items():
-            weights[name] += null
+        for name, zero in layout.gain_zeros.items():
+            weights[name] += zero
         return weights
 
-    def run(self, x_TD: Tensor, dy_TD: Tensor, /, **slots: Tensor) -> Reading:
-        return self.bench.run(self.weights(**slots), x_TD, dy_TD)
+    def run(self, x_TD: Tensor, dy_TD: Tensor, /, **slots: Tensor) -> PassResult:
+        return self.box.run(self.weights(**slots), x_TD, dy_TD)
 
     def gradient(self, slot: str, x_TD: Tensor, dy_TD: Tensor, /, **slots: Tensor) -> Tensor:
         return self.layout.read(self.run(x_TD, dy_TD, **slots).grads, slot)
 
     def random(self, *slots: str, scale: float = 1.0) -> dict[str, Tensor]:
         """Matrices under which every activation is about `scale`. Each slot gets the same in any block."""
-        bench, matrices = self.bench, {}
+        box, matrices = self.box, {}
         for slot in slots:
             if size := self.layout.size(slot):
-                inputs = size if slot in ("out", "down") else bench.width
+                inputs = size if slot in ("out", "down") else box.width
                 seed = (*ATTENTION, *MLP).index(slot) + 10
-                matrices[slot] = bench.noise(seed, size, bench.width) * (scale * inputs**-0.5)
+                matrices[slot] = box.noise(seed, size, box.width) * (scale * inputs**-0.5)
         return matrices
 
-    def reading(self, token: Tensor, values: Tensor | float = 1.0) -> Tensor:
-        """Lines that turn `token`, which is `u` or `w`, into `values`, and the other one into zeros."""
-        return torch.as_tensor(values, device=token.device).reshape(-1, 1) * token / self.bench.width
+    def projection(self, token: Tensor, values: Tensor | float = 1.0) -> Tensor:
+        """Lines of a matrix that map `token` to `values`. Given the box's `u`, they map its `w` to zero, and
+        the reverse."""
+        return torch.as_tensor(values, device=token.device).reshape(-1, 1) * token / self.box.width

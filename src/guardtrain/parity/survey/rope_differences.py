@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from guardtrain.parity.survey.config import Rope
 from guardtrain.parity.survey.contrast import Contrast, Difference, Side, spell
-from guardtrain.parity.survey.form import Rope
 
 _TABLE = "RotaryPositionEmbedding"
 _SCALED = f". TE's {_TABLE} cannot scale frequencies, so build rotary_pos_emb from the model's own inv_freq"
 
 
 def compare_ropes(contrast: Contrast) -> None:
-    te, goal = contrast.te.form.rope, contrast.goal.form.rope
-    size = contrast.goal.form.wiring.head_size
+    te, goal = contrast.te.config.rope, contrast.goal.config.rope
+    size = contrast.goal.config.wiring.head_size
     if te is None or goal is None:
         fix = {"rotary_pos_emb": None} if goal is None else dict(_table_arguments(goal, size))
         advice = "Call the layer without rotary_pos_emb"
@@ -23,14 +23,14 @@ def compare_ropes(contrast: Contrast) -> None:
             )
             fix |= {"rotary_pos_interleaved": True} if goal.is_interleaved else {}
         contrast.compare(
-            "rotary_pos_emb", "RoPE is", lambda side: _rope_in_words(side.form.rope), fix, advice
+            "rotary_pos_emb", "RoPE is", lambda side: _rope_in_words(side.config.rope), fix, advice
         )
         return
 
     def compare(name: str, subject: str, value: Callable[[Rope], object], fix: Any, advice: str = "") -> bool:
         def of(side: Side) -> object:
-            assert side.form.rope is not None
-            return value(side.form.rope)
+            assert side.config.rope is not None
+            return value(side.config.rope)
 
         advice = advice or f"Set {name}={fix!r} in the {_TABLE} that makes the layer's rotary_pos_emb"
         return contrast.compare(name, subject, of, None if fix is None else {name: fix}, advice)
@@ -39,7 +39,7 @@ def compare_ropes(contrast: Contrast) -> None:
     advice = f"Set rotary_pos_interleaved={wanted} on the layer, and interleaved={wanted} on its {_TABLE}"
     if compare("rotary_pos_interleaved", "RoPE pairs", _pairing, wanted, advice):
         contrast.found[-1].fix.update({"interleaved": wanted} if contrast.te.is_te_layer else {})
-    if not (te.is_rotation and goal.is_rotation) or contrast.te.form.wiring.head_size != size:
+    if not (te.is_rotation and goal.is_rotation) or contrast.te.config.wiring.head_size != size:
         return
     compare(
         "rotary_percent",
@@ -52,7 +52,7 @@ def compare_ropes(contrast: Contrast) -> None:
         compare("rotary_base", "RoPE's base is", lambda r: f"{r.base:,.10g}", goal.base)
     if abs(te.stretch / goal.stretch - 1) > error:
         # TE's table stretches by this factor only as long as it is no longer than the two multiplied.
-        length = contrast.goal.form.mask.rows.shape[1]
+        length = contrast.goal.config.mask.rows.shape[1]
         fix = {"seq_len_interpolation_factor": goal.stretch, "pretrained_max_position_embeddings": length}
         fix = dict.fromkeys(fix) if goal.stretch == 1 else fix
         contrast.compare(
@@ -68,7 +68,7 @@ def compare_ropes(contrast: Contrast) -> None:
         compare("rope_scaling", "RoPE's frequencies are", _frequencies, None, advice)
     elif (
         not is_said
-        and len({side.form.mask.rows.shape for side in contrast.sides}) == 1
+        and len({side.config.mask.rows.shape for side in contrast.sides}) == 1
         and te.drift_from(goal) > 0.03
     ):
         places = " and ".join(side.place for side in contrast.sides)

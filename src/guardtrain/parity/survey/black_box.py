@@ -28,18 +28,21 @@ class Unrecognised(Exception):
 
 
 @dataclass
-class Reading:
+class PassResult:
+    """The output, the input's gradient and the weights' gradients of one pass, and the dropout that it skipped."""
+
     y_TD: Tensor
     dx_TD: Tensor
     grads: dict[str, Tensor]
     dropouts: list[Dropout]
 
 
-class Bench:
-    """Every pass is in fp32, uncompiled and without dropout.
+class BlackBox:
+    """A block that can be run on any weights and tokens. Every pass is in fp32, uncompiled and without dropout.
 
-    The channels are split into two scattered halves. With the input on one half and the output's gradient
-    on the other, what went along the residual stream cannot be taken for what went through a branch.
+    The channels are split at random into an `input_half` and a `gradient_half`. With the input on one and the
+    output's gradient on the other, what passes along the residual connection cannot be mistaken for what
+    passes through a branch. Experiments use `short` sequences, and `long` ones for the mask and for RoPE.
     """
 
     def __init__(
@@ -59,9 +62,10 @@ class Bench:
         self.shapes = {plain_name(name): weight.shape for name, weight in module.named_parameters()}
         order = torch.randperm(self.width, generator=torch.Generator().manual_seed(0)).to(device)
         size = self.width // 4 * 2
-        self.inner, self.outer = order[:size], order[size : 2 * size]
-        self.u, self.w = self._signs(self.inner), self._signs(self.outer)
-        """One token on each half, with mean 0 and a mean square of 1."""
+        self.input_half, self.gradient_half = order[:size], order[size : 2 * size]
+        self.u, self.w = self._signs(self.input_half), self._signs(self.gradient_half)
+        """Two orthogonal tokens, `u` on the input half and `w` on the gradient half. Each has a mean of 0 and
+        a mean square of 1, so a norm leaves it as it is."""
         self._find_sequences(first.shape, longest)
 
     def _signs(self, channels: Tensor) -> Tensor:
@@ -91,6 +95,7 @@ class Bench:
         return tokens
 
     def same(self, token: Tensor) -> Tensor:
+        """A short sequence that has `token` at every position."""
         return token.expand(self.short, -1)
 
     def random_weights(self) -> dict[str, Tensor]:
@@ -104,7 +109,9 @@ class Bench:
 
     def run(
         self, weights: Mapping[str, Tensor], x_TD: Tensor, dy_TD: Tensor, training: bool = False
-    ) -> Reading:
+    ) -> PassResult:
+        """One forward pass on `x_TD`, and one backward pass from the output gradient `dy_TD`."""
+
         def batched(tokens_TD: Tensor) -> Tensor:
             batch = tokens_TD.expand(self._samples, -1, -1)
             return (batch.transpose(0, 1) if self.time_first else batch).contiguous()
@@ -135,7 +142,7 @@ class Bench:
         if results.outputs[0].shape != x.shape:
             raise Unrecognised("its output has another shape than its input")
         dx_TD = sample(results.input_grads[0]) * self._samples
-        return Reading(sample(results.outputs[0]), dx_TD, results.weight_grads, dropout.seen)
+        return PassResult(sample(results.outputs[0]), dx_TD, results.weight_grads, dropout.seen)
 
     def _find_sequences(self, shape: torch.Size, longest: int) -> None:
         """Find the axis along which tokens see each other, and the least input that the block accepts."""
@@ -161,7 +168,8 @@ class Bench:
 
     @staticmethod
     def _ways(shape: torch.Size) -> Iterator[tuple[bool, Cut | None, int, int]]:
-        """Whether time comes first, how other inputs are cut, and how many samples and tokens to give."""
+        """Ways to call the block: whether time comes first, how its other inputs are cut, and the samples and
+        tokens to give."""
         usual, swapped = Cut(shape[0], shape[1], 1, None), Cut(shape[1], shape[0], 1, None)
         orders = [(False, usual), (True, swapped if shape[0] > shape[1] else usual), (True, swapped)]
         yield from ((time_first, cut, 1, _SHORT) for time_first, cut in orders)

@@ -1,8 +1,9 @@
-"""Runs both sides of a pair on one recorded call, and measures how far apart they are.
+"""Runs a module and its reference on one recorded call, and measures how far apart their results are.
 
-The yardstick is the reference's own rounding error: its result in the call's precision against its result
-in a higher one. Where that is too large or impossible, as TE has no fp64, the second pass gets an input that
-is changed by one rounding, which makes all later roundings fall anew.
+The unit is the reference's own rounding noise: the difference between its result in the call's precision and
+its result in a higher one. A higher precision may not fit in memory, or may not exist, as TE has no fp64. The
+noise then comes from a second pass whose input is changed by one rounding error, which makes every later
+rounding fall differently.
 """
 
 import math
@@ -24,8 +25,8 @@ from guardtrain.parity.pair import Named, Pair, Settings, WeightMap
 from guardtrain.parity.rerun import REFUSALS, rerun
 
 
-class CutNote(str):
-    """A note on what the memory budget has left out, which holds whether the two agree or not."""
+class BudgetNote(str):
+    """A note on what the memory budget has left out. It is shown whether the two agree or not."""
 
 
 @dataclass
@@ -35,26 +36,29 @@ class Measured:
     reference_is_sound: bool = False
     live_is_sound: bool = True
     replayed: dict[str, float] = field(default_factory=dict)
-    """The same for a random pass, against the live module's own replay from the same random state."""
+    """For a pass that drew random numbers, the same ratios against the live module's own replay of it."""
 
 
-class Trial:
+class ErrorMeter:
+    """Measures the ratios of one call, as often as `Comparison` asks."""
+
     def __init__(self, pair: Pair, call: Call, settings: Settings) -> None:
         self._pair, self._settings = pair, settings
         self._device = settings.device or call.device
-        # A bad gradient from above is some other module's doing.
+        # A non-finite output gradient comes from a later module, so only the forward pass can be judged.
         is_finite = magnitude(call.output_grads, call.device).item() < math.inf
         self.call = call if is_finite else call.forward_only()
         self.rates: dict[str, set[float]] = {"live": set(), "reference": set()}
+        """The dropout rates that each side would have applied."""
         self.notes: list[str] = []
-        self._evaluate = False
+        self._in_eval_mode = False
 
     def recorded(self) -> Measured:
-        """The pass that the live module really made, against the reference."""
+        """Compare the pass that the live module really made with the reference."""
         return self._measure(self.call, None, is_recorded=True)
 
     def again(self, dtype: torch.dtype | None, weights: Named | None = None) -> dict[str, float]:
-        """Both sides anew, in `dtype` or else in the call's own precision."""
+        """Run both sides again and compare them, in `dtype` or else in the call's own precision."""
         return self._measure(replace(self.call, weights=weights or self.call.weights), dtype).ratios
 
     def matmul(self, dtype: torch.dtype | None) -> MatmulFormat | None:
@@ -71,16 +75,22 @@ class Trial:
         return "tf32" if is_coarse and (dtype or self.call.dtype) == torch.float32 else None
 
     def _measure(self, call: Call, dtype: torch.dtype | None, is_recorded: bool = False) -> Measured:
+        """Try the plans that save memory first. A module may refuse a cut input or weight, and then gets the whole."""
         footprint = Footprint(call, dtype, self._settings.memory_budget)
         *smaller, whole = dict.fromkeys([footprint.plan(), footprint.plan(may_split=False)])
         if whole.cut:  # which a module with a table of fixed length refuses
             smaller, whole = [*smaller, whole], Plan(None)
         for plan in smaller:
             with suppress(*REFUSALS):
-                return self._measure_by(plan, call, dtype, is_recorded)
-        return self._measure_by(whole, call, dtype, is_recorded)
+                return self._measure_with(plan, call, dtype, is_recorded)
+        return self._measure_with(whole, call, dtype, is_recorded)
 
-    def _measure_by(self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool) -> Measured:
+    def _measure_with(self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool) -> Measured:
+        """Measure each part of the call that the plan has, and keep each tensor's worst ratio.
+
+        `low` is the reference's result in the precision under test, and `other` is its second result, which
+        gives the noise. Values stay on the device until the end, so that the host waits for it only once.
+        """
         uses_record = is_recorded and (not plan.bounds or self._is_separable(plan))
         shapes = (
             {n: t.shape for n, t in self._named(call.results).items()} if uses_record and plan.bounds else {}
@@ -90,27 +100,29 @@ class Trial:
 
         is_higher = False
 
-        def ratio(name: str, subject: Tensor, low: Tensor, other: Tensor) -> Tensor:
-            return self._ratio(name, subject, other if is_higher else low, low - other, dtype)
+        def ratio(name: str, live: Tensor, low: Tensor, other: Tensor) -> Tensor:
+            return self._ratio(name, live, other if is_higher else low, low - other, dtype)
 
         def measure(part: Call) -> Iterator[tuple[str, str, Tensor]]:
             nonlocal is_higher
-            low = self._first_of_reference(part) if is_recorded else self._run("reference", part, dtype)
-            subject = self._subject(part) if uses_record else self._run("live", part, dtype)
-            other, is_higher = self._yardstick(part, dtype, plan.higher)
+            low = self._run_reference_first(part) if is_recorded else self._run("reference", part, dtype)
+            live = self._live_results(part) if uses_record else self._run("live", part, dtype)
+            other, is_higher = self._run_for_noise(part, dtype, plan.higher)
             yield "reference", "", magnitude(low, self._device)
-            names = sorted(subject.keys() & low.keys() & other.keys())
+            names = sorted(live.keys() & low.keys() & other.keys())
             for name in names:
-                if low[name].shape == shapes.get(name):  # each part has a share in it
+                if low[name].shape == shapes.get(
+                    name
+                ):  # such as the input's gradient, which is a sum over the parts
                     _, lows, others = sums.get(name, (0, 0, 0))
-                    sums[name] = [subject[name], lows + low[name].to(other[name].dtype), others + other[name]]
+                    sums[name] = [live[name], lows + low[name].to(other[name].dtype), others + other[name]]
                 else:
-                    yield "ratios", name, ratio(name, subject[name], low[name], other[name])
+                    yield "ratios", name, ratio(name, live[name], low[name], other[name])
             if uses_record and part.is_random and part.output_grads and self.matmul(None) != "fp8":
-                subject, replayed = self._named(part.results), self._replay(part)
-                for name in (name for name in names if name in subject):
+                live, replayed = self._named(part.results), self._replay(part)
+                for name in (name for name in names if name in live):
                     noise = low[name] - other[name]
-                    yield "replayed", name, self._ratio(name, subject[name], replayed[name], noise, None)
+                    yield "replayed", name, self._ratio(name, live[name], replayed[name], noise, None)
 
         for part in plan.calls(call):
             found += measure(part)
@@ -131,17 +143,20 @@ class Trial:
         )
 
     def _ratio(
-        self, name: str, subject: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None
+        self, name: str, live: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None
     ) -> Tensor:
         dtype = dtype or self.call.dtype
         is_activation = name.startswith(("output", "gradient of input"))
         at_once = max(self._settings.memory_budget // 1000, 2**18)
-        ratio = noise_ratio(subject, reference, noise, torch.finfo(dtype).eps, is_activation, at_once)
+        ratio = noise_ratio(live, reference, noise, torch.finfo(dtype).eps, is_activation, at_once)
         is_exact = dtype == torch.float32 and self.matmul(dtype) is None
-        return ratio / self._pair.slack if is_exact else ratio
+        return ratio / self._pair.rope_allowance if is_exact else ratio
 
     def _is_separable(self, plan: Plan) -> bool:
-        """Whether each row of the largest weight makes one column of the output, whatever the other rows are."""
+        """Whether each row of the largest weight makes one column of the output by itself, as in a plain head.
+
+        Only then can a part of the weight be compared with the matching part of the recorded results.
+        """
         call, total = self.call.forward_only(), plan.bounds[-1]
         if call.is_random or any(output.shape[-1:] != (total,) for output in call.results.outputs):
             return False
@@ -150,29 +165,32 @@ class Trial:
         )
         return all(bool((more[n][..., :16] - t).norm() <= 1e-2 * t.norm()) for n, t in few.items())
 
-    def _first_of_reference(self, call: Call) -> Named:
+    def _run_reference_first(self, call: Call) -> Named:
+        """The reference's first pass. If it is random even without dropout, all passes switch to eval mode."""
         before = rng.capture(self._device)
         low = self._run("reference", call, None)
-        # Random beyond dropout, as stochastic depth is? Fused attention draws numbers even at a rate of 0.
-        has_drawn = rng.has_moved(before, self._device) and not self._evaluate
+        # Fused attention draws random numbers even at a dropout rate of 0, so a second pass has to tell.
+        has_drawn = rng.has_moved(before, self._device) and not self._in_eval_mode
         if has_drawn and not torch.equal(low["output"], self._run("reference", call, None)["output"]):
-            self._evaluate = True
-            self.notes.append("Both are random, so they were compared in eval mode")
+            self._in_eval_mode = True
+            self.notes.append(
+                "The reference is random even without dropout, so the two were compared in eval mode"
+            )
             return self._run("reference", call, None)
         return low
 
-    def _subject(self, call: Call) -> Named:
-        """What was recorded, unless both sides are random alike and so have to run without it."""
-        if call.is_random or self._evaluate:
+    def _live_results(self, call: Call) -> Named:
+        """The recorded results, unless both sides are random in the same way and so have to run without randomness."""
+        if call.is_random or self._in_eval_mode:
             again = self._run("live", call, None)
-            if self._evaluate or self.rates["live"] == self.rates["reference"] != set():
+            if self._in_eval_mode or self.rates["live"] == self.rates["reference"] != set():
                 return again
         return self._named(call.results)
 
-    def _yardstick(
+    def _run_for_noise(
         self, call: Call, dtype: torch.dtype | None, higher: torch.dtype | None
     ) -> tuple[Named, bool]:
-        """A second result of the reference, and whether it is in a higher precision."""
+        """A second result of the reference, and whether it is in a higher precision or from a nudged input."""
         if higher:
             with suppress(*REFUSALS):
                 return self._run("reference", call, higher, is_rounded=False), True
@@ -189,7 +207,11 @@ class Trial:
         return self._run("reference", call, dtype, is_rounded=False), False
 
     def _replay(self, call: Call) -> Named:
-        """The live module with the random numbers of its recorded forward pass, and others for backward."""
+        """Rerun the live module with the random numbers of its recorded forward pass, and with others in backward.
+
+        If activation checkpointing fails to restore the random state, this replay's gradients differ from the
+        recorded ones.
+        """
 
         def draw(*_: object) -> None:
             torch.rand(1, device=call.device)
@@ -210,8 +232,8 @@ class Trial:
         dropout, rounding = WithoutDropout(), RoundedMatmuls(matmul) if matmul else None
 
         def prepare(copy: nn.Module) -> None:
-            if self._evaluate or not ours:
-                copy.train(pair.live.training and not self._evaluate)
+            if self._in_eval_mode or not ours:
+                copy.train(pair.live.training and not self._in_eval_mode)
             dropout.prepare(copy)
             if rounding:
                 rounding.prepare(copy)
@@ -234,6 +256,8 @@ class Trial:
         return self._named(results, None if ours else dict)
 
     def _named(self, results: Results, mapping: WeightMap | None = None) -> Named:
+        """All outputs and gradients, under the names that messages use. Weights go by the reference's names."""
+
         def number(index: int) -> str:
             return f" {index}" if index else ""
 
@@ -264,4 +288,4 @@ class Trial:
                 f"A probed module's weights and their gradients take about {plan.need / 1e9:.2g} GB to compare"
                 f"{' in fp32' if dtype else ''}, which is over the memory budget"
             )
-        self.notes += [CutNote(note) for note in notes if note not in self.notes]
+        self.notes += [BudgetNote(note) for note in notes if note not in self.notes]

@@ -1,11 +1,11 @@
-"""The rung before a halt: offers an incident to the guards that have remedies, and runs their trials.
+"""Offers an incident to the guards that have remedies, before the policy decides, and runs their trials.
 
-See `Clinic` for the trials. All ranks call these methods together.
+`RemedyTrials`, in `watcher.py`, describes the trials. All ranks call these methods together.
 """
 
 from dataclasses import replace
 
-from guardtrain.engine.detection import detect, locate
+from guardtrain.engine.detection import detect
 from guardtrain.engine.findings import Divergence, Incident
 from guardtrain.engine.halt import Halt
 from guardtrain.engine.loop import Loop, Purpose
@@ -15,20 +15,20 @@ from guardtrain.engine.rollback import SavedStates
 from guardtrain.engine.watcher import Watchers
 
 
-class Treatment:
+class Remedying:
     def __init__(
         self, loop: Loop, passes: Passes, watchers: Watchers, halt: Halt, saved: SavedStates
     ) -> None:
         self._loop, self._passes, self._watchers, self._halt = loop, passes, watchers, halt
         self._saved = saved
-        self._is_for_complaint = False
+        self._is_for_divergence = False
 
     def seek(self, incident: Incident, halts: bool) -> Incident:
         """The incident with its `cure` if there is one. If there is none and it `halts`, with `advice`."""
-        self._is_for_complaint = isinstance(incident.finding, Divergence)
+        self._is_for_divergence = isinstance(incident.finding, Divergence)
         # No remedy is sought behind the back of a guard that has asked to stop for another reason.
-        if not self._halt.is_asked or (self._is_for_complaint and self._halt.is_about("divergence")):
-            incident = self._watchers.refine("treat", incident, halts, self)
+        if not self._halt.is_asked or (self._is_for_divergence and self._halt.is_about("divergence")):
+            incident = self._watchers.refine("find_remedy", incident, halts, self)
         if incident.cured:
             self._halt.call_off()
             self._watchers.call("after_cure", incident.cured)
@@ -38,9 +38,9 @@ class Treatment:
             )
         return incident
 
-    def answer_complaint(self, measurement: Measurement) -> Incident | None:
+    def answer_divergence(self, measurement: Measurement) -> Incident | None:
         """A step that the detectors pass may still be computed wrongly. Without a cure it is left as it is."""
-        for finding in filter(None, self._watchers.call("complaint")):
+        for finding in filter(None, self._watchers.call("latest_divergence")):
             with self._passes.aside() as aside:
                 incident = self.seek(Incident(measurement.step, finding, measurement), self._halt.is_asked)
                 if incident.cure:
@@ -49,7 +49,7 @@ class Treatment:
             self._halt.add(incident.advice)
         return None
 
-    # The clinic
+    # The methods of `RemedyTrials`
 
     @property
     def can_replay(self) -> bool:
@@ -63,9 +63,9 @@ class Treatment:
 
     def run_step(self, keep: bool = False) -> Measurement | None:
         # A probe looks at retries.
-        purpose: Purpose = "retry" if keep or self._is_for_complaint else "experiment"
+        purpose: Purpose = "retry" if keep or self._is_for_divergence else "experiment"
         passed, measurement = self._passes.attempt(self._passes.current, purpose)
-        if passed and self._is_for_complaint and any(self._watchers.call("complaint")):
+        if passed and self._is_for_divergence and any(self._watchers.call("latest_divergence")):
             return None
         return measurement if passed else None
 
@@ -81,7 +81,7 @@ class Treatment:
         finding = measurement and detect(self._watchers.detectors, measurement)
         if not measurement or not finding:
             return None
-        incident = Incident(measurement.step, locate(finding, measurement, passes.meter), measurement)
+        incident = Incident(measurement.step, passes.locate(finding, measurement), measurement)
         return self._watchers.refine("investigate", replace(incident, may_halt=True), passes)
 
     def passes_on_earlier_weights(self) -> bool:

@@ -1,0 +1,166 @@
+"""The figures of a comparison: the curves of all runs, and the final loss against each swept number."""
+
+import numpy as np
+
+from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.figures import (
+    ACTION_COLOURS,
+    PALETTE,
+    Figure,
+    escaped,
+    line_trace,
+    needs_log_axis,
+    new_figure,
+)
+from guardtrain.reports.groups import Group, Trend
+from guardtrain.reports.run import Run, Series
+
+_DASHES = ["solid", "dot", "dash"]
+_MAX_LEGEND = 24
+
+
+def _stroke(index: int) -> tuple[str, str]:
+    return PALETTE[index % len(PALETTE)], _DASHES[index // len(PALETTE) % len(_DASHES)]
+
+
+def _strokes(comparison: Comparison) -> list[tuple[str, str]]:
+    """A colour for each value of one setting and a dash for the rest, where there are enough of both."""
+    design = comparison.design
+    for setting in reversed(design.factors):
+        values = [group.values or {} for group in comparison.groups]
+        own = [design.describe({k: v for k, v in each.items() if k == setting}) for each in values]
+        rest = [design.describe({k: v for k, v in each.items() if k != setting}) for each in values]
+        colours = dict(zip(dict.fromkeys(own), PALETTE, strict=False))
+        dashes = dict(zip(dict.fromkeys(rest), _DASHES, strict=False))
+        if all(values) and colours.keys() == set(own) and dashes.keys() == set(rest):
+            return [(colours[first], dashes[second]) for first, second in zip(own, rest, strict=True)]
+    return [_stroke(index) for index in range(len(comparison.groups))]
+
+
+def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
+    """The losses and gradient norms of all runs, by title. The seeds of one group share a colour."""
+    figures, strokes = {}, _strokes(comparison)
+    for title, key in (
+        ("Training loss (a cross marks a failure)", "train/loss"),
+        ("Validation loss", "val/loss"),
+        ("Gradient norm", "grad_norm/total"),
+    ):
+        traces = []
+        for index, (group, (colour, dash)) in enumerate(zip(comparison.groups, strokes, strict=True)):
+            runs = {name: run for name, run in group.runs.items() if key in run.series}
+            for position, (name, run) in enumerate(runs.items()):
+                style = {
+                    "legendgroup": str(index),
+                    "showlegend": position == 0,
+                    "opacity": max(0.3, len(runs) ** -0.5),
+                    "line": {"color": colour, "width": 1.5, "dash": dash},
+                }
+                hover: Figure = {"hovertext": escaped(f"run {name}: {group.name}"), "hoverinfo": "x+y+text"}
+                traces.append(
+                    line_trace(group.name, run.series[key], colour, len(comparison.runs), **style, **hover)
+                )
+                if key == "train/loss" and (end := _last_point_before_failure(run)):
+                    cross = {"symbol": "x", "size": 8, "color": ACTION_COLOURS["halt"]}
+                    marker: Figure = {"mode": "markers", "marker": cross, "showlegend": False, "zorder": 1}
+                    traces.append(line_trace(name, end, colour, **marker, **hover))
+        if traces:
+            curves = [run.series[key].values for run in comparison.runs.values() if key in run.series]
+            axis = {"type": "log"} if key == "grad_norm/total" or needs_log_axis(curves) else {}
+            figures[title] = new_figure(traces, axis, 340, **_legend(len(comparison.groups)))
+    return figures
+
+
+def _last_point_before_failure(run: Run) -> Series | None:
+    """The last finite training loss of a run that failed, where its cross goes."""
+    if not (failure := run.failure()):
+        return None
+    loss, failed_at = run.series["train/loss"], run.steps if failure[1] is None else failure[1]
+    last = np.flatnonzero(np.isfinite(loss.values) & (loss.steps <= failed_at))[-1:]
+    return Series(loss.steps[last], loss.values[last]) if len(last) else None
+
+
+def _legend(entries: int) -> Figure:
+    """Beside the plot, since the names of groups are long."""
+    legend = {"x": 1.01, "y": 1, "font": {"size": 11}, "tracegroupgap": 0}
+    return {"legend": legend, "showlegend": entries <= _MAX_LEGEND}
+
+
+def trend_figures(comparison: Comparison) -> dict[str, Figure]:
+    """The final loss against each swept number, by title."""
+    return {trend.title(comparison.metric_name): _trend_figure(trend) for trend in comparison.trends}
+
+
+def _trend_figure(trend: Trend) -> Figure:
+    """Means with their spread, and each seed as a faint dot. Crosses along the top mark runs that ended badly."""
+
+    def hover(group: Group) -> str:
+        return "<br>".join(map(escaped, (group.name, group.spelled_loss(), group.spelled_outcomes())))
+
+    traces: list[Figure] = []
+    for index, (name, points) in enumerate(trend.series.items()):
+        colour, dash = _stroke(index)
+        style = {"legendgroup": str(index), "hoverinfo": "text", "mode": "markers", "showlegend": False}
+        seeds = [(x, run, loss) for x, group in points if group.spread for run, loss in group.losses.items()]
+        troubled = [(x, group) for x, group in points if group.troubles]
+        spreads = [group.spread for _, group in points]
+        traces += [
+            style
+            | {
+                "name": escaped(name),
+                "x": [x for x, _ in points],
+                "y": [group.mean for _, group in points],
+                "error_y": {"array": spreads, "color": colour, "thickness": 1, "visible": any(spreads)},
+                "mode": "lines+markers" if trend.is_matched else "markers",
+                "line": {"color": colour, "width": 1.5, "dash": dash},
+                "marker": {
+                    "size": 8,
+                    "color": colour,
+                    "symbol": ["circle-open" if group.troubles else "circle" for _, group in points],
+                },
+                "hovertext": [hover(group) for _, group in points],
+                "showlegend": bool(name),
+            },
+            style
+            | {
+                "x": [x for x, _, _ in seeds],
+                "y": [loss for _, _, loss in seeds],
+                "marker": {"size": 4, "color": colour, "opacity": 0.4},
+                "hovertext": [escaped(f"run {run}: {loss:.4g}") for _, run, loss in seeds],
+            },
+            style
+            | {
+                "x": [x for x, _ in troubled],
+                "y": [index % 4] * len(troubled),
+                "yaxis": "y2",
+                "mode": "markers+text" if len(troubled) <= 6 else "markers",
+                "text": [escaped(group.troubles) for _, group in troubled],
+                "textposition": ["middle left" if x > points[0][0] else "middle right" for x, _ in troubled],
+                "textfont": {"size": 11, "color": colour},
+                "marker": {"symbol": "x", "size": 8, "color": colour},
+                "hovertext": [hover(group) for _, group in troubled],
+            },
+        ]
+    groups = [group for points in trend.series.values() for _, group in points]
+    losses = np.array([loss for group in groups for loss in group.losses.values()])
+    y_axis: Figure = {"type": "log"} if needs_log_axis([losses]) else {}
+    band = 0.06 * min(len(trend.series), 4) if any(group.troubles for group in groups) else 0.001
+    y_axis["domain"] = [0, 1 - band]  # the crosses get a band of their own
+    figure = new_figure([trace for trace in traces if trace["x"]], y_axis, 340, **_legend(len(trend.series)))
+    values = sorted({x for points in trend.series.values() for x, _ in points})
+    places = np.log(values) if trend.is_log else np.array(values)
+    has_room = np.diff(places).min() > np.ptp(places) / 12
+    ticks = {"tickvals": values, "ticktext": [f"{x:.4g}" for x in values]} if has_room else {}
+    figure["layout"]["xaxis"] |= ticks | {
+        "title": {"text": escaped(trend.setting), "standoff": 4},
+        "type": "log" if trend.is_log else "linear",
+        "exponentformat": "e",
+        "minorloglabels": "complete",
+    }
+    figure["layout"]["yaxis2"] = {
+        "anchor": "x",
+        "domain": [1 - band, 1],
+        "range": [min(len(trend.series), 4) - 0.5, -0.5],
+        "visible": False,
+        "fixedrange": True,
+    }
+    return figure
