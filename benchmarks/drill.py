@@ -24,7 +24,7 @@ from benchmarks.harness import TINY, job_for, print_table
 from guardtrain.data.batches import Sequences
 from guardtrain.numerics.norms import all_sound
 from guardtrain.records.folder import RunFolder
-from guardtrain.training.loader import Loader
+from guardtrain.training.loader import loaders_for
 from guardtrain.training.module import LlamaModule
 from guardtrain.training.run import quieten
 
@@ -163,7 +163,7 @@ def play(contender: str, fault: dict[str, Any] | None) -> Score:
         "trainer.precision=fp32",
         f"trainer.max_steps={STEPS}",
     )
-    config, (training, validation) = job.config, job.tokens()
+    config, (training, _) = job.config, loaders_for(job)
     options = {"gradient_clip_val": 1.0} | CONTENDERS[contender]()
     own, planted = options.pop("callbacks", []), [guardtrain.Fault(step=BIRTH, **fault)] if fault else []
     quiet = dict.fromkeys(
@@ -181,7 +181,7 @@ def play(contender: str, fault: dict[str, Any] | None) -> Score:
     module, seen, named, lost = Logged(config), None, False, 0
     with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(record=True):
         try:
-            trainer.fit(module, Loader(Sequences(training, config.data.seq_len, 0), config))
+            trainer.fit(module, training)
         except guardtrain.GuardHalt:
             pass
         except RuntimeError as error:  # detect_anomaly names the first backward function to give a NaN
@@ -211,6 +211,7 @@ def play(contender: str, fault: dict[str, Any] | None) -> Score:
                 )
             }
         )
+    _, validation = job.sources[0].tokens(config.data)
     batch = torch.from_numpy(Sequences(validation, config.data.seq_len, 0).take(0, 256))
     with torch.no_grad():
         loss = module(batch[:, :-1], batch[:, 1:]).mean().item()

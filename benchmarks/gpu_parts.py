@@ -18,7 +18,8 @@ import torch
 
 import guardtrain
 from benchmarks.harness import TINY, job_for, run
-from benchmarks.speed import Row, trainer_step
+from benchmarks.loops import trainer_step
+from benchmarks.speed import Row
 from benchmarks.timing import Step, alternate, ratio
 from guardtrain.reports.run import Run
 from guardtrain.training.device import room

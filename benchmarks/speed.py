@@ -1,94 +1,25 @@
-"""Speed and memory, each as a ratio within one run.
-
-`guards` also runs on two ranks: `torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.speed guards`.
-"""
+"""Speed and memory, each as a ratio within one run. `benchmarks.overhead` has the cost of the default guards."""
 
 import argparse
-import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import cycle
 from typing import Any
 
 import psutil
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import Callback, Trainer
 
 import guardtrain
-from benchmarks.harness import job_for, print_table
-from benchmarks.timing import Step, alternate, ratio, seconds, stepwise
-from guardtrain.data.batches import Sequences
+from benchmarks.harness import job_for
+from benchmarks.loops import SIZES, text_batches, trainer_step
+from benchmarks.timing import Step, alternate, measure_and_exit, ratio, seconds
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.models.hf_config import to_hf_config
-from guardtrain.models.te_loading import load_te
-from guardtrain.training import guarding, parallel
-from guardtrain.training.device import device_type
-from guardtrain.training.loader import Loader
-from guardtrain.training.module import LlamaModule
-from guardtrain.training.run import quieten
 
-SIZES = {
-    "1M": (),
-    "25M": (
-        "model.dim=512",
-        "model.n_layers=8",
-        "model.n_heads=8",
-        "model.n_kv_heads=4",
-        "model.ffn_dim=1536",
-    ),
-}
-RANKS = int(os.environ.get("WORLD_SIZE", 1))
 Row = list[object]
-
-
-def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
-    """The Llama under Lightning, with 8 x 128 tokens for each rank. `None` stands for the recipe's guards."""
-    base = (
-        "recipe=native_llama",
-        "trainer.strategy=single",
-        "trainer.precision=fp32",
-        "trainer.max_steps=100000",
-    )
-    job = job_for(*base, f"trainer.devices={RANKS}", f"data.batch_size={8 * RANKS}", *overrides)
-    config = job.config
-    device = device_type(config.trainer)
-    if config.model.backend == "te":
-        load_te(device)
-    module = LlamaModule(config)
-
-    def make(pause: Callback) -> Trainer:
-        return Trainer(
-            accelerator=device,
-            devices=RANKS,
-            strategy=parallel.strategy_for(config.trainer),
-            gradient_clip_val=1.0,
-            max_steps=config.trainer.max_steps,
-            callbacks=[pause, *(guarding.guards(config, device, module) if callbacks is None else callbacks)],
-            default_root_dir=config.output_dir,
-            limit_val_batches=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-
-    return stepwise(make, module, Loader(Sequences(job.tokens()[0], config.data.seq_len, 0), config))
-
-
-def guards() -> Iterator[Row]:
-    layout = ("trainer.strategy=fsdp", "trainer.precision=bf16") if RANKS > 1 else ()
-    for size, rounds, period in (("1M", 300, 100), ("25M", 50, 50)):
-        loops = {"plain": [], "again": [], "guarded": guardtrain.default_guards()}
-        times = alternate({name: trainer_step(c, *SIZES[size], *layout) for name, c in loops.items()}, rounds)
-        guarded, again = (ratio(times[name], times["plain"], period) for name in ("guarded", "again"))
-        case = f"{size}, {'2 FSDP2 ranks' if layout else '1 rank'} ({statistics.median(times['plain']) * 1e3:.0f} ms)"
-        yield [
-            f"Step time with `default_guards()`, {case}",
-            f"{guarded:.3f} (baseline against itself {again:.3f})",
-        ]
 
 
 def remedies() -> Iterator[Row]:
@@ -161,8 +92,7 @@ def probe() -> Iterator[Row]:
 def peer_step(model: torch.nn.Module, logits: Callable[[torch.Tensor], torch.Tensor]) -> Step:
     """A plain loop with the same fused optimizer and clipping."""
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
-    sequences = Sequences(job_for().tokens()[0], 128, 0)
-    batches = cycle([torch.from_numpy(sequences.take(8 * index, 8)) for index in range(100)])
+    batches = cycle(text_batches())
 
     def step() -> None:
         batch = next(batches)
@@ -215,7 +145,7 @@ def peers(size: str = "1M") -> Iterator[Row]:
         "compiled fp32 without guards": ([], compiled, "compiled"),
     }
     loops |= {name: trainer_step(callbacks, *settings) for name, (callbacks, settings, _) in ours.items()}
-    times = alternate(loops, 200)
+    times = alternate(loops, 300)
     for name, (_, _, mode) in ours.items():
         speeds = {
             peer: ratio(times[f"{peer} {mode}"], times[name], 20) for peer in ("transformers", "litgpt")
@@ -269,17 +199,11 @@ def start() -> Iterator[Row]:
 
 
 MEASURES: dict[str, Any] = {
-    f.__name__: f for f in (guards, remedies, scaling, rollback, probe, peers, bf16, loss, start)
+    f.__name__: f for f in (remedies, scaling, rollback, probe, peers, bf16, loss, start)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="+", choices=MEASURES)
     names = parser.parse_args().what
-    quieten()
-    torch.set_num_threads(1)
-    rows = [row for name in names for row in MEASURES[name]()]
-    if os.environ.get("RANK", "0") == "0":
-        print_table(["What", "Measured"], rows)
-    sys.stdout.flush()
-    os._exit(0)  # the loops are paused in mid-fit
+    measure_and_exit(["What", "Measured"], (row for name in names for row in MEASURES[name]()))

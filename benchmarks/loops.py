@@ -1,0 +1,81 @@
+"""Training loops for the speed benchmarks, each as a function that runs one step."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+
+from benchmarks.harness import job_for
+from benchmarks.timing import Step, pause, stepwise
+from guardtrain.loops.lightning import Supervisor
+from guardtrain.models.te_loading import load_te
+from guardtrain.training import guarding, parallel
+from guardtrain.training.device import device_type
+from guardtrain.training.loader import loaders_for
+from guardtrain.training.module import LlamaModule
+
+SIZES = {
+    "1M": (),
+    "25M": (
+        "model.dim=512",
+        "model.n_layers=8",
+        "model.n_heads=8",
+        "model.n_kv_heads=4",
+        "model.ffn_dim=1536",
+    ),
+}
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+
+
+class _Pause(Callback):
+    def on_train_batch_start(self, *_: Any) -> None:
+        pause()
+
+
+def bare_trainer(callbacks: Sequence[Callback], accelerator: str = "cpu", **options: Any) -> Trainer:
+    """It clips gradients and pauses before each step, and neither logs, validates nor saves."""
+    return Trainer(
+        accelerator=accelerator,
+        devices=RANKS,
+        gradient_clip_val=1.0,
+        max_steps=100_000,
+        callbacks=[_Pause(), *callbacks],
+        default_root_dir=tempfile.mkdtemp(),
+        limit_val_batches=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **options,
+    )
+
+
+def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
+    """The Llama under Lightning, with 8 x 128 tokens for each rank. `None` stands for the recipe's guards."""
+    base = (
+        "recipe=native_llama",
+        "trainer.strategy=single",
+        "trainer.precision=fp32",
+        "trainer.max_steps=100000",
+    )
+    job = job_for(*base, f"trainer.devices={RANKS}", f"data.batch_size={8 * RANKS}", *overrides)
+    config = job.config
+    device = device_type(config.trainer)
+    if config.model.backend == "te":
+        load_te(device)
+    module = LlamaModule(config)
+    callbacks = guarding.guards(config, device, module) if callbacks is None else callbacks
+    if callbacks and not isinstance(callbacks[0], Supervisor):  # as `guardtrain.training.run` sets it up
+        callbacks = [Supervisor(clips_by_measured_norm=True), *callbacks]
+    trainer = bare_trainer(callbacks, device, strategy=parallel.strategy_for(config.trainer))
+    return stepwise(partial(trainer.fit, module, loaders_for(job)[0]))
+
+
+def text_batches() -> list[torch.Tensor]:
+    """A thousand batches of the trainer's own text, each of 8 x 129 tokens."""
+    loader, _ = loaders_for(job_for("data.batch_size=8", "data.seq_len=128", "trainer.max_steps=1000"))
+    return [batch for batch, _ in zip(loader, range(1000), strict=False)]

@@ -1,0 +1,209 @@
+"""What the default guards add to a healthy step, in each kind of loop.
+
+Each case runs three loops, which take a step in turn: a plain one, a second plain one that shows the noise, and a
+guarded one. For two ranks: `torchrun --nproc-per-node 2 --master-addr 127.0.0.1 -m benchmarks.overhead llama`.
+"""
+
+import argparse
+import statistics
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from itertools import count, cycle
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+import guardtrain
+from benchmarks.loops import RANKS, SIZES, bare_trainer, text_batches, trainer_step
+from benchmarks.timing import Step, alternate, measure_and_exit, pause, ratio, stepwise
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.ln_1, self.ln_2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(self.ln_1(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.proj(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.ln_2(x))))
+
+
+def linear(width: int) -> nn.Module:
+    """The least that a block can do, so that nothing hides the cost of watching it. Thousands can be chained."""
+    layer = nn.Linear(width, width)
+    nn.init.eye_(layer.weight)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+class Experts(nn.Module):
+    """Each token goes to one of 1,250 tiny experts, so in any step nearly all weights are idle."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.router = nn.Linear(width, 1250)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(width, width), nn.GELU(), nn.Linear(width, width)) for _ in range(1250)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        share, chosen = self.router(x).softmax(-1).max(-1)
+        y = torch.zeros_like(x)
+        for index in chosen.unique().tolist():
+            y[chosen == index] = self.experts[index](x[chosen == index])
+        return x + share[..., None] * y
+
+
+class GPT(nn.Module):
+    """It reads the first `shape` sequences and tokens of a batch."""
+
+    def __init__(
+        self, block: Callable[[int], nn.Module], width: int, layers: int, shape: tuple[int, int]
+    ) -> None:
+        super().__init__()
+        self.shape = shape
+        self.wte, self.wpe = nn.Embedding(256, width), nn.Embedding(shape[1], width)
+        self.h = nn.Sequential(*(block(width) for _ in range(layers)))
+        self.ln_f, self.lm_head = nn.LayerNorm(width), nn.Linear(width, 256)
+
+    def forward(self, batch: Tensor) -> Tensor:
+        batch = batch[: self.shape[0], : self.shape[1] + 1]
+        logits = self.lm_head(self.ln_f(self.h(self.wte(batch[:, :-1]) + self.wpe.weight)))
+        return F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+
+def adamw(model: nn.Module) -> torch.optim.Optimizer:
+    """Fused, because a slower optimizer would make the guards look cheaper. Deep models need a low rate."""
+    weights = list(model.parameters())
+    return torch.optim.AdamW(weights, 0.02 / len(weights), fused=True)
+
+
+def under_lightning(model: nn.Module, is_guarded: bool) -> Step:
+    class Module(LightningModule):
+        def training_step(self, batch: Tensor) -> Tensor:
+            return self.model(batch)
+
+        def configure_optimizers(self) -> torch.optim.Optimizer:
+            return adamw(self)
+
+    module = Module()
+    module.model = model
+    trainer = bare_trainer(guardtrain.default_guards() if is_guarded else [])
+    return stepwise(partial(trainer.fit, module, cycle(text_batches())))
+
+
+def in_a_plain_loop(model: nn.Module, is_guarded: bool) -> Step:
+    optimizer, batches = adamw(model), cycle(text_batches())
+    loop = guardtrain.GuardedLoop(model, optimizer, model, tempfile.mkdtemp()).__enter__()
+
+    def step() -> None:
+        if is_guarded:
+            assert loop.forward_backward(next(batches)).ok
+        else:
+            optimizer.zero_grad()
+            model(next(batches)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return step
+
+
+def under_hugging_face(model: nn.Module, is_guarded: bool) -> Step:
+    import transformers
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> Tensor:
+            return model(inputs["tokens"])
+
+    class Pause(transformers.TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            pause()
+
+    settings = transformers.TrainingArguments(
+        tempfile.mkdtemp(),
+        use_cpu=True,
+        max_steps=100_000,
+        save_strategy="no",
+        disable_tqdm=True,
+        remove_unused_columns=False,
+    )
+    rows = [{"tokens": row} for batch in text_batches() for row in batch]
+    trainer = Trainer(
+        model, settings, train_dataset=rows, optimizers=(adamw(model), None), callbacks=[Pause()]
+    )
+    trainer.remove_callback(transformers.PrinterCallback)
+    return stepwise((guardtrain.guard_hf_trainer(trainer) if is_guarded else trainer).train)
+
+
+def other_model(loop: Callable[[nn.Module, bool], Step], size: tuple[Any, ...], is_guarded: bool) -> Step:
+    torch.manual_seed(0)
+    return loop(GPT(*size), is_guarded)
+
+
+def llama(size: str, is_guarded: bool) -> Step:
+    layout = ("trainer.strategy=fsdp", "trainer.precision=bf16") if RANKS > 1 else ()
+    return trainer_step(guardtrain.default_guards() if is_guarded else [], *SIZES[size], *layout)
+
+
+_GPT, _DEEP, _CHAIN = (Block, 128, 4, (8, 128)), (Block, 16, 416, (2, 16)), (linear, 16, 2500, (2, 16))
+CASES: dict[str, Callable[[bool], Step]] = {
+    "gpt": partial(other_model, under_lightning, _GPT),
+    "gpt-plain": partial(other_model, in_a_plain_loop, _GPT),
+    "gpt-hf": partial(other_model, under_hugging_face, _GPT),
+    "llama": partial(llama, "1M"),
+    "llama-25M": partial(llama, "25M"),
+    "deep": partial(other_model, under_lightning, _DEEP),
+    "deep-plain": partial(other_model, in_a_plain_loop, _DEEP),
+    "chain": partial(other_model, under_lightning, _CHAIN),
+    "experts": partial(other_model, under_lightning, (Experts, 16, 1, (2, 128))),
+}
+_STRETCH = 100
+"""Each stretch of this many steps has all that the guards do now and then: snapshots, and samples for drift."""
+
+
+def row(name: str, steps: int) -> list[object]:
+    """The plain loops call `clip_grad_norm_` in every step. Hugging Face's Trainer clips by another function."""
+    make, clips, clip = CASES[name], count(), nn.utils.clip_grad_norm_
+
+    def counted_clip(*args: Any, **kwargs: Any) -> Tensor:
+        next(clips)
+        return clip(*args, **kwargs)
+
+    loops = {"plain": make(False), "again": make(False), "guarded": make(True)}
+    alternate(loops, 0)  # to warm up
+    with mock.patch.object(nn.utils, "clip_grad_norm_", counted_clip):
+        times = alternate(loops, steps, warmup=0)
+    guarded, again = (ratio(times[loop], times["plain"], _STRETCH) for loop in ("guarded", "again"))
+    whole = sum(times["guarded"]) / sum(times["plain"])
+    return [
+        name,
+        f"{statistics.median(times['plain']) * 1e3:.0f} ms",
+        *(f"{each:.3f}" for each in (guarded, again, whole)),
+        f"{3 - calls / steps:.0%}" if (calls := next(clips)) else "",
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--steps", type=int, default=500)
+    options = parser.parse_args()
+    measure_and_exit(
+        [
+            "Case",
+            "Plain step",
+            "Guarded over plain",
+            "Plain over plain",
+            "Guarded, all steps",
+            "Clipping spared",
+        ],
+        (row(name, options.steps) for name in options.cases),
+    )
