@@ -18,7 +18,7 @@ from guardtrain.engine.loop import Loop
 from guardtrain.engine.passes import Passes
 from guardtrain.engine.recorder import Recorder
 from guardtrain.engine.state import TrainingState
-from guardtrain.engine.watcher import Watchers
+from guardtrain.engine.watcher import Detecting, Watchers
 from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.numerics.environment import environment
@@ -75,18 +75,26 @@ def write_bundle(
         shutil.rmtree(folder, ignore_errors=True)
         return {}
     address = destination.address_of(name)
+    own = ", ".join(f"{name}()" for name in _needed_detectors(incident, watchers))
+    arguments = loop.replay_arguments + (f", callbacks=[{own}]" if own else "")
     command = (
         f"guardtrain replay {shlex.quote(address)}"
         if notes.get("config") is not None
-        else f"guardtrain.replay({address!r}, {loop.replay_arguments})"
+        else f"guardtrain.replay({address!r}, {arguments})"
     )
     return {"bundle": address} | ({"replay": command} if has_state else {})
 
 
+def _is_ours(detector: Detecting) -> bool:
+    return type(detector).__module__.startswith("guardtrain.")
+
+
+def _needed_detectors(incident: Incident, watchers: Watchers) -> list[str]:
+    """The user's detectors, if it was one of them that stopped the step. A bundle cannot hold their code."""
+    return [type(each).__name__ for each in watchers.detectors if incident.is_users and not _is_ours(each)]
+
+
 def _manifest(incident: Incident, outcome: Outcome, loop: Loop, watchers: Watchers) -> Record:
-    ours = [
-        detector for detector in watchers.detectors if type(detector).__module__.startswith("guardtrain.")
-    ]
     return {
         "event": build_event(incident, Outcome(outcome.action, outcome.restored_step)).record(),
         "loop": loop.name,
@@ -98,8 +106,9 @@ def _manifest(incident: Incident, outcome: Outcome, loop: Loop, watchers: Watche
                 "options": asdict(each) if is_dataclass(each) else {},
                 "state": each.state_dict(),
             }
-            for each in ours
+            for each in filter(_is_ours, watchers.detectors)
         },
+        "needs_detectors": _needed_detectors(incident, watchers),
         "grad_norms": incident.measurement.grad_norms,
         "weight_norms": incident.measurement.weight_norms,
         "environment": environment(loop.device),

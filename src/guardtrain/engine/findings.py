@@ -25,7 +25,7 @@ class Finding:
             skipped. With `state` it is the weights, optimizer state or buffers, which are rolled back. With
             `settings` it is a hyperparameter, so the step is skipped, and the run halts if that lasts.
         phase: Where in the step it happened, such as `forward`, `backward` or `optimizer`.
-        where: The name of the module or parameter.
+        where: The name of the module or parameter. If you leave it out, `Diagnosis` looks for one.
         ranks: The ranks that it concerns.
         may_be_new_normal: Whether a finding that keeps coming may just be a new level. If the weights are not to
             blame, the detector's `adapt` is then called, and training goes on.
@@ -125,6 +125,11 @@ class Incident:
 
     def tried(self, experiment: str, passed: bool) -> Self:
         return replace(self, experiments={**self.experiments, experiment: passed})
+
+    @property
+    def is_users(self) -> bool:
+        """Whether a user's detector made the finding."""
+        return not isinstance(self.finding, BadValue | Surprise | Damage | Divergence)
 
     @property
     def origin(self) -> Origin | None:

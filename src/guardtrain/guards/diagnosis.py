@@ -166,6 +166,8 @@ class Diagnosis(Guard):
 
 
 def _born_at(incident: Incident, mine: Origin | None) -> Incident:
+    if incident.is_users and incident.finding.where:  # the hooks cannot know what their rule is about
+        return incident
     origins = {rank: origin for rank, origin in enumerate(shards.gather(mine)) if origin}
     return replace(incident, origins=origins) if origins else incident
 

@@ -7,6 +7,7 @@ bundle's state into it, and runs the detection and the investigation, but takes 
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -84,6 +85,13 @@ def replay(
         - Remedies that were in force are not applied.
     """
     stored = _Bundle(bundle)
+    given = {type(callback).__name__ for callback in callbacks}
+    if missing := [name for name in stored.manifest.get("needs_detectors", ()) if name not in given]:
+        warnings.warn(
+            f"A detector of your own stopped this step, and the replay lacks {', '.join(missing)}, so a pass "
+            "proves nothing. Give it in callbacks=[...], or to the command as guards.extra=[{_target_:...}].",
+            stacklevel=2,
+        )
     guards: list[Any] = [Diagnosis(bundle_budget_gb=0)]
     for name, kind in _DETECTORS.items():
         if name in stored.manifest["guards"]:

@@ -64,9 +64,12 @@ def guards(config: RunConfig, device_type: str, model: TrainingModule) -> list[C
         diagnosis.config = _bundled(config)
     for remedies in (guard for guard in built if isinstance(guard, Remedies)):
         remedies.wording = Overrides(config)
-    built += probes(config, device_type, model)
-    built += [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
-    return [*built, GradNormMonitor()]
+    return [*built, *probes(config, device_type, model), *extra(config), GradNormMonitor()]
+
+
+def extra(config: RunConfig) -> list[Callback]:
+    """The user's own guards."""
+    return [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
 
 
 def _bundled(config: RunConfig) -> dict[str, Any]:

@@ -51,7 +51,7 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
     # A fault that struck once has left its mark in the bundle or nowhere, so only lasting ones come back.
     planted = [each for each in guarding.planted(config) if not isinstance(each, Fault) or each.lasting]
     module = build_module(config, initial_weights=lambda name, shape: torch.zeros(shape))
-    callbacks = [*planted, *guarding.probes(config, device_type, module)]
+    callbacks = [*planted, *guarding.probes(config, device_type, module), *guarding.extra(config)]
     with (
         tempfile.TemporaryDirectory() as scratch,
         local_group(Path(scratch), 0, 1, config.trainer) as environment,
