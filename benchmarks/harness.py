@@ -6,6 +6,7 @@ import platform
 import signal
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,11 @@ TINY = (
 SMALL = ("model.dim=64", "model.n_layers=2", "model.ffn_dim=176", "data.seq_len=64")
 
 
+_register_recipes_once = cache(register_recipes)
+
+
 def compose(*overrides: str) -> dict[str, Any]:
-    register_recipes()
+    _register_recipes_once()
     with hydra.initialize_config_dir(str(packaged("conf")), version_base="1.3"):
         values: Any = OmegaConf.to_container(hydra.compose("config", list(overrides)), resolve=True)
     return values | {
