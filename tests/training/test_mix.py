@@ -34,7 +34,7 @@ def test_each_source_has_its_share_at_every_point_and_goes_through_its_own_order
 
 
 def test_each_source_has_a_validation_loss_and_their_weighted_mean_is_the_runs(tmp_path):
-    options = ("trainer.accumulate_grad_batches=2", "optimizer.lr=0.02", "wandb.mode=offline")
+    options = ("trainer.accumulate_grad_batches=2", "optimizer.lr=0.01", "wandb.mode=offline")
     run(*JOB, MIX, *options, "trainer.max_steps=40", "output_dir=run")
     outcome, row = summary(tmp_path / "run"), read_lines(tmp_path / "run/metrics.jsonl")[-1]
     losses = outcome["val_losses"]

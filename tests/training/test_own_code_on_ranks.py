@@ -61,9 +61,14 @@ def drilled(words, root):
 
 
 def sharded_muon_is_muon(root):
-    """On matrices whose rows do not split evenly, up to the rounding of Muon's bf16."""
+    """On matrices whose rows do not split evenly, up to the rounding of Muon's bf16.
+
+    Each iteration magnifies that rounding. After two it is under 2% of the update, and a Muon that treats
+    each shard on its own is off by 40%.
+    """
     job = (
         "optimizer=muon",
+        "++optimizer.matrices.ns_steps=2",
         "trainer.precision=fp32",
         "model.dim=33",
         "model.head_dim=16",
@@ -74,7 +79,7 @@ def sharded_muon_is_muon(root):
         trained(root / name, *job, "trainer.max_steps=1", *words)
     start, fsdp, ddp = (read_weights(root / name / "checkpoints/step-00000001") for name in ends)
     for name in (name for name in start if start[name].ndim == 2):
-        assert torch.dist(fsdp[name], ddp[name]) < 0.1 * torch.dist(start[name], ddp[name]), name
+        assert torch.dist(fsdp[name], ddp[name]) < 0.05 * torch.dist(start[name], ddp[name]), name
 
 
 def layer_drop_is_refused(root):
