@@ -9,6 +9,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -26,22 +27,30 @@ from guardtrain.numerics.environment import environment
 
 FAILED = "FAILED"
 UNTIMED_SHARE = 0.6
-"""Of the time. These parts run side by side, and the timed ones then have the GPU to themselves."""
+"""Of the time. These parts run side by side, and the timed ones then have all GPUs to themselves."""
 
 
-def run_part(name: str, arguments: list[str], deadline: float, log: Path) -> list[Row]:
+def run_part(name: str, arguments: list[str], deadline: float, log: Path, ranks: int) -> list[Row]:
     """Its rows, as far as it got, and one more if it failed."""
-    command = [sys.executable, "-m", "benchmarks.gpu_parts", name, *arguments]
+    command, parts = [sys.executable, "-m", "benchmarks.gpu_parts", name, *arguments], []
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     with log.open("w") as output:
-        part = subprocess.Popen(command, stdout=output, stderr=subprocess.STDOUT, process_group=0)
+        for rank in range(ranks):
+            place = meeting | {"WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}
+            environment = os.environ | (place if name in TIMED_PARTS else {})
+            parts.append(
+                subprocess.Popen(command, env=environment, stdout=output, stderr=output, process_group=0)
+            )
     try:
-        failure = "it crashed" if part.wait(deadline - time.monotonic()) else None
+        failure = "it crashed" if any(part.wait(deadline - time.monotonic()) for part in parts) else None
     except subprocess.TimeoutExpired:
         failure = "it ran out of time"
     finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(part.pid, signal.SIGKILL)  # with the runs that it started
-        part.wait()
+        for part in parts:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(part.pid, signal.SIGKILL)  # with the runs that it started
+            part.wait()
     lines = log.read_text(errors="replace").splitlines()
     rows = [json.loads(line.removeprefix(ROW_MARK)) for line in lines if line.startswith(ROW_MARK)]
     return [*rows, [f"Part `{name}`", f"{FAILED}: {failure}. See {log}"]] if failure else rows
@@ -63,14 +72,16 @@ def main(options: argparse.Namespace) -> bool:
         return f"{table}\n\n{versions}. It took {time.monotonic() - start:.0f} s.\n"
 
     # Each takes about two cores, mostly to import.
-    for parts, width, share in (
-        (UNTIMED_PARTS, max(os.cpu_count() // 2, 1), UNTIMED_SHARE),
-        (TIMED_PARTS, 1, 1),
+    for parts, width, share, ranks in (
+        (UNTIMED_PARTS, max(os.cpu_count() // 2, 1), UNTIMED_SHARE, 1),
+        (TIMED_PARTS, 1, 1, torch.cuda.device_count() if device.type == "cuda" else 2),
     ):
         deadline = start + share * seconds
         with ThreadPoolExecutor(width) as pool:
             names = [name for name in parts if name in options.parts]
-            for done in [pool.submit(run_part, n, arguments, deadline, logs / f"{n}.txt") for n in names]:
+            for done in [
+                pool.submit(run_part, n, arguments, deadline, logs / f"{n}.txt", ranks) for n in names
+            ]:
                 rows += done.result()
                 write_text(options.output, report())
     print(f"{report()}This is also in {options.output}.")

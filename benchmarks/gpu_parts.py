@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,11 +15,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-import guardtrain
 from benchmarks.harness import TINY, job_for, run
-from benchmarks.loops import trainer_step
+from benchmarks.loops import RANKS, trainer_step
 from benchmarks.speed import Row
-from benchmarks.timing import Step, alternate, ratio
+from benchmarks.timing import Step, alternate
+from guardtrain.numerics import shards
 from guardtrain.reports.run import Run
 from guardtrain.training.device import room
 from guardtrain.training.memory import plan_memory
@@ -107,28 +106,38 @@ def host_syncs(step: Step) -> int:
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
+def repeat(step: Step, count: int) -> None:
+    for _ in range(count):
+        step()
+
+
 def speed(backend: str, setting: Setting) -> Iterator[Row]:
-    """100 steps hold five snapshots and two drift samples."""
+    """Under FSDP on all ranks, for 200 steps. Those hold ten snapshots and, with TE blocks, one probe.
+
+    The device is waited for only between stretches of steps. Waiting after each would hide the guards' own waits.
+    """
+    stretch, rounds = (2, 2) if setting.quick else (20, 10)
     job = (
         *setting.job(*LARGE, steps=1),
-        "trainer.max_steps=1000",
-        "trainer.precision=bf16",
-        f"model.backend={backend}",
+        *("trainer.max_steps=1000", "trainer.precision=bf16", "trainer.strategy=fsdp"),
+        *(f"trainer.devices={RANKS}", f"data.batch_size={8 * RANKS}", f"model.backend={backend}"),
+        f"guards.probe.every_n_steps={stretch * rounds}",
     )
-    plain, guarded = trainer_step([], *job), trainer_step(guardtrain.default_guards(), *job)
-    rounds = 3 if setting.quick else 100
-    times = alternate({"plain": plain, "guarded": guarded}, rounds)
+    plain, guarded = trainer_step([], *job), trainer_step(None, *job)
+    stretches = {"plain": partial(repeat, plain, stretch), "guarded": partial(repeat, guarded, stretch)}
+    seconds = {name: sum(times) for name, times in alternate(stretches, rounds, warmup=1).items()}
+    which = "the default guards" + " and the probe" * (backend == "te")
     yield [
-        f"Step time with `default_guards()`, {backend}",
-        f"{ratio(times['guarded'], times['plain'], rounds):.3f}",
+        f"Step time with {which}, {backend}, {RANKS} ranks",
+        f"{seconds['guarded'] / seconds['plain']:.3f}",
     ]
     config = job_for(*job).config
     model, length = config.model, config.data.seq_len
     attention = length * model.qkv_sizes[0]  # causal, and so counted as half
     block = model.dim * (sum(model.qkv_sizes) + model.qkv_sizes[0] + 3 * model.ffn_dim) + attention
     flops_per_token = 6 * (model.n_layers * block + model.dim * model.vocab_size)
-    tokens = config.data.batch_size * length / statistics.mean(times["guarded"])
-    utilisation = tokens * flops_per_token / setting.peak_tflops / 1e12
+    tokens = config.data.batch_size * length * stretch * rounds / seconds["guarded"]
+    utilisation = tokens * flops_per_token / (RANKS * setting.peak_tflops * 1e12)
     yield [f"Tokens per second, {backend}", f"{tokens:,.0f} (MFU {utilisation:.1%})"]
     if setting.device == "cuda":
         yield [
@@ -151,5 +160,7 @@ if __name__ == "__main__":
     quieten()
     part, device, tflops = sys.argv[1:4]
     for row in (UNTIMED_PARTS | TIMED_PARTS)[part](Setting(device, float(tflops), "--quick" in sys.argv)):
-        print(f"\n{ROW_MARK}{json.dumps(row)}", flush=True)
+        if os.environ.get("RANK", "0") == "0":
+            print(f"\n{ROW_MARK}{json.dumps(row)}", flush=True)
+    shards.wait_for_all()
     os._exit(0)  # the timed loops are paused in mid-fit
