@@ -89,7 +89,7 @@ compile:
 checkpoint:
   every_n_steps: 100  # null saves only at the end
   keep: 3  # and the last one that was measured healthy
-  resume_from: null   # another run or one of its checkpoints, used when output_dir has none
+  resume_from: null   # another run or one of its checkpoints, to start from in a new output_dir
 
 faults: []          # fire drills: each entry holds the arguments of guardtrain.Fault
 callbacks: []       # more Lightning callbacks, each as {_target_: ..., arguments}
@@ -99,7 +99,7 @@ wandb:
   project: guardtrain
   entity: null
   group: null       # in a sweep, the sweep folder's name
-  excerpts: false   # whether events in W&B quote your documents; the run folder always does
+  excerpts: false   # whether W&B gets quotations of your documents and exceptions; the run folder always does
 
 hydra:
   output_subdir: null

@@ -54,7 +54,8 @@ def install(extra: str, kernels: str) -> None:
         error := error_of("import ensurepip; ensurepip.bootstrap(default_pip=True)")
     ):
         raise Failure(f"{VENV} has no pip, and cannot get one ({error}). Install python3-venv.")
-    if error_of(LOAD_TE) is None:
+    is_kept = error_of(LOAD_TE) is None
+    if is_kept:
         say(f"Keeping Transformer Engine {version('transformer-engine')} and torch {version('torch')}.")
         install_beside_te(extra)
         if kernels == "cuda":
@@ -62,16 +63,19 @@ def install(extra: str, kernels: str) -> None:
     else:
         say(f"Installing into {VENV}.")
         pip("--constraint", "constraints.txt", "--editable", f".[{extra}]")
-        if kernels == "reference":
-            return
-        add_nvidia_kernels()
-    if error := error_of(LOAD_TE):
+        if kernels == "cuda":
+            add_nvidia_kernels()
+    device = "cuda" if is_kept or kernels == "cuda" else "cpu"
+    trial = subprocess.run(
+        [PYTHON, "-m", "guardtrain.models.te_trial", device], capture_output=True, text=True
+    )
+    if trial.returncode:
         raise Failure(
-            f"Transformer Engine is installed, but does not load: {error}\n"
+            f"Transformer Engine is installed, but does not work: {last_line(trial)}\n"
             "If LD_LIBRARY_PATH or CUDA_HOME points at another CUDA, unset it and run make again. "
             f"Otherwise remove {VENV} to start afresh. {WITHOUT_GPU}"
         )
-    say("NVIDIA's kernels load.")
+    say(trial.stdout.strip())
 
 
 def create_environment() -> None:
@@ -182,8 +186,10 @@ def pip(*arguments: str | Path) -> None:
 def error_of(code: str, python: str = PYTHON) -> str | None:
     """Run `code` in a new process, and return the last line of its error if it fails."""
     done = subprocess.run([python, "-c", code], capture_output=True, text=True)
-    if done.returncode == 0:
-        return None
+    return last_line(done) if done.returncode else None
+
+
+def last_line(done: subprocess.CompletedProcess[str]) -> str:
     return done.stderr.strip().rpartition("\n")[2] or f"Python exited with {done.returncode}"
 
 

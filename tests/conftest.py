@@ -16,7 +16,17 @@ os.environ.setdefault(
     "GUARDTRAIN_CACHE", os.path.join(tempfile.gettempdir(), f"guardtrain-tests-{os.getuid()}")
 )
 
-SLOWEST_FIRST = ("device", "test_project.py", "training", "remedies", "healthy", "cli", "loops", "guards")
+SLOWEST_FIRST = (
+    "device",
+    "test_project.py",
+    "training",
+    "remedies",
+    "healthy",
+    "cli",
+    "safety",
+    "loops",
+    "guards",
+)
 """Folders and files under tests/."""
 
 

@@ -4,6 +4,7 @@ import ast
 import pkgutil
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -12,6 +13,9 @@ import torchmetrics
 from torch import nn
 
 import guardtrain
+from guardtrain.compat import pytorch, versions
+from guardtrain.compat.patching import replaced
+from tests.support.toy import Toy, fit
 
 SOURCE = Path(guardtrain.__file__).parent
 PUBLIC_IN_PYTHON = {"_fields", "_getframe", "_exit"}
@@ -84,7 +88,10 @@ HOMES = {
     "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
     "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
     "transformers:Trainer": "_inner_training_loop _defer_fsdp_gradient_reduction "
-    "_save_checkpoint _load_from_checkpoint",
+    "_save_checkpoint _load_from_checkpoint _get_output_dir",
+    "torch.serialization": "_get_layout",
+    "torch.distributed.checkpoint.filesystem": "_StorageInfo",
+    "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
     "wandb_workspaces.workspaces:Workspace": "_to_model",
     nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
     "_compiled_call_impl",
@@ -122,3 +129,35 @@ def test_each_private_name_is_still_there(home, names):
 def test_the_table_has_every_private_name_in_compat():
     used = set().union(*(private_names(path, in_strings=True) for path in SOURCE.glob("compat/*.py")))
     assert used == set(" ".join(HOMES.values()).split())
+
+
+@pytest.mark.parametrize(("name", "owner"), [("_current_fx_name", Toy), ("_logger_connector", L.Trainer)])
+def test_a_name_that_has_moved_is_an_error_with_a_fix(name, owner):
+    """Even one that is only assigned to."""
+    moved = owner()
+    delattr(moved, name)
+    with pytest.raises(AttributeError) as raised, replaced(moved, name, None):
+        pass
+    assert name in versions.moved_name(raised.value) and '"torch==' in versions.moved_name(raised.value)
+
+
+def test_the_fix_reaches_a_user_whose_run_it_ends_and_their_own_errors_get_none(monkeypatch):
+    older = {name: value for name, value in vars(torch).items() if name != "_foreach_copy_"}
+    monkeypatch.setattr(pytorch, "torch", SimpleNamespace(**older))
+    with pytest.raises(AttributeError) as raised:
+        fit(Toy(), guardtrain.default_guards())
+    assert "relies on a name that the installed library does not have" in raised.value.__notes__[0]
+    with pytest.raises(AttributeError) as raised:
+        _ = Toy().mine
+    assert versions.moved_name(raised.value) is None
+
+
+def test_an_untested_version_is_said_once(monkeypatch):
+    pins = (SOURCE.parents[1] / "constraints.txt").read_text()
+    assert all(f"\n{name}=={version}." in pins for name, version in versions.TESTED.items())
+    monkeypatch.setitem(versions.TESTED, "torch", "2.1")
+    monkeypatch.setattr(versions, "_unchecked", {"torch"})
+    with pytest.warns(UserWarning, match="torch .* has not been tested") as said:
+        for _ in range(2):
+            fit(Toy(), guardtrain.default_guards(), max_steps=1)
+    assert sum("has not been tested" in str(each.message) for each in said) == 1

@@ -142,7 +142,8 @@ def test_the_flags_of_a_command_exist(name, capsys):
 @pytest.mark.parametrize(
     "arguments", sorted({tuple(each) for each in commands() if each[0] not in COMMANDS}), ids=" ".join
 )
-def test_the_settings_of_a_training_command_are_valid(arguments):
+def test_the_settings_of_a_training_command_are_valid(arguments, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "the reader's own")
     overrides = [argument for argument in arguments if "=" in argument]
     if "-m" in arguments:  # the first job of the sweep
         overrides = [override.replace("range(20)", "0").partition(",")[0] for override in overrides]

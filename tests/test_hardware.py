@@ -131,17 +131,20 @@ def test_a_size_is_refused_by_the_gpus_memory_before_any_data_is_read(machine):
         {
             "proc/self/cgroup": "0::/job/step\n",
             "sys/fs/cgroup/job/memory.max": "600000000\n",
+            "sys/fs/cgroup/job/memory.current": "500000000\n",
+            "sys/fs/cgroup/job/memory.stat": "anon 400000000\ninactive_file 60000000\nactive_file 40000000\n",
             "sys/fs/cgroup/job/step/memory.max": "max\n",
         },
         {
             "proc/self/cgroup": "5:cpu:/\n4:memory:/docker/abc\n",
             "sys/fs/cgroup/memory/memory.limit_in_bytes": "600000000\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "400000000\n",
         },
     ],
 )
-def test_a_containers_limit_is_shared_by_its_ranks(machine, files):
+def test_a_containers_limit_is_shared_by_its_ranks_and_what_is_used_is_not_spare(machine, files):
     machine(files=files)
-    assert (hardware.host_bytes(ranks=2), hardware.spare_host_bytes()) == (3e8, 6e8)
+    assert (hardware.host_bytes(ranks=2), hardware.spare_host_bytes()) == (3e8, 2e8)
 
 
 def test_deterministic_sets_the_switches_of_torch_cublas_and_te(te, monkeypatch, request):

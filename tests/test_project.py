@@ -60,6 +60,9 @@ def test_an_installed_package_runs_the_main_job_away_from_the_checkout(package, 
     command = [sys.executable, "-c", code, "recipe=te_llama", *QUICK, "trainer.max_steps=2"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
     assert len(list(tmp_path.glob("runs/te_llama-*/report.html"))) == 1
+    assert {"guardtrain.pth", "_guardtrain_startup.py"} <= {
+        path.name for path in (tmp_path / "site").iterdir()
+    }
 
 
 def test_the_yaml_defaults_are_those_of_the_classes():
@@ -88,6 +91,7 @@ def gpu_command(*arguments, output, **environment):
 def test_the_gpu_command_runs_on_the_cpu_and_goes_on_past_a_failing_part(tmp_path):
     code, table = gpu_command(output=tmp_path / "gpu.md", PYTEST_ADDOPTS="-k no_such_test")
     assert "not a GPU result" in table and table.count("0 events") == 2 and table.count("MFU") == 2
+    assert "and the probe, te, 2 ranks" in table
     assert code == 1 and table.count("FAILED") == 1 and "`tests` | FAILED: it crashed" in table
 
 

@@ -1,13 +1,14 @@
 """Keeps a training run alive through NaNs, and says why it broke.
 
 The names below are the public interface. They load on first use, so that the command line starts
-without torch.
+without torch. This file imports nothing at all, because under `python -m` it runs while the working folder is
+still first on the path.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from guardtrain.engine.findings import Finding as Finding
     from guardtrain.engine.halt import GuardHalt as GuardHalt
     from guardtrain.faults.fault import Fault as Fault
@@ -56,10 +57,19 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _HOMES:
         raise AttributeError(f"module 'guardtrain' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"guardtrain.{_HOMES[name]}"), name)
+    import importlib
+
+    from guardtrain.compat.versions import moved_name
+
+    try:
+        return getattr(importlib.import_module(f"guardtrain.{_HOMES[name]}"), name)
+    except (AttributeError, ImportError) as error:
+        if moved := moved_name(error):
+            raise ImportError(moved) from error
+        raise
 
 
 def __dir__() -> list[str]:

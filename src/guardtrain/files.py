@@ -1,6 +1,7 @@
 """Writing to disk so that a crash or a full disk leaves the old content or the new, never a mix."""
 
 import hashlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +14,26 @@ import platformdirs
 def cache_dir() -> Path:
     """Where token stores and other things that can be rebuilt are kept."""
     return Path(os.environ.get("GUARDTRAIN_CACHE") or platformdirs.user_cache_dir("guardtrain"))
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """`a.pt`, `a-2.pt`, `a-3.pt` and so on, from which to take a name that is free."""
+    yield path
+    for number in itertools.count(2):
+        yield path.with_stem(f"{path.stem}-{number}")
+
+
+def new_folder(path: Path) -> Path:
+    """Make `path`, or else `path-2` and so on. Of several processes that ask at once, each gets its own."""
+    for number in itertools.count(1):
+        folder = path if number == 1 else path.with_name(f"{path.name}-{number}")
+        try:
+            folder.mkdir(parents=True)
+            break
+        except FileExistsError:
+            if not os.path.lexists(folder):  # it is a parent that is in the way
+                raise
+    return folder
 
 
 def file_digest(path: Path) -> str:

@@ -16,6 +16,10 @@ import psutil
 _ROOT = Path("/")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
+_CGROUP_NAMES = {
+    "": ("memory.max", "memory.current", "(?:in)?active_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
+}
 
 
 def _ask_driver(field: str) -> list[str]:
@@ -106,7 +110,9 @@ def host_bytes(ranks: int) -> int:
     """The most memory that each of `ranks` processes on this machine could ever have."""
     import resource  # Windows lacks it, and the guards run there
 
-    shared = min([psutil.virtual_memory().total + psutil.swap_memory().total, *_cgroup_limits()])
+    shared = min(
+        [psutil.virtual_memory().total + psutil.swap_memory().total, *(limit for limit, _ in _cgroups())]
+    )
     own, _ = resource.getrlimit(resource.RLIMIT_AS)
     return shared // ranks if own == resource.RLIM_INFINITY else min(shared // ranks, own)
 
@@ -117,20 +123,25 @@ def pinned_bytes(size: int) -> int:
 
 
 def spare_host_bytes() -> int:
-    """What is free now. In a container or a SLURM job, the machine's free memory is not all ours."""
-    return min([psutil.virtual_memory().available, *_cgroup_limits()])
+    """What is free now. In a container or a SLURM job, that is what its processes have left of its limit."""
+    return min([psutil.virtual_memory().available, *(max(limit - used, 0) for limit, used in _cgroups())])
 
 
-def _cgroup_limits() -> list[int]:
-    """The memory limits of this process's control group and of the groups above it, in cgroup v1 or v2."""
-    limits = []
+def _cgroups() -> list[tuple[int, int]]:
+    """The limit and the use of memory in this process's control group and in those above it, in cgroup v1 or v2."""
+    found = []
     for listing in _ROOT.glob("proc/self/cgroup"):
         for _, controllers, path in (line.split(":", 2) for line in listing.read_text().splitlines()):
-            name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
             group = Path(path.lstrip("/"))
-            for folder in (group, *group.parents) if name else ():
+            for each in (group, *group.parents) if controllers in _CGROUP_NAMES else ():
+                folder = _ROOT / "sys/fs/cgroup" / controllers / each
+                limit, used, cache = _CGROUP_NAMES[controllers]
                 with suppress(OSError, ValueError):  # no such file, or "max"
-                    limits.append(
-                        int((_ROOT / "sys/fs/cgroup" / controllers / folder / str(name)).read_text())
+                    most, taken = int((folder / limit).read_text()), int((folder / used).read_text())
+                    found.append((most, taken))
+                    # Cached files count as used, and give way when memory is needed. Some sandboxes do not list them.
+                    cached = re.findall(
+                        rf"^{cache} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE
                     )
-    return limits
+                    found[-1] = most, taken - sum(map(int, cached))
+    return found

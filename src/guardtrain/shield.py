@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from guardtrain.errors import cause_of, console_is_published
+
 log = logging.getLogger("guardtrain")
 
 
@@ -14,8 +16,12 @@ class Shield:
     """
 
     def __init__(self) -> None:
-        self.failures: dict[str, str] = {}
-        """The first error of each kind of work. The summary lists them, so none reads as a pass."""
+        self._failures: dict[str, tuple[str, str]] = {}
+        """For each kind of work, the cause of its first error and that error's text."""
+
+    def failures(self, with_text: bool) -> list[str]:
+        """The summary lists them, so that none reads as a pass. The text may quote the user's data."""
+        return [f"{what}: {cause}{text * with_text}" for what, (cause, text) in self._failures.items()]
 
     def __call__(self, what: str) -> "_Behind":
         return _Behind(self, what)
@@ -32,9 +38,15 @@ class Shield:
         return shielded
 
     def report(self, what: str, error: Exception) -> None:
-        if what not in self.failures:
-            self.failures[what] = repr(error)
-            log.warning("guardtrain: %s failed, and training goes on: %r", what, error)
+        if what in self._failures:
+            return
+        cause, text = cause_of(error), str(error)
+        # A full disk fails every kind of writing, and is said once.
+        is_news = not any(earlier in text for earlier, _ in self._failures.values())
+        self._failures[what] = cause, "" if cause in text else f" ({text})"
+        if is_news:
+            quoted = "" if console_is_published() else self._failures[what][1]
+            log.warning("guardtrain: %s failed, and training goes on: %s%s", what, cause, quoted)
 
 
 class _Behind:

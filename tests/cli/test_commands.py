@@ -105,7 +105,7 @@ def test_doctor_names_a_bad_conversion(capsys):
     with BadConversion():
         assert examine("cpu") == 1
     # torch's bf16 norm ends in such a conversion.
-    assert "fails: bf16 conversion, rms norm bf16." in capsys.readouterr().err
+    assert "bf16 conversion, rms norm bf16." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

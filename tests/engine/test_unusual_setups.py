@@ -436,11 +436,11 @@ def test_a_remote_folder_gets_records_bundles_and_the_last_checkpoint(tmp_path, 
 
 def test_remote_records_that_cannot_be_read_are_not_written_over(tmp_path, monkeypatch):
     files, root = fsspec.filesystem("memory"), f"memory://bucket/{tmp_path.name}"
-    fit(Toy(), default_guards(), root=root)
+    fit(Toy(), default_guards(), root=root).trainer.save_checkpoint(tmp_path / "last.ckpt")
     before = files.cat(f"{root}/metrics.jsonl")
     monkeypatch.setattr(type(files), "get_file", fail)
     with pytest.warns(UserWarning, match="could not be read.*so records go to"):
-        fit(Toy(), default_guards(), root=root, max_steps=2)
+        fit(Toy(), default_guards(), root=root, max_steps=14, ckpt_path=tmp_path / "last.ckpt")
     assert files.cat(f"{root}/metrics.jsonl") == before and len(files.glob(f"{root}/*/metrics.jsonl")) == 1
 
 

@@ -20,6 +20,12 @@ import os
 def has_driver(): return "DRIVER_PROBLEM" in os.environ
 def why_gpu_is_unusable(): return os.environ.get("DRIVER_PROBLEM", "NVIDIA's driver is not loaded.")
 """
+TRIAL = """
+import os, sys
+if sys.argv[1] == "cuda":
+    import torch, transformer_engine.pytorch
+sys.exit(os.environ.get("LAYER_PROBLEM") or print("NVIDIA's kernels load" if sys.argv[1] == "cuda" else "A layer runs"))
+"""
 
 
 def put(name, version, site=SITE, **modules):
@@ -43,7 +49,7 @@ def main(line):
         wheels.mkdir(parents=True)
         (wheels / "extension.whl").touch()
     if "--editable" in line:
-        put("guardtrain", "0", guardtrain__hardware=HARDWARE)
+        put("guardtrain", "0", guardtrain__hardware=HARDWARE, guardtrain__models__te_trial=TRIAL)
     if "--editable .[" in line and not any(metadata.distributions(name="torch")):
         put_torch("2.13.0+cpu")
         put("transformer-engine", "2.21.0", transformer_engine__pytorch=TE)

@@ -76,7 +76,8 @@ def test_each_failure_is_explained_and_none_is_recorded_as_done(checkout):
         ({"DRIVER_PROBLEM": "The driver is 550."}, "The driver is 550. To train on the CPU instead"),
         ({"CXX": "no-such-compiler"}, "Install g++"),
         ({"PIP_FAILS_ON": "^wheel"}, "The build failed: common.h:24: fatal error: cudnn.h"),
-        ({"CUBLAS_FOUND": "13.0"}, "does not load: AssertionError: undefined symbol: cublasLt"),
+        ({"CUBLAS_FOUND": "13.0"}, "does not work: AssertionError: undefined symbol: cublasLt"),
+        ({"LAYER_PROBLEM": "A small layer fails."}, "does not work: A small layer fails."),
     ]:
         assert not checkout.make("run", "KERNELS=cuda", **environment)
         assert words in checkout.output and checkout.stamps == [] and "Traceback" not in checkout.output

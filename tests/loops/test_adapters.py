@@ -207,7 +207,7 @@ def test_a_subclass_with_its_own_step_and_its_own_way_to_start_is_guarded_and_re
     trainer.__class__ = Direct
     trainer.fit()
     assert [(event["step"], event["action"]) for event in events(tmp_path)] == [(1, "retry"), (3, "skip")]
-    assert "between 0 and 1" in guardtrain.replay(tmp_path / "incidents/3", trainer)["exception"]
+    assert "between 0 and 1" in guardtrain.replay(tmp_path / "_incidents/3", trainer)["exception"]
 
 
 def test_a_callback_may_evaluate_before_the_first_step():

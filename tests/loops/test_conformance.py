@@ -2,6 +2,7 @@
 
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -15,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import guardtrain
 from guardtrain import Diagnosis, DivergenceProbe, Fault, Recovery, default_guards
 from guardtrain.numerics import shards
+from guardtrain.records.bundle import read_manifest
 from guardtrain.reports.pages import write_report
 from guardtrain.reports.run import Run as Stored
 from tests.support.loops import LOOPS, LeavingOut, LitNet, Net, Run, hf_trainer
@@ -113,7 +115,7 @@ def test_all_give_the_same_events_metrics_and_report(loop, faulty):
     rows, others = (read_lines(each.root / "metrics.jsonl") for each in (run, other))
     assert [(row["step"], row.keys()) for row in rows] == [(row["step"], row.keys()) for row in others]
     assert rows[0]["train/loss"] == pytest.approx(others[0]["train/loss"], rel=0.2)
-    assert run.summary == other.summary
+    assert run.summary | {"run_id": None} == other.summary | {"run_id": None}
     assert "survived with 2 retries, 2 skips, 2 rollbacks" in write_report(Stored.load(run.root)).read_text()
 
 
@@ -141,6 +143,9 @@ def a_nan_that_makes_the_loss_raise(loop, root, rank=None, **settings):
     cured = run("cured", [transient, *default_guards()])
     (event,) = cured.events
     assert [event[key] for key in ("step", "action", "where", "ranks")] == [4, "retry", "last", [rank or 0]]
+    if loop == "transformers":  # its folder may be published, so only the bundle has the text
+        assert event["exception"] == "ValueError"
+        event = read_manifest(Path(event["bundle"]))["event"]
     assert event["exception"].startswith("ValueError: Expected parameter loc")
     assert_same(cured, run("clean"))
 

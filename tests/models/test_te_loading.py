@@ -1,5 +1,7 @@
 """Each way that TE can fail to load, in a fresh process."""
 
+import os
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -8,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from guardtrain.cli.doctor import examine
 from guardtrain.models.te_loading import CUBLAS
 
 
@@ -76,3 +79,56 @@ def test_a_gpu_never_gets_the_reference_kernels():
     assert "reference kernels" in error_of(
         "cuda", "from guardtrain import te_reference; te_reference.install()"
     )
+
+
+@pytest.mark.skipif(any(metadata.distributions(name="transformer-engine-torch")), reason="it has its kernels")
+def test_libraries_that_look_for_te_import_beside_one_without_kernels_and_it_still_runs():
+    code = """if True:
+        import os, sys, peft, torch, transformers.trainer
+        from trl import SFTTrainer
+        assert "guardtrain" not in sys.modules
+        from guardtrain.models.te_trial import try_layer
+        assert "forward and backward" in try_layer(torch.device("cpu"))
+        assert not [name for name in os.environ if name.startswith("NVTE")]  # a child on a GPU would obey them
+    """
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("NVTE")}
+    subprocess.run([sys.executable, "-c", code], env=clean, check=True)
+
+
+def test_a_te_with_kernels_is_not_hidden(tmp_path):
+    (tmp_path / "transformer_engine/wheel_lib").mkdir(parents=True)
+    for name in ("__init__.py", "wheel_lib/libtransformer_engine.so"):
+        (tmp_path / "transformer_engine" / name).touch()
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", "import transformer_engine"], env=environment, check=True)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+@pytest.mark.skipif(bool(torch.version.cuda), reason="torch has loaded the real NVRTC")
+def test_te_binds_to_the_nvrtc_from_pip_although_it_loads_a_toolkits_first(tmp_path):
+    """TE's core leaves NVRTC's symbols to whichever library was first loaded for all to see."""
+    libraries = {
+        "toolkit/libnvrtc.so.12": "int nvrtcVersion() { return 12; }",
+        "nvidia/cu13/lib/libnvrtc.so.13": "int nvrtcVersion() { return 13; }",
+        "core.so": "int nvrtcVersion(); int bound() { return nvrtcVersion(); }",
+    }
+    for name, source in libraries.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        command = ["c++", "-x", "c", "-shared", "-fPIC", "-o", tmp_path / name, "-"]
+        subprocess.run(command, input=source.encode(), check=True)
+    setup = broken_te(tmp_path, None) + "; import torch; torch.version.cuda = '13.0'"
+    (tmp_path / "transformer_engine/__init__.py").write_text(
+        f"import ctypes; ctypes.CDLL('{tmp_path}/toolkit/libnvrtc.so.12', ctypes.RTLD_GLOBAL)\n"
+        f"raise OSError('NVRTC %d' % ctypes.CDLL('{tmp_path}/core.so').bound())"
+    )
+    assert "(NVRTC 13)" in error_of("cuda", setup)
+
+
+def test_doctor_fails_if_te_loads_and_its_layer_does_not_run(te, monkeypatch, capsys):
+    def failing(*_, **__):
+        raise RuntimeError("NVRTC Error: NVRTC_ERROR_COMPILATION")
+
+    monkeypatch.setattr(te.LayerNormMLP, "forward", failing)
+    assert examine("cpu") == 1
+    said = capsys.readouterr()
+    assert "a small layer fails on them (NVRTC Error" in said.out and "fails: TE's layer" in said.err

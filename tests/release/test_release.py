@@ -1,6 +1,7 @@
 """The two promises to users: what they stored opens, and what they wrote against a release still runs."""
 
 import inspect
+import json
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from guardtrain.records.folder import RunFolder
 from guardtrain.records.settings import settings_of
 from guardtrain.training.config import parse
 from guardtrain.training.defaults import changes_since, stored_config
+from tests.release import remedied
 from tests.release.write_fixtures import JOB, TEXT, Regression, fit_regression
 from tests.support import cli
 from tests.support.toy import Block, Toy, fit, read_lines
@@ -42,15 +44,56 @@ def test_the_run_resumes_from_its_checkpoint_and_keeps_its_records_and_token_sto
     assert open_store(store).tobytes() == TEXT.encode()
 
 
+def changed(stored, config):
+    return changes_since(stored, config, config.model_dump(mode="json"))
+
+
 def test_a_default_that_has_changed_does_not_make_it_another_job():
     config = RunFolder(STORED / "run").read_config()
     assert config["guards"]["spike"]["window"] == 100
     today = stored_config({key: value for key, value in config.items() if key != "guards"})
-    assert not [
-        key for key in changes_since(config, today) if key.startswith(("guards.spike", "guards.blowup"))
-    ]
+    assert not [key for key in changed(config, today) if key.startswith(("guards.spike", "guards.blowup"))]
     config["guards"]["spike"]["window"] = 200
-    assert "guards.spike.window" in changes_since(config, today)
+    assert "guards.spike.window" in changed(config, today)
+
+
+@pytest.fixture
+def with_remedies(tmp_path, monkeypatch):
+    """The values with which that release ended each run, had it not been stopped."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("format_1_remedied"), tmp_path / "stored"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def assert_it_went_on(folder, events, remedy):
+    summary = cli.summary(folder)
+    assert (summary["steps"], summary["skips"], summary["health"]) == (remedied.STEPS, 1, "recovered")
+    assert [each["name"] for each in summary["remedies"]] == [remedy] and "watch_failures" not in summary
+    assert cli.events(folder) == events
+    assert [row["step"] for row in RunFolder(folder).metrics if "train/loss" in row] == list(
+        range(remedied.STEPS)
+    )
+    assert run_command(["report", str(folder)]) == 0
+
+
+@pytest.mark.parametrize("loop", remedied.LOOPS)
+def test_a_run_in_each_loop_resumes_with_its_remedy_in_its_own_folder(loop, with_remedies):
+    before = cli.events(Path(loop))
+    if loop == "huggingface":  # its Trainer would upload the bundles from where that release put them
+        before = json.loads(json.dumps(before).replace("/incidents/", "/_incidents/"))
+    model = remedied.LOOPS[loop](remedied.STEPS, resume=True)
+    assert remedied.weights_of(model) == pytest.approx(with_remedies[loop], abs=1e-3)
+    assert_it_went_on(Path(loop), before, "fp32:blocks.*")
+    assert guardtrain.replay(before[-1]["bundle"], remedied.Module())["phase"] == "data"
+
+
+def test_a_run_of_the_trainer_resumes_with_its_remedy(with_remedies, capsys):
+    for command in ("export trainer", "replay trainer/incidents/0"):
+        assert run_command(command.split()) == 0
+    assert "Reproduced, with the same diagnosis" in capsys.readouterr().out
+    before = cli.events(Path("trainer"))
+    cli.guardtrain(*remedied.HEALED_JOB)
+    assert cli.summary(Path("trainer"))["val_loss"] == pytest.approx(with_remedies["trainer"], rel=1e-3)
+    assert_it_went_on(Path("trainer"), before, "fp32:blocks.0.attention")
 
 
 @pytest.mark.parametrize(

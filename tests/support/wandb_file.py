@@ -5,6 +5,8 @@ import struct
 
 from wandb.proto.wandb_internal_pb2 import Record
 
+from guardtrain.records.event import EVENTS_TABLE
+
 _BLOCK, _FULL, _LAST = 32768, 1, 4
 
 
@@ -40,12 +42,10 @@ class WandbFile:
         return _values(self.of("run")[0].config.update)
 
     def table(self):
-        """Incremental tables are kept as one file of new rows for each time that they were logged."""
-        parts = [json.loads(path.read_text()) for path in self.files.glob("media/table/**/*.json")]
-        return sorted(
-            (dict(zip(p["columns"], row, strict=True)) for p in parts for row in p["data"]),
-            key=lambda row: row["step"],
-        )
+        """The table of events as it was last logged, which is what W&B shows."""
+        paths = [row[key] for row in self.history if (key := f"{EVENTS_TABLE}.path") in row]
+        table = json.loads((self.files / paths[-1]).read_text()) if paths else {"data": []}
+        return [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
 
 
 def _values(items):

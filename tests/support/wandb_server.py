@@ -23,6 +23,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         if stream := re.search(r"([^/]+)/file_stream", self.path):
+            if not self.server.takes_uploads:  # the client then tries again for hours
+                return self.send_error(503)
             answer = self._stream(self.server.runs[stream[1]], request)
         else:
             answer = {"data": self._query(request["query"], request.get("variables") or {})}
@@ -35,7 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, run, request):
         files = request.get("files", {})
         if rows := files.get("wandb-history.jsonl"):  # a client that has not resumed starts again at 0
-            run.history[rows["offset"] :] = map(json.loads, rows["content"])
+            run.history[rows.get("offset", len(run.history)) :] = map(json.loads, rows["content"])
         if summary := files.get("wandb-summary.json"):
             run.summary = json.loads(summary["content"][-1])
         run.exit_code = request.get("exitcode", run.exit_code)
@@ -74,10 +76,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def wandb_server():
+def wandb_server(takes_uploads=True):
     """Yields its runs by their IDs, and the environment that points W&B's client at it."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
-        server.runs = defaultdict(Stored)
+        server.runs, server.takes_uploads = defaultdict(Stored), takes_uploads
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         try:

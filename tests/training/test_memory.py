@@ -126,3 +126,13 @@ def test_on_a_cpu_snapshots_get_only_what_training_leaves(monkeypatch):
     )
     with pytest.warns(UserWarning, match="Only one is kept"):
         run(*job)
+
+
+@pytest.mark.parametrize("backend", ["native", "te"])
+def test_on_a_gpu_the_scores_count_in_fp32_where_attention_is_not_fused(backend):
+    def growth(precision):
+        settings = f"model.backend={backend} trainer.precision={precision} trainer.check_memory=false"
+        short, long = (plan(f"{settings} data.seq_len={n}").device["activations"] for n in (4096, 8192))
+        return long / short
+
+    assert growth("bf16") < 2.1 and growth("fp32") > 3

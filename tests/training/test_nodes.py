@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
@@ -14,6 +15,7 @@ from guardtrain.training.checkpoint_files import damage, list_checkpoints
 from tests.support.cli import COMMAND, QUICK, events, guardtrain, summary, wait_until
 from tests.support.forks import FRESH
 from tests.support.programs import stand_in
+from tests.support.wandb_server import wandb_server
 
 
 def free_port():
@@ -31,6 +33,16 @@ def run_all(commands):
             process.terminate()
 
 
+class ChecksGroups(L.Callback):
+    def __init__(self, api_key):
+        pass
+
+    def on_train_start(self, trainer, module):
+        groups = module.embed.weight.device_mesh.get_all_groups()
+        waits = [group._get_backend(module.device).options._timeout for group in groups]
+        assert waits == [timedelta(minutes=7)] * 2
+
+
 def test_two_torchrun_nodes_with_hybrid_sharding_skip_and_roll_back_together(tmp_path):
     faults = "faults=[{target:activation,where:blocks.1,step:2,until:2,lasting:true,rank:3},"
     faults += "{target:weight,where:blocks.0,step:5,rank:2}]"
@@ -44,6 +56,11 @@ def test_two_torchrun_nodes_with_hybrid_sharding_skip_and_roll_back_together(tmp
         f"output_dir={tmp_path}",
     ]
     job += ["trainer.num_nodes=2", "trainer.devices=2", "trainer.replicas=2", "guards.drift.every_n_steps=1"]
+    job += [
+        "trainer.timeout_minutes=7",
+        "callbacks=[{_target_:tests.training.test_nodes.ChecksGroups,api_key:typed-in-clear}]",
+    ]
+    job += ["wandb.mode=offline"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
     assert run_all([([*torchrun, f"--node-rank={node}", *job], {}) for node in range(2)]) == [0, 0]
@@ -53,6 +70,9 @@ def test_two_torchrun_nodes_with_hybrid_sharding_skip_and_roll_back_together(tmp
         (5, "rollback", [2]),
     ]
     assert (summary(tmp_path)["world_size"], summary(tmp_path)["steps"]) == (4, 8)
+    # W&B records the command line of the first rank.
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("wandb/offline-*/*.wandb"))
+    assert b"trainer.replicas=2" in stored and b"typed-in-clear" not in stored
 
 
 def srun(*overrides):
@@ -121,6 +141,18 @@ def test_a_single_task_is_requeued_only_if_it_would_resume(folder, calls, scontr
     job = ("recipe=native_llama", *QUICK, f"output_dir={folder}", signal_at("null"))
     guardtrain(*job, cwd=tmp_path, code=128 + signal.SIGUSR1)
     assert scontrol() == calls and len(list(tmp_path.rglob("step-00000001"))) == 1
+
+
+def test_a_requeue_waits_neither_for_wandb_nor_for_a_hash_or_a_report(scontrol, tmp_path, monkeypatch):
+    with wandb_server(takes_uploads=False) as (runs, environment):
+        for name, value in (environment | {"SLURM_JOB_ID": "41", "WANDB_CONFIG_DIR": str(tmp_path)}).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("WANDB_MODE")
+        monkeypatch.delenv("WANDB_SERVICE", raising=False)
+        job = ("recipe=native_llama", *QUICK, "wandb.mode=online", "output_dir=run", signal_at(1))
+        guardtrain(*job, cwd=tmp_path, code=128 + signal.SIGUSR1)
+    assert scontrol() == ["requeue 41"] and [run.exit_code for run in runs.values()] == [None]
+    assert summary(tmp_path / "run")["weights_sha256"] is None and not (tmp_path / "run/report.html").exists()
 
 
 def test_a_sweep_that_is_signalled_between_two_jobs_is_requeued(scontrol, tmp_path):

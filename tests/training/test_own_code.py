@@ -160,7 +160,7 @@ def test_the_export_loads_into_their_class(tmp_path):
 
     for name, words in {"shared": f"{MODULE}Shared", "gpt2": from_transformers("gpt2")}.items():
         result = run(*JOB, *words.split())
-        saved = read_weights(export(result.folder.path, tmp_path / name))
+        saved = read_weights(export(result.folder.path, tmp_path / name, trust=True))
         if name == "gpt2":
             model = AutoModelForCausalLM.from_pretrained(tmp_path / name)
         else:

@@ -225,3 +225,14 @@ def test_without_snapshots_a_rollback_uses_the_trainers_checkpoint():
 def test_the_schedule_follows_max_steps(whole):
     rates = whole.series["train/lr"].values
     assert (rates[0], rates.argmax(), rates.max(), rates[-1]) == pytest.approx((3e-3 / 6, 5, 3e-3, 3e-4))
+
+
+def test_a_resume_draws_no_weights_and_each_rank_checks_its_own_share_of_the_files(
+    whole, tmp_path, monkeypatch
+):
+    run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=49")
+    monkeypatch.setattr("guardtrain.models.weights.fill", None)
+    run(*JOB, f"output_dir={tmp_path}")
+    assert_as_if_uninterrupted(tmp_path, whole)
+    (newest := tmp_path / "checkpoints/step-00000060").joinpath("__0_0.distcp").write_bytes(b"damaged")
+    assert [bool(damage(newest, rank, 2)) for rank in range(2)] == [False, True]

@@ -11,6 +11,8 @@ import wandb
 
 from benchmarks.harness import TINY, run
 from guardtrain.errors import InputError
+from guardtrain.records.event import Event
+from guardtrain.records.views import SharedWandbView
 from tests.support.wandb_file import WandbFile
 from tests.support.wandb_server import wandb_server
 
@@ -97,3 +99,25 @@ def test_an_offline_resume_keeps_its_events_and_their_counts(runs, tmp_path):
     ]
     last = [row for row in file.history if "train/loss" in row][-1]
     assert [last[f"guards/{key}"] for key in ("setup_findings", "regressions", "degraded")] == [1, 0, 0]
+
+
+def test_the_table_shows_every_event_however_many_there_are_and_is_not_sent_for_each(tmp_path):
+    with wandb.init(
+        dir=tmp_path, mode="offline", settings=wandb.Settings(silent=True, console="off")
+    ) as active:
+        view = SharedWandbView(active)
+        view.recall([Event(step=step, kind="spike").record() for step in range(98)])
+        for step in range(98, 250):
+            view.event(Event(step=step, kind="spike").record(), False)
+        view.summarise({})
+    file = WandbFile(tmp_path)
+    assert [row["step"] for row in file.table()] == list(range(250))
+    assert len(list(file.files.glob("media/table/**/*.json"))) == 4
+
+
+def test_a_run_in_wandbs_shared_mode_gets_its_rows(runs, tmp_path):
+    with wandb.init(dir=tmp_path, id="both", settings=wandb.Settings(mode="shared", silent=True)) as active:
+        view = SharedWandbView(active)
+        for step in range(3):
+            view.metrics({"train/loss": 1.0}, step)
+    assert steps(runs["both"]) == [0, 1, 2]

@@ -6,9 +6,15 @@ from pathlib import Path
 
 from guardtrain.cli import exits
 from guardtrain.cli.startup import load_training_libraries
-from guardtrain.errors import InputError
+from guardtrain.errors import InputError, refuse_url
 
 Parser = argparse.ArgumentParser
+
+
+def _add_trust(parser: Parser) -> None:
+    parser.add_argument(
+        "--trust", action="store_true", help="let the stored config run its code and read your environment"
+    )
 
 
 def report(parser: Parser, arguments: list[str]) -> int:
@@ -16,11 +22,14 @@ def report(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("run", type=Path)
     options = parser.parse_args(arguments)
     from guardtrain.records.console import say
+    from guardtrain.reports.comparison import runs_under
     from guardtrain.reports.pages import write_report
     from guardtrain.reports.run import Run
 
     run = Run.load(options.run)
     say(f"{run.verdict()}\nReport: {write_report(run)}")
+    if later := runs_under(options.run)[1:]:
+        say(f"The folder also holds later runs: {', '.join(map(str, later))}")
     return exits.FINISHED
 
 
@@ -34,9 +43,10 @@ def compare(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--csv", type=Path)
     options = parser.parse_args(arguments)
     from guardtrain.cli.views import show_comparison
+    from guardtrain.reports.pages import free_page
 
     home = options.runs[0] if len(options.runs) == 1 else Path()
-    comparison = show_comparison(options.runs, options.html or home / "comparison.html")
+    comparison = show_comparison(options.runs, options.html or free_page(home / "comparison.html"))
     if options.json:
         comparison.write_json(options.json)
     if options.csv:
@@ -90,7 +100,7 @@ def replay(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "overrides", nargs="*", help="such as model.backend=native trainer.precision=fp32 compile.head=false"
     )
-    parser.add_argument("--trust", action="store_true", help="run code that the bundle names")
+    _add_trust(parser)
     parser.add_argument("--json", action="store_true", help="print the new diagnosis as JSON")
     options = parser.parse_intermixed_args(arguments)
     load_training_libraries()
@@ -123,10 +133,11 @@ def replay(parser: Parser, arguments: list[str]) -> int:
 def bisect(parser: Parser, arguments: list[str]) -> int:
     """rerun from a checkpoint to pin the first step that diverged"""
     parser.add_argument("run", type=Path)
+    _add_trust(parser)
     options = parser.parse_args(arguments)
     from guardtrain.cli.bisect import bisect_run
 
-    return bisect_run(options.run)
+    return bisect_run(options.run, options.trust)
 
 
 def doctor(parser: Parser, arguments: list[str]) -> int:
@@ -143,7 +154,8 @@ def export(parser: Parser, arguments: list[str]) -> int:
     """write a run's weights as a folder that transformers loads"""
     parser.add_argument("run", type=Path, help="a run folder, or one of its checkpoints")
     parser.add_argument("destination", type=Path, nargs="?", help="by default RUN/export")
-    options = parser.parse_args(arguments)
+    _add_trust(parser)
+    options = parser.parse_intermixed_args(arguments)
     load_training_libraries()
     from guardtrain.records.console import say
     from guardtrain.training.export import export as write
@@ -151,7 +163,7 @@ def export(parser: Parser, arguments: list[str]) -> int:
 
     quieten()
     destination = options.destination or options.run / "export"
-    say(f"Exported {write(options.run, destination)} to {destination}")
+    say(f"Exported {write(options.run, destination, options.trust)} to {destination}")
     return exits.FINISHED
 
 
@@ -163,7 +175,12 @@ COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
 
 def run_command(arguments: list[str]) -> int:
     command = COMMANDS[arguments[0]]
+    for argument in arguments[1:]:
+        if argument.startswith("--") or "=" not in argument:  # an override's value may be a URL
+            refuse_url(argument, "An argument")
     try:
         return command(Parser(prog=f"guardtrain {arguments[0]}", description=command.__doc__), arguments[1:])
     except OSError as error:
         raise InputError.from_os(error) from None
+    except (MemoryError, RecursionError):
+        raise InputError(f"A file is too large or too deeply nested for {arguments[0]} to read.") from None

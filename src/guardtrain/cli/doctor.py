@@ -1,4 +1,4 @@
-"""`guardtrain doctor`: prints versions and TE's kernels, and checks a device's arithmetic against float64."""
+"""`guardtrain doctor`: prints versions, runs a TE layer, and checks a device's arithmetic against float64."""
 
 import subprocess
 import sys
@@ -8,13 +8,11 @@ import torch
 from guardtrain import hardware
 from guardtrain.cli import exits
 from guardtrain.errors import InputError
-from guardtrain.models.te_loading import load_te
+from guardtrain.models import te_trial
 from guardtrain.numerics.device_check import check_device
 from guardtrain.numerics.environment import environment
 from guardtrain.records.console import say
 from guardtrain.training.run import quieten
-
-_KERNELS = {"cuda": "NVIDIA's", "reference": "guardtrain's CPU reference kernels"}
 
 
 def examine(name: str | None) -> int:
@@ -27,13 +25,17 @@ def examine(name: str | None) -> int:
     except (RuntimeError, AssertionError) as error:
         reason = problem if problem and name.startswith("cuda") else f"{hardware.first_sentence(error)}."
         raise InputError(f"The device {name} cannot be used. {reason} Try --device cpu.") from None
-    facts = environment(device) | {"TE kernels": _kernels(device.type)}
-    if device.type != "cuda":
-        # A process has one kind of kernel only. Loading NVIDIA's needs no GPU, so a login node can check them.
-        loader = subprocess.run([sys.executable, "-m", __name__], capture_output=True, text=True)
-        facts["TE kernels on a GPU"] = (
-            loader.stdout.strip() or f"none. Loading them ended Python with {loader.returncode}."
-        )
+    facts, failed = environment(device), []
+    try:
+        facts["TE kernels"] = te_trial.try_layer(device)
+    except InputError as error:
+        facts["TE kernels"] = f"none. {error}"
+        failed += ["TE's layer"] * ("transformer_engine.pytorch" in sys.modules)  # a run can do without TE
+    if device.type != "cuda":  # loading NVIDIA's kernels needs no GPU, so a login node can check them
+        command = [sys.executable, "-P", "-m", te_trial.__name__, "cuda"]
+        trial = subprocess.run(command, capture_output=True, text=True)
+        why = trial.stderr.strip().rpartition("\n")[2] or f"Python ended with {trial.returncode}."
+        facts["TE kernels on a GPU"] = f"none. {why}" if trial.returncode else trial.stdout.strip()
     for key, value in facts.items():
         say(f"{key:<21}{value}")
     if problem:
@@ -45,20 +47,10 @@ def examine(name: str | None) -> int:
             f"  {'ok' if check.passed else 'FAILED':<8}{check.name:<24}{check.detail}",
             "" if check.passed else "bold red",
         )
-    if failed := [check.name for check in checks if not check.passed]:
+    failed += [check.name for check in checks if not check.passed]
+    if failed:
         exits.report(
             f"{device} fails: {', '.join(failed)}. Do not train on it; try another driver or torch build."
         )
         return exits.CRASHED
     return exits.FINISHED
-
-
-def _kernels(device_type: str) -> str:
-    try:
-        return _KERNELS[load_te(device_type)]
-    except InputError as error:
-        return f"none. {error}"
-
-
-if __name__ == "__main__":
-    print(_kernels("cuda"))

@@ -28,7 +28,7 @@ from omegaconf.errors import OmegaConfBaseException
 from guardtrain.cli import exits, jobs
 from guardtrain.cli.recipes import find_recipes
 from guardtrain.cli.sweep import NoLoss, Stop, Sweep
-from guardtrain.errors import InputError, choices
+from guardtrain.errors import InputError, choices, refuse_url
 from guardtrain.training.defaults import packaged, stored_config
 
 _OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
@@ -59,8 +59,8 @@ class _Task:
         return None
 
 
-class SweepStart(Callback):
-    """Sets a sweep up in the command's own process, before Hydra starts any job.
+class Start(Callback):
+    """Checks the folder before Hydra makes it, and sets a sweep up in the command's own process.
 
     Hydra builds its callbacks by name and can pass them no objects, so `run_hydra` sets them on the class.
     """
@@ -68,9 +68,22 @@ class SweepStart(Callback):
     task: ClassVar[_Task]
     until_the_end: ClassVar[ExitStack]
 
+    def _check(self, folder: str, name: str) -> None:
+        try:
+            refuse_url(folder, name)
+        except InputError as error:
+            self.task.error = error
+            raise Stop from None  # Hydra turns any Exception here into a warning
+
+    def on_run_start(self, config: DictConfig, **kwargs: Any) -> None:
+        self._check(str(config.hydra.run.dir), "hydra.run.dir")
+
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         settings = config.hydra
         folder = str(settings.sweep.dir)
+        self._check(folder, "The sweep's folder")
+        # Launchers start `python -m`, which would look in the working folder first.
+        os.environ["PYTHONSAFEPATH"] = "1"
         is_dated = self.task.stamp in folder or "${now:" in str(config)
         if "max_failure_rate" in settings.sweeper:  # or Optuna's would announce an end that does not come
             with read_write(settings):
@@ -84,9 +97,9 @@ def run_hydra() -> int:
     """Run the job or the sweep that `sys.argv` asks for, and return the exit code."""
     broken, task = register_recipes(), _Task()
     OmegaConf.register_new_resolver(
-        "sweep_dir", lambda given: given or str(jobs.unused(f"sweep-{task.stamp}")), use_cache=True
+        "sweep_dir", lambda given: given or str(jobs.default_folder(f"sweep-{task.stamp}")), use_cache=True
     )
-    start = {"_target_": f"{__name__}.{SweepStart.__name__}"}
+    start = {"_target_": f"{__name__}.{Start.__name__}"}
     ConfigStore.instance().store(
         "config", HydraConf(callbacks={"guardtrain": start}), "hydra", provider="hydra"
     )
@@ -99,7 +112,7 @@ def run_hydra() -> int:
 
     try:
         with ExitStack() as stack:
-            SweepStart.task, SweepStart.until_the_end = task, stack
+            Start.task, Start.until_the_end = task, stack
             hydra.main(config_path=str(packaged("conf")), config_name="config", version_base="1.3")(job)()
     except Stop:
         pass
@@ -161,7 +174,8 @@ def _translate(error: Exception, broken: dict[str, InputError]) -> InputError:
         return InputError.from_os(error)
     if isinstance(error, RecursionError):
         return InputError(
-            "The recipe's defaults lead back to itself. To extend a packaged recipe, give yours another name."
+            "The recipe's defaults lead back to itself, or an override nests too deeply. "
+            "To extend a packaged recipe, give yours another name."
         )
     if isinstance(error, MissingConfigException) and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")

@@ -4,7 +4,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,18 @@ from typing import Any
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from guardtrain.cli import exits, launch
+from guardtrain.cli import exits, interpolations, launch
 from guardtrain.cli.ledger import Entry, Ledger
-from guardtrain.errors import InputError
+from guardtrain.errors import InputError, refuse_url
+from guardtrain.files import new_folder
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.secrets import Key, concealed, redacted, redacted_override, secrets_of
 from guardtrain.records.settings import settings_of
 from guardtrain.reports.origin import Origin, key_of
-from guardtrain.training.defaults import changes_since
-from guardtrain.training.job import Job, prepare
-
-_LENGTH = ("trainer.max_steps", "trainer.stop_after_step")
+from guardtrain.training.checkpoint_files import list_checkpoints
+from guardtrain.training.defaults import LENGTH, changes_since
+from guardtrain.training.job import Job, prepare, with_references
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Request:
     """What the user asked of one job."""
 
     values: dict[str, Any]
+    references: dict[Key, str]
+    """The values that came from the environment."""
     origin: Origin
     is_dated: bool
     """Whether its folder is named after the time. Such a job is not requeued: it would not find the folder again."""
@@ -37,7 +40,7 @@ class Request:
     @classmethod
     def of(cls, config: DictConfig) -> "Request":
         settings = HydraConfig.get()
-        values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        values = interpolations.resolved(config)
         written: Any = OmegaConf.to_container(config, resolve=False)
         values["name"] = values["name"] or settings.runtime.choices["recipe"]
         origin = Origin(
@@ -49,22 +52,27 @@ class Request:
             [key_of(override) for override in settings.overrides.task],
             [key for key, value in settings_of(written).items() if "${" in str(value)],
         )
-        return cls(values, origin, "${now:" in str([config, settings.run, settings.sweep]))
+        is_dated = "${now:" in str([config, settings.run, settings.sweep])
+        return cls(values, interpolations.from_environment(config), origin, is_dated)
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """For a job that is invalid, and so has no `Job.stored`."""
+        return redacted(with_references(self.values, self.references))
+
+    def conceal(self, text: str) -> str:
+        return concealed(secrets_of(self.values, self.stored), text)
 
     def prepare(self, folder: Path) -> tuple[Job, Origin]:
-        job = prepare(self.values | {"output_dir": str(folder)})
+        job = prepare(self.values | {"output_dir": str(folder)}, self.references)
         asked, made = settings_of(self.values), settings_of(job.config.model_dump(mode="json"))
         filled_in = [key for key, value in made.items() if asked.get(key) != value]  # by a pretrained model
         return job, replace(self.origin, derived=[*self.origin.derived, *filled_in])
 
 
-def unused(name: str) -> Path:
-    """A folder under runs/ that does not exist yet: `name`, or else `name-2` and so on."""
-    path, attempt = Path("runs") / name, 1
-    while path.exists():
-        attempt += 1
-        path = path.with_name(f"{name}-{attempt}")
-    return path
+def default_folder(name: str) -> Path:
+    """A new folder under runs/. Commands that start in the same second each get their own."""
+    return new_folder(Path("runs") / name)
 
 
 def run_alone(request: Request, stamp: str) -> int:
@@ -74,10 +82,17 @@ def run_alone(request: Request, stamp: str) -> int:
         given = hydras
     if given is None and launch.is_started_by_cluster():
         raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
-    job, origin = request.prepare(
-        Path(str(given or unused(f"{request.values['name']}-{stamp}"))).expanduser()
-    )
-    code = launch.run(job, origin=origin)
+    refuse_url(given, "output_dir")
+    folder = Path(str(given)).expanduser() if given else default_folder(f"{request.values['name']}-{stamp}")
+    try:
+        job, origin = request.prepare(folder)
+        code = launch.run(job, origin=origin)
+    except InputError as error:
+        raise InputError(request.conceal(str(error))) from None
+    finally:
+        if not given:
+            with suppress(OSError):  # it is empty only if the run never began
+                os.removedirs(folder)
     if code == launch.REQUEUED and given is not None and not request.is_dated:
         launch.requeue([RunFolder(job.config.output_dir)])
     return code
@@ -97,13 +112,15 @@ def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: 
             "submitit's local launcher would start the whole job in each task. "
             "Set hydra.launcher.tasks_per_node=1, and the ranks with trainer.devices."
         )
-    say(f"\nJob {entry.number}: {' '.join(settings.overrides.task)}", "bold")
-    has_trained = folder.checkpoints.exists() and bool(folder.read_config())
+    overrides: Any = OmegaConf.to_container(settings.overrides.task, resolve=False)
+    say(f"\nJob {entry.number}: {' '.join(map(redacted_override, overrides))}", "bold")
+    request.values["output_dir"] = entry.folder
+    has_trained = bool(list_checkpoints(folder.checkpoints)) and bool(folder.read_config())
     try:
         job, origin = request.prepare(folder.path)
         # Folders go by job number, so another sweep's job would be resumed and shown as this one.
-        changed = changes_since(folder.read_config(), job.config) if has_trained else {}
-        if others := [phrase for key, phrase in changed.items() if key not in _LENGTH]:
+        changed = changes_since(folder.read_config(), job.config, job.stored) if has_trained else {}
+        if others := [phrase for key, phrase in changed.items() if key not in LENGTH]:
             raise InputError(
                 f"{folder.path} holds another job: this one has {', '.join(others)}. "
                 "Choose another hydra.sweep.dir."
@@ -116,16 +133,17 @@ def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: 
             return 128 + number if number else launch.run(job, origin=origin, stop=stop)
     except InputError as error:
         if has_trained:
-            raise
+            raise InputError(request.conceal(str(error))) from None
         code, status, problem = exits.BAD_INPUT, "invalid", str(error)
     except Exception as error:
         traceback.print_exc()
         code, status, problem = exits.CRASHED, "crashed", f"{type(error).__name__}: {error}"
     if launch.is_first_rank():
         with folder.held():
-            exits.report(problem)
+            exits.report(problem := request.conceal(problem))
             if not has_trained:
-                folder.write_config(request.values | {"output_dir": entry.folder})
+                launch.make_way(folder)
+                folder.write_config(request.stored)
                 request.origin.write(folder.path)
             known = folder.read_summary() if has_trained else {"name": request.values["name"]}
             folder.write_summary(known | {"status": status, "error": problem})

@@ -20,6 +20,7 @@ from guardtrain.cli import exits, slurm
 from guardtrain.cli.startup import load_training_libraries
 from guardtrain.cli.views import show_outcome
 from guardtrain.errors import InputError
+from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder, tally
 from guardtrain.reports.origin import Origin
 from guardtrain.signals import REQUEUE, STOP_SIGNALS, hold_requeue, receiving_requeue
@@ -57,19 +58,36 @@ def run(
             raise InputError(failure)
         if failure:
             exits.report(failure)
-            if not folder.checkpoints.exists():  # it may not have lived to write its config
-                folder.write_config(job.config.model_dump(mode="json"))
-            record_failure(folder, "crashed" if code == exits.CRASHED else "interrupted", failure)
-        if show:
+            with contextlib.suppress(OSError):  # a full disk may be the failure
+                if not folder.config.exists():  # it has not lived to write it
+                    folder.write_config(job.stored)
+            with contextlib.suppress(OSError):
+                record_failure(folder, "crashed" if code == exits.CRASHED else "interrupted", failure)
+        if show and folder.is_run() and not _is_due_for_requeue(code):
             show_outcome(folder)
     return code
 
 
 def record_failure(folder: RunFolder, status: str, error: str) -> None:
     """Write the summary of a run whose workers died before they could."""
-    steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
-    known = {"name": folder.read_config().get("name")} | folder.read_summary() | tally(folder.events)
-    folder.write_summary(known | {"status": status, "steps": steps, "error": error})
+    known = {"name": folder.read_config().get("name")} | folder.read_summary()
+    if known.get("status", "running") == "running":  # a rank's own counts may be past what a full disk kept
+        steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
+        known |= tally(folder.events) | {"steps": steps}
+    folder.write_summary(known | {"status": status, "error": error})
+
+
+def make_way(folder: RunFolder) -> None:
+    """A run that left no checkpoint cannot be resumed, and the one that starts in its folder must not replace it."""
+    if folder.has_records() and not list_checkpoints(folder.checkpoints):
+        say(
+            f"{folder.path} holds a run with no checkpoint to resume. Its files move to {folder.set_aside()}."
+        )
+
+
+def _is_due_for_requeue(code: int) -> bool:
+    """The job's time is then running out, so no report is written."""
+    return code == REQUEUED and slurm.is_batch_job()
 
 
 @contextlib.contextmanager
@@ -85,7 +103,8 @@ def _holding(folder: RunFolder, origin: Origin | None) -> Iterator[None]:
                 origin.write(folder.path)
 
     with folder.held():
-        if not folder.checkpoints.exists():
+        make_way(folder)
+        if not list_checkpoints(folder.checkpoints):
             write_origin()
         yield
         write_origin()
@@ -122,7 +141,7 @@ def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
     is_first = is_first_rank()
     with _holding(folder, origin) if is_first else contextlib.nullcontext():
         code = exits.for_summary(train(job))
-        if is_first:
+        if is_first and not _is_due_for_requeue(code):
             show_outcome(folder)
     if code == REQUEUED:
         if is_first:
@@ -137,6 +156,8 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
     ranks = job.config.trainer.devices
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     environment = {"OMP_NUM_THREADS": str(max(cores // ranks, 1)), **os.environ, "WORLD_SIZE": str(ranks)}
+    # A sweep sets it, and a script that a callback starts may need its folder.
+    environment.pop("PYTHONSAFEPATH", None)
     workers: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
 
@@ -153,7 +174,7 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a sweep under a launcher blocks it
     try:
         for rank in range(ranks):
-            command = [sys.executable, "-m", "guardtrain.cli.worker", str(scratch)]
+            command = [sys.executable, "-P", "-m", "guardtrain.cli.worker", str(scratch)]
             # A worker exits when its standard input closes, so none outlives a killed launcher.
             place = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
             workers.append(subprocess.Popen(command, env=environment | place, stdin=subprocess.PIPE))
@@ -167,7 +188,7 @@ def _supervise(job: Job, scratch: Path, stop: Callable[[], int | None]) -> tuple
         for number, handler in handlers.items():
             signal.signal(number, handler)
     if code in (exits.BAD_INPUT, exits.CRASHED) and (told := scratch / f"error-{rank}").exists():
-        return code, told.read_text(encoding="utf-8")
+        return code, job.conceal(told.read_text(encoding="utf-8"))
     if _is_orderly(code):
         if REQUEUE in received and code < 128:  # too late for this job, so the next of a sweep gets it
             hold_requeue()

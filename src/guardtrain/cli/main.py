@@ -5,6 +5,7 @@ import sys
 from guardtrain.cli import exits
 from guardtrain.cli.commands import COMMANDS, run_command
 from guardtrain.cli.recipes import find_recipes
+from guardtrain.compat.versions import moved_name
 from guardtrain.errors import InputError, choices
 
 _HELP = """\
@@ -32,10 +33,16 @@ def main() -> None:
     try:
         sys.exit(_dispatch(sys.argv[1:]))
     except InputError as error:
-        exits.report(error)
-        sys.exit(exits.BAD_INPUT)
+        problem = str(error)
+    except OSError as error:
+        problem = str(InputError.from_os(error))
+    except (AttributeError, ImportError) as error:
+        if not (problem := moved_name(error) or ""):
+            raise
     except KeyboardInterrupt:
         sys.exit(130)
+    exits.report(problem)
+    sys.exit(exits.BAD_INPUT)
 
 
 def _dispatch(arguments: list[str]) -> int:

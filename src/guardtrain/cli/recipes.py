@@ -8,6 +8,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from guardtrain import limits
 from guardtrain.data.text import open_text
 from guardtrain.errors import InputError
 from guardtrain.training.defaults import packaged
@@ -19,7 +20,7 @@ class Recipe:
 
     def _text(self) -> str:
         with open_text(self.path) as file:
-            return file.read()
+            return file.read(limits.CONFIG_CHARACTERS + 1)
 
     @property
     def description(self) -> str:
@@ -33,7 +34,7 @@ class Recipe:
     def load(self) -> dict[Any, Any]:
         text = self._text()
         try:
-            is_mapping = isinstance(yaml.safe_load(text) or {}, dict)
+            is_mapping = isinstance(limits.load_yaml(text, self.path) or {}, dict)
             values = OmegaConf.to_container(OmegaConf.create(text)) if is_mapping else None
         except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
             mark = getattr(error, "problem_mark", None)

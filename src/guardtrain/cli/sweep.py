@@ -15,14 +15,19 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
+import yaml
 from hydra.core.hydra_config import HydraConfig
 
+from guardtrain import limits
 from guardtrain.cli import exits, jobs, launch
 from guardtrain.cli.ledger import Entry, Ledger
 from guardtrain.cli.views import show_comparison
 from guardtrain.errors import InputError
+from guardtrain.files import write_text
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.secrets import map_leaves, redacted, redacted_override
+from guardtrain.reports.pages import free_page
 from guardtrain.reports.run import Run
 from guardtrain.signals import receiving_requeue
 
@@ -78,6 +83,8 @@ class Sweep:
     def __init__(self, folder: Path, resumes: bool, has_launcher: bool) -> None:
         self._ledger, self._resumes, self._has_launcher = Ledger(folder), resumes, has_launcher
         self._command = _process()
+        self._hydras_record = folder.absolute() / "multirun.yaml"
+        self._earlier_record = self._hydras_record.read_bytes() if self._hydras_record.is_file() else None
 
     def pass_signals_on(self, until: ExitStack) -> None:
         """Until `until` closes, a signal to the command makes its jobs save and stop, and no more start."""
@@ -87,6 +94,16 @@ class Sweep:
         if self._has_launcher:  # otherwise it stays pending for the job that runs now or next
             until.enter_context(receiving_requeue(self._stop))
             until.enter_context(_ctrl_c_kept_from_children())
+
+    def _redact_hydras_record(self) -> None:
+        """Every sweeper writes the config and the command line there, just before the first job."""
+        with suppress(OSError, InputError, yaml.YAMLError):
+            written = limits.read_yaml(self._hydras_record)
+            clean = map_leaves(
+                lambda _, v: redacted_override(v) if isinstance(v, str) else v, redacted(written)
+            )
+            if clean != written:
+                write_text(self._hydras_record, yaml.safe_dump(clean, sort_keys=False, allow_unicode=True))
 
     def has_begun(self) -> bool:
         return bool(self._ledger.entries())
@@ -109,6 +126,7 @@ class Sweep:
         # Under torchrun, each rank is a command with a ledger. Under submitit, a job's ranks share one.
         write = ledger.write if is_in_command or launch.is_first_rank() else lambda entry: None
         write(entry)
+        self._redact_hydras_record()
         try:
             code = jobs.run_in_sweep(request(), entry, ledger, is_in_command)
         except InputError as error:
@@ -128,10 +146,13 @@ class Sweep:
     def finish(self, error: Exception | None) -> int:
         """Compare the runs, and give the exit code. `error` is what the launcher or the sweeper raised."""
         self._ledger.wait()
+        self._redact_hydras_record()
         entries, stopped_by = self._ledger.entries(), self._ledger.stop_signal()
         if not (self._has_launcher and (stopped_by or any(entry.code is None for entry in entries))):
             self._ledger.remove()  # otherwise a job may yet start, and must find that it is not to
         if refusal := next((entry.refusal for entry in entries if entry.refusal), None):
+            if self._earlier_record:  # the folder is still the earlier sweep's
+                self._hydras_record.write_bytes(self._earlier_record)
             raise InputError(refusal)
         if error and not entries:
             raise error
@@ -140,9 +161,12 @@ class Sweep:
             if entry.code is None:
                 _mark_as_lost(RunFolder(entry.folder), "interrupted" if stopped_by else "crashed")
         folders = [folder for entry in entries if (folder := RunFolder(entry.folder)).is_run()]
+        # This comes first, since the time of the job is running out.
+        if max(codes, default=0) == launch.REQUEUED and self._resumes:
+            launch.requeue([f for f in folders if f.read_summary().get("status") == "interrupted"])
         if folders:
             home = Path(os.path.commonpath([folder.path.parent for folder in folders]))
-            show_comparison([folder.path for folder in folders], home / "comparison.html")
+            show_comparison([folder.path for folder in folders], free_page(home / "comparison.html"))
         if self._has_launcher:  # what the jobs said is in its logs, or mixed up with each other
             for entry in entries:
                 if problem := RunFolder(entry.folder).read_summary().get("error"):
@@ -152,10 +176,7 @@ class Sweep:
             codes.append(exits.BAD_INPUT if isinstance(error, InputError) else exits.CRASHED)
         if stopped_by:
             say("The sweep was stopped before its end.", "yellow")
-        code = max(codes, default=exits.FINISHED)
-        if code == launch.REQUEUED and self._resumes:
-            launch.requeue([f for f in folders if f.read_summary().get("status") == "interrupted"])
-        return code
+        return max(codes, default=exits.FINISHED)
 
 
 def _mark_as_lost(folder: RunFolder, status: str) -> None:

@@ -5,11 +5,14 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from guardtrain.cli import exits
 from guardtrain.cli.startup import load_training_libraries
-from guardtrain.errors import InputError
+from guardtrain.compat.versions import moved_name
+from guardtrain.errors import FULL_DISK, InputError
+from guardtrain.signals import REQUEUE
 
 
 def _exit_with_launcher() -> None:
@@ -34,6 +37,10 @@ def work(scratch: Path) -> int:
         code, problem = exits.for_summary(summary), summary.get("error")
     except InputError as error:
         code, problem = exits.BAD_INPUT, str(error)
+    except OSError as error:
+        if error.errno not in FULL_DISK:
+            raise
+        code, problem = exits.CRASHED, str(InputError.from_os(error))
     if problem:
         (scratch / f"error-{rank}").write_text(problem, encoding="utf-8")
     return code
@@ -46,10 +53,13 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     try:
         code = work(Path(sys.argv[1]))
-    except Exception:
+    except Exception as error:
         traceback.print_exc()
+        if moved := moved_name(error):
+            exits.report(moved)
         code = exits.CRASHED
-    if code in (exits.CRASHED, exits.BAD_INPUT):
-        sys.stdout.flush()
-        os._exit(code)  # a normal exit could wait for ranks that are stuck in a collective
+    if code in (exits.CRASHED, exits.BAD_INPUT, 128 + REQUEUE):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(code)  # a normal exit could wait for ranks that are stuck in a collective, or for W&B
     sys.exit(code)

@@ -1,17 +1,24 @@
 """Private names of Hugging Face's Trainer and of accelerate."""
 
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 from torch.distributed.fsdp import FSDPModule
+
+from guardtrain.compat.patching import assign, replaced
 
 TRAINING_LOOP = "_inner_training_loop"
 """What `Trainer.train` calls however it was itself called, with the path of any checkpoint to resume from."""
 
 
-def save_checkpoint(trainer: Any) -> None:
-    """Write `checkpoint-N`, as the Trainer does at its own intervals."""
-    trainer._save_checkpoint(trainer.model_wrapped, None)
+def save_checkpoint(trainer: Any, folder: Path) -> None:
+    """Write `checkpoint-N` in `folder`, as the Trainer does at its own intervals, but delete no earlier one."""
+    with (
+        replaced(trainer, "_get_output_dir", lambda trial: str(folder)),
+        replaced(trainer.args, "save_total_limit", None),
+    ):
+        trainer._save_checkpoint(trainer.model_wrapped, None)
 
 
 def load_weights(trainer: Any, folder: str) -> None:
@@ -31,4 +38,4 @@ def accumulating(trainer: Any) -> AbstractContextManager[None]:
 
 def clear_overflow(optimizer: Any) -> None:
     """The Trainer holds its schedule back after an overflow, and goes by the last step that the scaler saw."""
-    optimizer._is_overflow = False
+    assign(optimizer, "_is_overflow", False)

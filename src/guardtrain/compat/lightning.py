@@ -15,7 +15,7 @@ from lightning.pytorch.trainer.connectors.logger_connector.result import _Result
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from guardtrain.compat.patching import replaced
+from guardtrain.compat.patching import assign, replaced
 
 # The fit loop
 
@@ -25,7 +25,7 @@ def fast_forward(trainer: Trainer, step: int) -> None:
     loop = trainer.fit_loop.epoch_loop
     loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(step)
     loop.batch_progress.total.increment_by(step * trainer.accumulate_grad_batches)
-    loop._batches_that_stepped = step
+    assign(loop, "_batches_that_stepped", step)
 
 
 def batch_runner(trainer: Trainer) -> Any:
@@ -81,7 +81,7 @@ def rewound(accumulator: Any, earlier: Mapping[str, Any] | None) -> Any:
     copied = copy.copy(accumulator)
     for name, default in accumulator._defaults.items():
         setattr(copied, name, earlier[name] if earlier else default.to(getattr(accumulator, name), copy=True))
-    copied._forward_cache = None
+    assign(copied, "_forward_cache", None)
     return copied
 
 
@@ -112,7 +112,8 @@ def logging_elsewhere(trainer: Trainer, hook: str) -> Iterator[Any]:
 def set_logged_batch(trainer: Trainer, batch: Any) -> None:
     """`self.log` takes the batch size from this."""
     if trainer._results is not None:
-        trainer._results.batch, trainer._results.batch_size = batch, None
+        assign(trainer._results, "batch", batch)
+        assign(trainer._results, "batch_size", None)
 
 
 # torchmetrics

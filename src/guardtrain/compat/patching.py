@@ -6,8 +6,20 @@ from functools import partial
 from typing import Any
 
 
+def existing(owner: Any, name: str) -> Any:
+    """`getattr`, from within this package, so that `versions.moved_name` explains a failure."""
+    return getattr(owner, name)
+
+
+def assign(owner: Any, name: str, value: Any) -> None:
+    """A plain assignment to a name that has moved would do nothing, and raise nothing."""
+    existing(owner, name)
+    setattr(owner, name, value)
+
+
 def replace(owner: Any, name: str, value: Any) -> Callable[[], object]:
     """Returns a function that undoes it."""
+    existing(owner, name)
     own = vars(owner)
     undo = partial(own.update, {name: own[name]}) if name in own else partial(own.pop, name, None)
     own[name] = value

@@ -25,6 +25,8 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from guardtrain.compat.patching import assign
+
 Convolution, Loss = _ConvNd, _Loss
 WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
 """What compiling and activation checkpointing add to qualified names."""
@@ -133,7 +135,7 @@ def gradient_hook(hook: Callable[[Tensor], None]) -> Callable[[Node], None]:
     It does what `register_hook` on that output does, but makes no dictionary and no handle each time.
     """
     holder = torch.zeros((), device="cpu")
-    holder._backward_hooks = OrderedDict({0: hook})
+    assign(holder, "_backward_hooks", OrderedDict({0: hook}))
     return methodcaller("_register_hook_dict", holder)
 
 
@@ -240,6 +242,20 @@ def remember_step(scaler: torch.amp.GradScaler) -> Callable[[], None]:
     """Returns a function that undoes `forget_step`: the scaler again knows which gradients it has unscaled."""
     seen = scaler._per_optimizer_states
     return lambda: setattr(scaler, "_per_optimizer_states", seen)
+
+
+# Checkpoints
+
+CHECKPOINT_METADATA = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "ChunkStorageMetadata", "TensorStorageMetadata"),
+        *("TensorProperties", "_MEM_FORMAT_ENCODING"),
+    },
+}
+"""What the pickled `.metadata` of a checkpoint of tensors names, by module, beside dtypes and a path."""
 
 
 # Several ranks

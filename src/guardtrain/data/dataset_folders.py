@@ -16,6 +16,7 @@ from typing import Any
 
 import yaml
 
+from guardtrain import limits
 from guardtrain.data.formats import FORMATS, TOKEN_FORMATS, Reading, format_of, suffix_of
 from guardtrain.data.readers import files_under, find_files, matches
 from guardtrain.errors import InputError, choices
@@ -139,7 +140,7 @@ def _read_card(folder: Path) -> dict[str, Any]:
     if not (block := re.match(r"\s*---[ \t]*\n(.*?)\n---", text, re.DOTALL)):
         return {}
     try:
-        card = yaml.safe_load(block[1])
+        card = limits.load_yaml(block[1], readme)
     except (yaml.YAMLError, ValueError) as error:
         if re.search("^configs:", block[1], re.MULTILINE):
             problem = " ".join(str(error).split())

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from guardtrain import limits
 from guardtrain.errors import InputError
 
 Format = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy"]
@@ -22,7 +23,7 @@ FORMATS: dict[str, Format] = {
     ".npy": "npy",
 }
 TOKEN_FORMATS = ("bin", "npy")
-MAX_LINE = 64 * 2**20
+MAX_LINE = limits.LINE_CHARACTERS
 """Characters in one line of JSON Lines, one row of CSV, or one cell of Parquet or Arrow."""
 ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252 or utf-16-le."
 _PACKED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2", ".bzip2")

@@ -6,6 +6,7 @@ Beside the tokens goes an index of the line or row that each came from, which `p
 import hashlib
 import shutil
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -20,7 +21,7 @@ from guardtrain.data.text import open_bytes
 from guardtrain.data.token_files import bare_dtype, read_tokens
 from guardtrain.data.tokenizer import Tokenizer
 from guardtrain.errors import InputError
-from guardtrain.files import atomic
+from guardtrain.files import atomic, file_digest
 from guardtrain.records.console import say
 from guardtrain.records.journal import FORMAT_VERSION, read_document, write_document
 
@@ -37,6 +38,16 @@ def open_store(path: Path) -> np.ndarray:
 
 def separator_of(path: Path) -> int | None:
     return read_document(path / "store.json").get("separator")
+
+
+def digest_of(path: Path) -> str:
+    """The SHA-256 of a store's tokens. It is worked out once, and then kept in the store."""
+    meta = read_document(path / "store.json")
+    if "sha256" not in meta:
+        meta["sha256"] = file_digest(path / "tokens.bin")
+        with suppress(OSError):
+            write_document(path / "store.json", meta)
+    return meta["sha256"]
 
 
 def build_store(

@@ -3,8 +3,10 @@
 `records/bundle.py` has the file format, and `loops/replay.py` runs a bundle.
 """
 
+import math
 import shlex
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, is_dataclass
 from typing import Any
@@ -49,7 +51,10 @@ def write_bundle(
     plan = None
     with shield(what):
         tensors = _tensors(incident, state, during_step=bool(passes.current))
-        used, name = destination.next_bundle(incident.step) if shards.rank() == 0 else (0, "")
+        used, name, incidents = 0, "", destination.folder.incidents
+        if shards.rank() == 0:  # a run before a resume may have had this step too
+            used = destination.bytes_in(incidents)
+            name = f"{incidents.name}/{destination.unused(incidents / str(incident.step)).name}"
         plan = _bytes(batches) + used, _bytes(tensors), name
     plans: list[Any] = shards.gather(plan)
     if not all(plans):
@@ -161,11 +166,16 @@ def load_state(
     """Give a model in one process the state that the ranks stored in `parts`."""
 
     def whole(group: str) -> dict[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
+        pieces, tensors = defaultdict(list), {}
         for part in parts:
             for name, shard in part["state"][group].items():
-                tensor = tensors.setdefault(name, shard["part"].new_zeros(shard["shape"]))
-                tensor[shards.window(shard["offset"], shard["part"].shape)] = shard["part"]
+                pieces[name].append(shard)
+        for name, (first, *others) in pieces.items():
+            if math.prod(first["shape"]) > sum(shard["part"].numel() for shard in (first, *others)):
+                raise InputError(f"The bundle lacks a part of {name}. Copy the whole folder again.")
+            tensors[name] = first["part"].new_zeros(first["shape"])
+            for shard in (first, *others):
+                tensors[name][shards.window(shard["offset"], shard["part"].shape)] = shard["part"]
         return tensors
 
     parameters, weights, buffers = state.model.parameters, rename(whole("weights")), whole("buffers")

@@ -36,7 +36,7 @@ def build_event(incident: Incident, outcome: Outcome) -> Event:
     sentences = [_headline(incident) + place(incident.phase, incident.ranks, details) + "."]
     if incident.exception:
         details["exception"] = incident.exception
-        sentences.append(f"The forward pass raised {incident.exception.splitlines()[0][:200].rstrip('.')}.")
+        sentences.append(f"The forward pass raised {incident.exception.partition(':')[0]}.")
     if results := incident.experiments:
         details["experiments"] = {name: "passed" if ok else "failed" for name, ok in results.items()}
         is_surprise = isinstance(incident.finding, Surprise)

@@ -6,6 +6,7 @@ from typing import Any
 
 from guardtrain.engine.loop import Checkpoints
 from guardtrain.engine.recorder import Recorder
+from guardtrain.errors import cause_of
 from guardtrain.records.event import Event, Kind
 
 
@@ -77,7 +78,9 @@ class Halt:
         try:
             path = str(self._checkpoints.save_now())
         except Exception as error:  # torch reports a full disk as a RuntimeError
-            return replace(event, message=f"{event.message} The healthy state could not be saved: {error}")
+            message = f"{event.message} The healthy state could not be saved: {cause_of(error)}."
+            details = {"exception": f"{type(error).__name__}: {error}"} | event.details
+            return replace(event, message=message, details=details)
         name = "Healthy checkpoint"
         health = self._recorder.health
         is_from_before = event.restored_step is not None and health.was_well_before(event.restored_step)

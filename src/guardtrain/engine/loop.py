@@ -64,7 +64,10 @@ class Loop(ABC):
     scaler: torch.amp.GradScaler | None = None
     gradients_are_scaled = True
     """Whether the gradients still carry the scaler's factor when the step is judged."""
-    ranks_on_node = 1
+    publishes_its_folder = False
+    """Whether the framework may upload the folder that it gives for the records."""
+    libraries: tuple[str, ...] = ("torch",)
+    """Those whose private names the adapter relies on."""
     loads_checkpoints = True
     """Whether a rollback can fall back on `checkpoints`."""
     checks_before_saves = True

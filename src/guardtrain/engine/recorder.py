@@ -1,18 +1,20 @@
 """Writes events and metrics to the run folder, and hands them on to the console and the other views."""
 
-import time
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 from guardtrain.engine.health import Health
+from guardtrain.errors import console_is_published
 from guardtrain.numerics import shards
+from guardtrain.records.claim import claim
 from guardtrain.records.console import print_event
 from guardtrain.records.destination import Destination
-from guardtrain.records.event import COUNTERS, Event
+from guardtrain.records.event import COUNTERS, Event, without_quotations
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.secrets import map_leaves
 from guardtrain.records.views import View
 from guardtrain.shield import Shield
 
@@ -26,7 +28,15 @@ class Recorder:
         self.outcome: dict[str, Any] = {}
         self.shield = Shield()
         self.shares_excerpts = False
-        """Whether the views get an event's `documents`, which quote the user's data."""
+        """Whether the views get what may quote the user's data: excerpts, and the text of exceptions."""
+        self.conceal: Callable[[str], str] = str
+        """Takes the secrets out of a text for the views."""
+        self.has_folder = False
+        """Whether the caller holds the folder for this run already, as the trainer does."""
+        self.latest: dict[str, Any] = {}
+        self.events: list[dict[str, Any]] = []
+        """Each metric's last value, and the folder's events. A full disk may have kept some from the files."""
+        self._run_id: str | None = ""
         self._counts: dict[str, Any] = dict.fromkeys([*COUNTERS.values(), "events"], 0)
         self.health = Health()
         self.hard_batches = self.logged_surprises = 0
@@ -39,47 +49,58 @@ class Recorder:
         self._kinds: Counter[str] = Counter()
 
     def start(
-        self, address: str, step: int, views: Sequence[View], every_n_steps: int, is_first_rank: bool
+        self, home: Destination, step: int, views: Sequence[View], every_n_steps: int, is_first_rank: bool
     ) -> None:
-        """`address` is a folder or an fsspec URL. The views get one row in `every_n_steps`, and the rare ones."""
+        """The records go to `home` or into it. The views get one row in `every_n_steps`, and the rare ones."""
         self._writes, self._interval = is_first_rank, every_n_steps
         self._views = views if self._writes else ()
         self._row: dict[str, float] = {}
         self._row_is_rare = False
-        self.destination, self._writing = Destination(address), f"Writing to {address}"
-        if elsewhere := shards.gather(self._reason_to_go_elsewhere() if self._writes else None)[0]:
-            self.destination = Destination(self.destination.address_of(elsewhere[0]))
-            self.notice(f"{elsewhere[1]}, so records go to {self.destination.address_of()}.")
-        if self._writes:
-            with self.shield(self._writing):
-                folder = self.destination.fetch_records() if elsewhere else self.folder
-                folder.continue_from(step)
-                self._write_summary("running", step)
-                self._recall(list(folder.events))
+        self.destination = home
+        if self._writes and not self.has_folder:
+            claimed = claim(home, self._run_id, resumes=step > 0)
+            self.destination, self._run_id = claimed.destination, claimed.run_id
+            if claimed.reason:
+                self.notice(f"{claimed.reason}, so records go to {self.destination.address_of()}.")
+        address, self._run_id = shards.gather((self.destination.address_of(), self._run_id))[0]
+        self._writing = f"Writing to {address}"
+        if not self._writes:
+            self.destination = Destination(address, home.folder.is_published)
+            return
+        with self.shield(self._writing):
+            self.folder.continue_from(step)
+            self._write_summary("running", step)
+            for row in self.folder.metrics:
+                self.latest.update(row)
+            self._recall(list(self.folder.events))
 
     def _recall(self, earlier: list[dict[str, Any]]) -> None:
         """The views of a resumed run go on from the events in its folder."""
-        self._kinds = Counter(event["kind"] for event in earlier)
+        self.events, self._kinds = earlier, Counter(event["kind"] for event in earlier)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
                 view.recall([*map(self._for_views, earlier)])
 
     def _for_views(self, record: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in record.items() if key != "documents" or self.shares_excerpts}
+        shared = record if self.shares_excerpts else without_quotations(record)
+        return shared | {"message": self.conceal(shared["message"])}
 
-    def _reason_to_go_elsewhere(self) -> tuple[str, str] | None:
-        """The name of a subfolder and why it is needed, if writing here could destroy something."""
-        try:
-            is_taken = self.destination.fetch_records().holds_foreign_files()
-        except Exception as error:  # each of fsspec's back ends has errors of its own
-            return time.strftime(
-                "guardtrain-%Y%m%d-%H%M%S"
-            ), f"The earlier records could not be read ({error!r})"
-        return ("guardtrain", "The log directory has other files with our names") if is_taken else None
+    def summary_for_views(self, summary: dict[str, Any]) -> dict[str, Any]:
+        outcome = summary | self._watch_failures(with_text=self.shares_excerpts)
+        return map_leaves(lambda _, value: self.conceal(value) if isinstance(value, str) else value, outcome)
+
+    def _watch_failures(self, with_text: bool) -> dict[str, list[str]]:
+        failures = self.shield.failures(with_text)
+        return {"watch_failures": failures} if failures else {}
 
     @property
     def folder(self) -> RunFolder:
         return self.destination.folder
+
+    def name_for_checkpoint(self, step: int, suffix: str) -> str:
+        """For a halt's checkpoint, under `checkpoints/`. It is no earlier one's. All ranks call this together."""
+        wanted = self.folder.checkpoints / f"halted-step={step}{suffix}"
+        return shards.gather(self.destination.unused(wanted).name if self._writes else "")[0]
 
     def notice(self, message: str) -> None:
         if message not in self._said and self._writes:
@@ -106,11 +127,12 @@ class Recorder:
         if not self._writes:
             return
         record = event.record()
+        self.events.append(record)
         with self.shield(self._writing):
-            self.folder.events.append(record)
+            self.folder.events.append(without_quotations(record) if self.folder.is_published else record)
             self.destination.publish(self.folder.events.path)
         with self.shield("Printing an event"):
-            print_event(record)
+            print_event(self._for_views(record) if console_is_published() else record)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
                 view.event(self._for_views(record), is_first_divergence)
@@ -125,9 +147,10 @@ class Recorder:
 
     def write_row(self, step: int, row: Mapping[str, Any]) -> None:
         if row and self._writes:
+            self.latest.update(row)
             with self.shield(self._writing):
                 self.folder.metrics.append_numbers({"step": step, **row})
-                self.destination.publish_records_when_due()
+                self.destination.publish_new_metrics()
 
     def _show(self, row: dict[str, float], step: int) -> None:
         counts = {f"guards/{name}": count for name, count in self._counts.items()}
@@ -148,9 +171,10 @@ class Recorder:
                 journal.flush()
         with self.shield(self._writing):
             self._write_summary(status, steps)
+        self.destination.unlock()
         for view in views:
             with self.shield(f"Sending the outcome to {view.name}"):
-                view.summarise(self.outcome)
+                view.summarise(self.summary_for_views(self.outcome))
 
     def _write_summary(self, status: str, steps: int) -> None:
         self.outcome |= {"status": status, "steps": steps, "world_size": shards.world_size()}
@@ -158,8 +182,9 @@ class Recorder:
         self.outcome |= self._health(status)
         if self.probed:
             self.outcome["probed"] = self.probed
-        if self.shield.failures:
-            self.outcome["watch_failures"] = [f"{what}: {why}" for what, why in self.shield.failures.items()]
+        if self._run_id:
+            self.outcome["run_id"] = self._run_id
+        self.outcome |= self._watch_failures(with_text=not self.folder.is_published)
         self.folder.write_summary(self.outcome)
         self.destination.publish_records()
 
@@ -174,6 +199,7 @@ class Recorder:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "run_id": self._run_id,
             "counts": dict(self._counts),
             "first_divergence_step": self._first_divergence,
             "health": self.health.state_dict(),
@@ -183,6 +209,7 @@ class Recorder:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._counts, self._first_divergence = dict(state["counts"]), state["first_divergence_step"]
+        self._run_id = state.get("run_id")
         self.hard_batches, self.logged_surprises = state.get("hard_batches", (0, 0))
         self.probed |= deepcopy(state.get("probed", {}))
         self.health.load_state_dict(state.get("health") or Health().state_dict())

@@ -14,6 +14,7 @@ from guardtrain.engine.passes import Passes
 from guardtrain.engine.policy import Policy
 from guardtrain.engine.snapshot import Contents, Snapshot
 from guardtrain.engine.state import TrainingState
+from guardtrain.errors import cause_of
 from guardtrain.hardware import spare_host_bytes
 from guardtrain.numerics import shards
 from guardtrain.shield import Shield
@@ -53,7 +54,7 @@ class Rollbacks:
         self._saved, self._policy = saved, saved.policy
         self._loop, self._state, self._passes, self._notice = loop, state, passes, notice
         saved.slots = [Snapshot(state) for _ in range(_SLOTS)]
-        share = min(spare_host_bytes() / 2 / loop.ranks_on_node, saved.spare_bytes)
+        share = min(spare_host_bytes() / 2 / shards.ranks_on_node(), saved.spare_bytes)
         self._budget = share if saved.budget_gb is None else saved.budget_gb * 1e9
         self._generation: int | None = None
         self._sized_with_state = False
@@ -147,7 +148,7 @@ class Rollbacks:
         """Go back to `step`, or further if what comes back does not measure healthy."""
         while True:
             if problems := list(filter(None, shards.gather(self._restore(step)))):
-                reason = f"The state before step {step} could not be loaded: {problems[0]}"
+                reason = f"The state before step {step} could not be loaded: {problems[0]}."
                 return replace(outcome, action="halt", restored_step=None, reason=reason)
             finding = self._passes.check_new_state()
             if finding is None or finding.scope != "state":
@@ -173,7 +174,7 @@ class Rollbacks:
             else:
                 self._loop.checkpoints.restore_latest()
         except Exception as error:
-            return repr(error)
+            return cause_of(error)
         return None
 
     # Undoing one step. Its passes have changed only buffers, unless the optimizer moves the weights between two

@@ -17,12 +17,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from guardtrain.compat import huggingface, pytorch
-from guardtrain.compat.patching import replaced, wrapped
+from guardtrain.compat.patching import existing, replaced, wrapped
 from guardtrain.engine.loop import Coverage, Forward, Loop
 from guardtrain.engine.optimizers import loading_state_only
 from guardtrain.engine.step import Engine
 from guardtrain.errors import InputError
-from guardtrain.files import atomic
+from guardtrain.files import atomic, numbered
 from guardtrain.loops.session import GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
@@ -58,7 +58,7 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
             "Under Lightning, pass callbacks=default_guards(). In a loop of your own, use GuardedLoop."
         )
     own: Any = trainer
-    original = getattr(own, huggingface.TRAINING_LOOP)
+    original = existing(own, huggingface.TRAINING_LOOP)
     if getattr(original, "func", None) is _train:
         raise InputError(
             "This trainer is guarded already. Call guard_hf_trainer once, with all of your guards."
@@ -96,6 +96,7 @@ class HuggingFaceLoop(Loop):
     """One call of `train`. It is also its own `Checkpoints`."""
 
     name, replay_arguments = "transformers", "trainer"
+    libraries, publishes_its_folder = ("torch", "transformers"), True
     engine: Engine
 
     def __init__(self, trainer: Any, guards: GuardList, resumed_from: str | None) -> None:
@@ -109,7 +110,6 @@ class HuggingFaceLoop(Loop):
         trainer, session = self._trainer, self.session
         self.outermost = trainer.model_wrapped
         self.model, self.device, self.checkpoints = unwrapped(self.outermost), args.device, self
-        self.ranks_on_node = shards.ranks_on_node()
         self.precision = "16-mixed" if args.fp16 else "bf16-mixed" if args.bf16 else "32-true"
         self.scaler = if_enabled(trainer.accelerator.scaler)
         self.coverage = _coverage(trainer)
@@ -231,7 +231,9 @@ class HuggingFaceLoop(Loop):
         )
 
     def on_save(self, *_: Any, **__: Any) -> None:
-        folder = self._checkpoint_folder()
+        self._add_own_state(self._checkpoint_folder())
+
+    def _add_own_state(self, folder: Path) -> None:
         self._latest = self.step(), folder
         if self._trainer.args.should_save and folder.is_dir():
             with (
@@ -281,11 +283,16 @@ class HuggingFaceLoop(Loop):
 
     def save_now(self) -> Path:
         """One that the Trainer has saved at this step was checked too, and may be newer than the state now."""
-        if self._latest is None or self._latest[0] != self.step():
-            huggingface.save_checkpoint(self._trainer)
-            self.on_save()
-        assert self._latest is not None
-        return self._latest[1]
+        if self._latest and self._latest[0] == self.step():
+            return self._latest[1]
+        # A later run's Trainer may overwrite or delete `checkpoint-N`, so the halt also gets a folder of its own.
+        usual, recorder = self._checkpoint_folder(), self.session.recorder
+        homes = (recorder.folder.private(name.name) for name in numbered(Path(f"halted-step={self.step()}")))
+        own, is_taken = shards.gather((next(home for home in homes if not home.exists()), usual.exists()))[0]
+        for folder in [own / usual.name] if is_taken else [own / usual.name, usual]:
+            huggingface.save_checkpoint(self._trainer, folder.parent)
+            self._add_own_state(folder)
+        return own / usual.name
 
 
 def _raise(error: Exception) -> None:
@@ -294,6 +301,7 @@ def _raise(error: Exception) -> None:
 
 def loss_function(trainer: Any) -> Callable[[Any], Tensor]:
     """From a batch to the loss that the trainer's own `training_step` would run backward on."""
+    vars(trainer).setdefault("current_gradient_accumulation_steps", 1)  # only training sets it
 
     def loss_of(batch: Any) -> Any:
         losses: list[Tensor] = []

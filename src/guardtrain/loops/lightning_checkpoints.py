@@ -1,7 +1,6 @@
 """Lightning's checkpoints, as something to roll back to when there is no room for snapshots."""
 
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guardtrain.engine.optimizers import loading_state_only, own_states, with_inner
+from guardtrain.engine.recorder import Recorder
 
 _REMEMBERED = 8
 
@@ -25,8 +25,8 @@ class _Saved(NamedTuple):
 class LightningCheckpoints:
     """Whatever `Trainer.save_checkpoint` wrote last, or the run was resumed from."""
 
-    def __init__(self, trainer: Trainer, address_of: Callable[..., str]) -> None:
-        self._trainer, self._address_of = trainer, address_of
+    def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
+        self._trainer, self._recorder = trainer, recorder
         self._known: list[_Saved] = []
         if trainer.ckpt_path:
             self.saved(trainer.ckpt_path)
@@ -58,6 +58,7 @@ class LightningCheckpoints:
                     state.clear()
 
     def save_now(self) -> str:
-        path = self._address_of("checkpoints", f"halted-step={self._trainer.global_step}.ckpt")
+        name = self._recorder.name_for_checkpoint(self._trainer.global_step, ".ckpt")
+        path = self._recorder.destination.address_of(self._recorder.folder.checkpoints.name, name)
         self._trainer.save_checkpoint(path, weights_only=False)
         return path

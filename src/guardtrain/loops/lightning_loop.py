@@ -55,7 +55,7 @@ class _LeaveStep(Exception):
 class LightningLoop(Loop):
     """One fit."""
 
-    name = "lightning"
+    name, libraries = "lightning", ("torch", "lightning")
     engine: Engine
 
     def __init__(self, trainer: Trainer, supervisor: Callback) -> None:
@@ -67,7 +67,7 @@ class LightningLoop(Loop):
             trainer.lightning_module,
             trainer.strategy.model or trainer.lightning_module,
         )
-        self.device, self.ranks_on_node = trainer.strategy.root_device, trainer.num_devices
+        self.device = trainer.strategy.root_device
         self.coverage, self.precision = _coverage(trainer), str(trainer.precision)
         self.scaler = if_enabled(getattr(trainer.precision_plugin, "scaler", None))
         # A fused optimizer unscales inside its step. For the others, Lightning has done so before.
@@ -84,9 +84,7 @@ class LightningLoop(Loop):
 
     def start(self, session: Session, clips_by_measured_norm: bool) -> None:
         trainer = self._trainer
-        self._saves = LightningCheckpoints(
-            trainer, lambda *names: session.recorder.destination.address_of(*names)
-        )
+        self._saves = LightningCheckpoints(trainer, session.recorder)
         self.checkpoints = next((c for c in self._callbacks if isinstance(c, Checkpoints)), self._saves)
         guards: list[Watcher] = [callback for callback in self._callbacks if isinstance(callback, Guard)]
         self.engine = session.start(

@@ -249,7 +249,6 @@ class PlainLoop(Loop):
         self.device = next(present, self._optimizers[0].param_groups[0]["params"][0]).device
         if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
-        self.ranks_on_node = shards.ranks_on_node()
         self.checks_before_saves = shards.world_size() == 1  # often one rank alone calls `state_dict`
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None

@@ -27,7 +27,8 @@ class HaltCheckpoint:
         raise FileNotFoundError("A plain loop has no checkpoint that the guards can load.")
 
     def save_now(self) -> str:
-        destination, name, problem = self._recorder.destination, f"halted-step={self._loop.step()}.pt", None
+        destination, problem = self._recorder.destination, None
+        name = self._recorder.name_for_checkpoint(self._loop.step(), ".pt")
         shards.reshard(self._loop.model)
         optimizers = [_state_of(optimizer) for optimizer in self._loop.optimizers()]
         state = {

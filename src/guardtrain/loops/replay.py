@@ -16,6 +16,7 @@ import rich
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
 from guardtrain.compat.lightning import fast_forward
@@ -181,9 +182,10 @@ class _DiagnoseInsteadOfTraining(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         is_from_lightning = self._stored.manifest.get("loop", "lightning") == "lightning"
+        index = [0] * is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
 
         def prepare(args: tuple[Any, ...]) -> tuple[Any, ...]:
-            return trainer.strategy.batch_to_device(args[0]), *(args[1:] if is_from_lightning else [0])
+            return trainer.strategy.batch_to_device(args[0]), *(args[1:] if is_from_lightning else index)
 
         fast_forward(trainer, self._stored.event["step"])
         assert self._supervisor.session.engine is not None

@@ -8,6 +8,7 @@ from lightning.pytorch.loggers import WandbLogger
 from torch import nn
 from torch.amp import GradScaler
 
+from guardtrain.compat import versions
 from guardtrain.engine.halt import GuardHalt
 from guardtrain.engine.inventory import is_mask
 from guardtrain.engine.loop import Loop
@@ -25,7 +26,9 @@ from guardtrain.guards.regression import RegressionGuard
 from guardtrain.guards.remedies.catalogue import Advice
 from guardtrain.guards.remedies.guard import Remedies
 from guardtrain.guards.spike import SpikeGuard
+from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import plain_name
+from guardtrain.records.destination import Destination
 from guardtrain.records.journal import FORMAT_VERSION, check_version
 from guardtrain.records.views import View, WandbView
 
@@ -63,6 +66,7 @@ class Session:
         log_every_n_steps: int,
         is_first_rank: bool,
     ) -> Engine:
+        shards.gather_on(loop.device)
         recovery = next((guard for guard in guards if isinstance(guard, Recovery)), self._implied_recovery)
         if recovers := any(guard.needs_recovery for guard in guards):
             implied: list[Guard] = [NonFiniteGuard(), recovery]
@@ -80,8 +84,11 @@ class Session:
         engine = Engine(loop, guards, self.recorder, saved, recovery.replay, optimizer_every)
         if loop.step():
             engine.passes.meter.inventory.masks |= dict.fromkeys(self._plain_buffers, False)
-        self.recorder.start(address, loop.step(), views, log_every_n_steps, is_first_rank)
+        home = Destination(address, loop.publishes_its_folder)
+        self.recorder.start(home, loop.step(), views, log_every_n_steps, is_first_rank)
         self.engine = engine
+        for sentence in versions.untested(loop.libraries):
+            self.recorder.notice(sentence)
         self._running.enter_context(engine.running(self.trains))
         return engine
 
@@ -90,6 +97,8 @@ class Session:
 
     def stop(self, error: BaseException | None = None) -> None:
         engine, self.engine = self.engine, None
+        if error and (moved := versions.moved_name(error)):
+            error.add_note(moved)
         if engine is not None and _status(error) in ("finished", "halted"):
             engine.come_to_end()
         self._running.close()

@@ -1,7 +1,10 @@
 """Imports Transformer Engine with the kernels that suit the device, or says why it cannot."""
 
+import ctypes
 import importlib
+import sys
 from importlib import metadata
+from pathlib import Path
 from typing import Literal
 
 import torch  # TE finds pip's NCCL only if torch has loaded it
@@ -10,6 +13,7 @@ from packaging.specifiers import SpecifierSet
 from guardtrain import te_reference
 from guardtrain.errors import InputError
 from guardtrain.hardware import first_sentence
+from guardtrain.te_reference.importer import reveal_te
 
 REFERENCE_VERSIONS = SpecifierSet(">=2.10,<2.22")  # the reference kernels follow private signatures
 CUDA_VERSIONS = SpecifierSet(">=2.10")
@@ -36,6 +40,9 @@ def load_te(device_type: str) -> Literal["cuda", "reference"]:
     elif te_reference.is_installed():
         raise InputError("This process has TE on its CPU reference kernels. Start a new one for the GPU.")
     try:
+        if device_type == "cuda":
+            reveal_te()  # its own error says what it lacks
+            _prefer_libraries_from_pip()
         importlib.import_module("transformer_engine.pytorch")
     except Exception as error:
         said = first_sentence(error)
@@ -48,6 +55,19 @@ def load_te(device_type: str) -> Literal["cuda", "reference"]:
             f"Transformer Engine {version} does not load on {device_type} ({said}). {advice}."
         ) from None
     return "cuda" if device_type == "cuda" else "reference"
+
+
+def _prefer_libraries_from_pip() -> None:
+    """Make TE bind to the NVRTC and cuDNN that came with torch. The first library with a symbol supplies it.
+
+    TE would load those of any toolkit under CUDA_HOME or /usr/local/cuda, and yet compile its norms with pip's
+    headers, which an NVRTC of another CUDA refuses. A container has no such libraries, and keeps its own.
+    """
+    major = str(torch.version.cuda).partition(".")[0]
+    for pattern in (f"*/lib/libnvrtc.so.{major}", "cudnn/lib/libcudnn*.so.*") if torch.version.cuda else ():
+        in_each_site = (sorted(Path(site, "nvidia").glob(pattern)) for site in sys.path)
+        for library in next(filter(None, in_each_site), []):
+            ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL)
 
 
 def _diagnose(error: str) -> str:

@@ -1,4 +1,4 @@
-"""The global random streams: torch's on the CPU and on the device, Python's and NumPy's."""
+"""The global random streams: torch's on the CPU and on each device, Python's and NumPy's."""
 
 import hashlib
 import random
@@ -15,7 +15,9 @@ RngState = dict[str, Any]
 def capture(device: torch.device) -> RngState:
     state = {"cpu": torch.get_rng_state(), "python": random.getstate(), "numpy": np.random.get_state()}
     if device.type != "cpu":
-        state[device.type] = torch.get_device_module(device).get_rng_state(device)
+        module = torch.get_device_module(device)
+        state[device.type] = module.get_rng_state(device)
+        state["others"] = {index: module.get_rng_state(index) for index in _others(device)}
     return state
 
 
@@ -24,7 +26,16 @@ def restore(state: RngState, device: torch.device) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if device.type != "cpu" and device.type in state:
-        torch.get_device_module(device).set_rng_state(state[device.type], device)
+        module = torch.get_device_module(device)
+        module.set_rng_state(state[device.type], device)
+        # A bundle may be from a larger machine.
+        for index in state.get("others", {}).keys() & _others(device):
+            module.set_rng_state(state["others"][index], index)
+
+
+def _others(device: torch.device) -> set[int]:
+    """`DataParallel` and a model that is split over GPUs draw on these too. Reading a stream starts no device."""
+    return set(range(torch.get_device_module(device).device_count())) - {device.index or 0}
 
 
 def seed(key: str, device: torch.device, only_torch: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Tensors that may be sharded over ranks, and talking to the other ranks."""
 
 import math
-import os
+import socket
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from guardtrain.compat.pytorch import local as local
 from guardtrain.compat.pytorch import shard_offset
 
 T = TypeVar("T")
+_gpu: int | None = None
 
 
 def full(tensor: Tensor) -> Tensor:
@@ -70,8 +71,14 @@ def world_size() -> int:
 
 
 def ranks_on_node() -> int:
-    """As torchrun tells it. Without that, all ranks are taken to share this machine."""
-    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size()))
+    """All ranks call this together. Launchers do not agree on a variable that tells it."""
+    return gather(socket.gethostname()).count(socket.gethostname())
+
+
+def gather_on(device: torch.device) -> None:
+    """NCCL sends objects through the current GPU, which is GPU 0 on every rank if the script has set none."""
+    global _gpu
+    _gpu = device.index if device.type == "cuda" else None
 
 
 def wait_for_all() -> None:
@@ -85,5 +92,6 @@ def gather(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value)
+    with torch.accelerator.device_index(_gpu):
+        dist.all_gather_object(values, value)
     return values

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from guardtrain.compat import pytorch
+from guardtrain.errors import cause_of
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
@@ -192,7 +193,7 @@ class Pair:
         try:
             given = (self._settings.mapping or dict)(self._call.weights)
         except (KeyError, RuntimeError) as error:
-            return f"{problem} ({error!r})"
+            return f"{problem} ({cause_of(error)})"
         shapes = [
             {(name, w.shape) for name, w in each.items()} for each in (given, weights_of(self.reference))
         ]
@@ -217,7 +218,7 @@ class Pair:
                 with rng.forked(side[-1]):
                     surveys.append(survey(BlackBox(*side, longest), self.live.training))
             except (Unrecognised, *REFUSALS) as error:
-                reason = error if isinstance(error, Unrecognised) else f"it raises {error!r}"
+                reason = error if isinstance(error, Unrecognised) else f"it raises {cause_of(error)}"
                 cache.refusal = f"{place}, {reason}"
                 return False
         cache.surveys = surveys[0], surveys[1]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from guardtrain.errors import InputError
@@ -40,7 +41,9 @@ def read_part(folder: Path, rank: int) -> Any:
         raise InputError(f"{path} is missing or damaged. Copy the whole bundle folder again.")
     try:
         return _unpack(part["tree"], load_file(path))
-    except (KeyError, TypeError) as error:
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, SafetensorError) as error:
         raise InputError(f"{path.with_suffix('.json')} is damaged ({error!r}). Copy it again.") from None
 
 

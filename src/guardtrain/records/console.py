@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from contextlib import suppress
 from typing import Any
 
 import rich
@@ -48,4 +49,5 @@ def print_event(record: dict[str, Any]) -> None:
 
 
 def say(text: str, style: str = "") -> None:
-    rich.get_console().print(plain(text, style), soft_wrap=True)
+    with suppress(OSError):  # the output may go to a disk that is full
+        rich.get_console().print(plain(text, style), soft_wrap=True)

@@ -64,8 +64,19 @@ def documents_of(record: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def quotations(record: dict[str, Any]) -> list[str]:
-    """A line with the place and an excerpt, for each of an event's first few documents."""
-    return [f'{place_of(each)}: "{each["excerpt"]}"' for each in documents_of(record)[:_QUOTED]]
+    """The lines that may quote the user's data: the start of an exception, and excerpts of the first few documents."""
+    raised = [line[:200] for line in str(record.get("exception")).splitlines()[:1] if ": " in line]
+    return raised + [f'{place_of(each)}: "{each["excerpt"]}"' for each in documents_of(record)[:_QUOTED]]
+
+
+def without_quotations(record: dict[str, Any]) -> dict[str, Any]:
+    """An event as it may be published, with only the type of its `exception`."""
+    shared = {key: value for key, value in record.items() if key != "documents"}
+    if text := str(record.get("exception") or ""):
+        kind = text.partition(":")[0]
+        quoted = text.splitlines()[0][:200].rstrip(".")  # early releases put this in the message
+        shared |= {"exception": kind, "message": record["message"].replace(quoted, kind)}
+    return shared
 
 
 def label(record: dict[str, Any]) -> str:

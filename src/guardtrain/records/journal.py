@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,12 +10,17 @@ from typing import Any, BinaryIO
 
 from pydantic_core import to_json
 
+from guardtrain import limits
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, write_text
 
 FORMAT_VERSION = 1
 _MOST_BYTES_WAITING = 2**28
 Record = dict[str, Any]
+
+
+class LaterFormat(InputError):
+    """The record is not damaged, and only a later release can read it."""
 
 
 def strict(value: Any) -> Any:
@@ -40,7 +46,7 @@ def check_version(record: Any, source: object) -> Record:
     if not isinstance(version, int):
         raise InputError(f"{source} is not a guardtrain record: it has no format_version.")
     if version > FORMAT_VERSION:
-        raise InputError(
+        raise LaterFormat(
             f"{source} has format version {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade guardtrain."
         )
@@ -53,8 +59,9 @@ def write_document(path: Path, record: Record) -> None:
 
 def read_document(path: Path) -> Record:
     try:
-        record = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        data = limits.read_bytes(path, limits.JSON_BYTES)
+        record = limits.load_json(data.decode(json.detect_encoding(data)), path)
+    except (OSError, UnicodeError, json.JSONDecodeError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
     return check_version(record, path)
 
@@ -87,38 +94,58 @@ class Journal:
     def flush(self) -> None:
         while self._waiting:
             if self._file is None:
+                if self.path.is_symlink():  # in somebody else's run folder, it may lead to any file of ours
+                    raise InputError(f"{self.path} is a link, which a run does not write through. Delete it.")
                 self._file = self.path.open("ab", buffering=0)
                 weakref.finalize(self, self._file.close)
             del self._waiting[: self._file.write(bytes(self._waiting[: 2**16]))]
+
+    def part(self, offset: int) -> Path:
+        """Where a store that cannot append keeps the records from this byte on, until the run ends."""
+        return self.path.with_name(f"{self.path.name}.{offset}")
+
+    def is_part(self, name: str) -> bool:
+        return bool(re.fullmatch(rf"{re.escape(self.path.name)}\.\d+", name))
+
+    def _files(self) -> list[Path]:
+        files, size = [], 0
+        path = self.path
+        while path.is_file() and path not in files:
+            files.append(path)
+            size += path.stat().st_size
+            path = self.part(size)
+        return files
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Journal, (self.path,)
 
     def __iter__(self) -> Iterator[Record]:
         """Every record. A missing file has none, and a last line torn by a crash is left out."""
-        if not self.path.exists():
-            return
-        with self.path.open(encoding="utf-8-sig", errors="replace") as file:
-            for number, line in enumerate(file, 1):
-                if line.isspace():
-                    continue
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError):
-                    if not file.read().strip():
-                        return
-                    raise InputError(f"{self.path}, line {number}, is not JSON. Delete that line.") from None
-                yield check_version(record, f"{self.path}, line {number},")
+        for path in self._files():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                lines = limits.lines_of(file, path)
+                for number, line in enumerate(lines, 1):
+                    if line.isspace():
+                        continue
+                    try:
+                        record = limits.load_json(line, path)
+                    except json.JSONDecodeError:
+                        if all(map(str.isspace, lines)):
+                            return
+                        raise InputError(f"{path}, line {number}, is not JSON. Delete that line.") from None
+                    yield check_version(record, f"{path}, line {number},")
 
     def keep_only(self, keep: Callable[[Record], bool]) -> None:
         """Move the other records to `NAME.superseded.jsonl`, and drop a torn last line."""
         if not self.path.exists():
             return
         self._file = None  # it is about to be replaced
-        superseded = Journal(self.superseded_path)
+        superseded, parts = Journal(self.superseded_path), self._files()[1:]
         with atomic(self.path) as scratch, scratch.open("w", encoding="utf-8") as kept:
             for record in self:
                 if keep(record):
                     kept.write(encode(record))
                 else:
                     superseded.append(record)
+        for part in parts:
+            part.unlink()

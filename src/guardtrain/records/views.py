@@ -11,7 +11,8 @@ from guardtrain.records.event import EVENTS_TABLE, STEP_KEY, label, quotations
 from guardtrain.records.journal import Record
 
 _COLUMNS = ["step", "kind", "action", "phase", "where", "ranks", "cause", "restored_step", "message"]
-_SECONDS_BETWEEN_ALERTS = 300
+_SECONDS_BETWEEN_ALERTS = _SECONDS_BETWEEN_TABLES = 300
+_SHORT_TABLE = 100
 
 
 class View:
@@ -39,32 +40,36 @@ class WandbView(View):
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         self.name = "W&B"
-        self._table: Any = None
+        self._events: list[Record] = []
+        self._sent, self._sent_at = 0, 0.0
         self._alerted: dict[str, float] = {}
 
-    def recall(self, earlier: list[Record]) -> None:
-        """W&B continues the table only if it has resumed online. Otherwise the new table takes its place."""
-        if earlier and not self._logger.experiment.resumed:
-            self._add_to_table(earlier)
+    def metrics(self, row: Mapping[str, float], step: int) -> None:
+        self._log(row, step)
+        self._send_table()
 
-    def _add_to_table(self, records: list[Record]) -> None:
+    def recall(self, earlier: list[Record]) -> None:
+        self._events += earlier
+        self._send_table(now=True)
+
+    def _send_table(self, now: bool = False) -> None:
+        """The table goes whole, since W&B shows only the last 100 increments of one. So a long one goes less often."""
         import wandb
 
-        if self._table is None:
-            self._table = wandb.Table(columns=_COLUMNS, log_mode="INCREMENTAL")
-        for record in records:
-            cells = record | {
-                "ranks": " ".join(map(str, record["ranks"] or [])),
-                "message": _with_quotations(record),
-            }
-            self._table.add_data(*(cells[column] for column in _COLUMNS))
-        self._log_table(self._table, records[-1]["step"])
+        count = len(self._events)
+        is_due = count <= _SHORT_TABLE or time.monotonic() - self._sent_at > _SECONDS_BETWEEN_TABLES
+        if count == self._sent or not (now or is_due):
+            return
+        self._sent, self._sent_at = count, time.monotonic()
+        table = wandb.Table(columns=_COLUMNS, data=list(map(_row, self._events)))
+        self._log_table(table, self._events[-1]["step"])
 
     def event(self, record: Record, is_first_divergence: bool) -> None:
         import wandb
 
         run = self._logger.experiment
-        self._add_to_table([record])
+        self._events.append(record)
+        self._send_table()
 
         title, now = f"guardtrain: {label(record)}", time.monotonic()
         is_quiet = now - self._alerted.get(title, -_SECONDS_BETWEEN_ALERTS) >= _SECONDS_BETWEEN_ALERTS
@@ -83,12 +88,16 @@ class WandbView(View):
                 artifact.add_file(str(file))
             run.log_artifact(artifact)
 
+    def _log(self, row: Mapping[str, Any], step: int) -> None:
+        self._logger.log_metrics(row, step)
+
     def _log_table(self, table: Any, step: int) -> None:
         # No `step=`: W&B drops rows whose step is lower than the last one.
         self._logger.experiment.log({EVENTS_TABLE: table, STEP_KEY: step})
 
     def summarise(self, outcome: Record) -> None:
         self._logger.experiment.summary.update(outcome)
+        self._send_table(now=True)
 
 
 class SharedWandbView(WandbView):
@@ -108,18 +117,24 @@ class SharedWandbView(WandbView):
         run = getattr(sys.modules.get("wandb"), "run", None)
         return [cls(run)] if run is not None else []
 
-    def metrics(self, row: Mapping[str, Any], step: int) -> None:
+    def _log(self, row: Mapping[str, Any], step: int) -> None:
         run = self._logger.experiment
+        has_steps = run.settings.mode != "shared"  # in that mode W&B's server numbers the rows
         if self._open_row is None:
             for group in ("guards", "grad_norm", "divergence", "drift"):
                 run.define_metric(f"{group}/*", step_metric=STEP_KEY)
-        elif self._open_row[0] != step and self._open_row[1] == run.step:
+        elif has_steps and self._open_row[0] != step and self._open_row[1] == run.step:
             run.log({})
-        run.log({**row, STEP_KEY: step}, commit=False)
-        self._open_row = step, run.step
+        run.log({**row, STEP_KEY: step}, commit=not has_steps)
+        self._open_row = step, run.step if has_steps else 0
 
     def _log_table(self, table: Any, step: int) -> None:
-        self.metrics({EVENTS_TABLE: table}, step)
+        self._log({EVENTS_TABLE: table}, step)
+
+
+def _row(record: Record) -> list[Any]:
+    cells = record | {"ranks": " ".join(map(str, record["ranks"] or [])), "message": _with_quotations(record)}
+    return [cells[column] for column in _COLUMNS]
 
 
 def _with_quotations(record: Record) -> str:

@@ -199,7 +199,7 @@ def compare(paths: list[Path], complete: Callable[[Record], Record] = dict) -> C
     """Load the runs in or under `paths`. `complete` fills in the keys that an older config lacks."""
     folders: list[Path] = []
     for path in paths:
-        found = _runs_under(path)
+        found = runs_under(path)
         if not found:
             raise InputError(f"{path} holds no runs. Name run folders, or the folder of a sweep.")
         folders += [folder.resolve() for folder in found]
@@ -207,12 +207,12 @@ def compare(paths: list[Path], complete: Callable[[Record], Record] = dict) -> C
     return Comparison({str(folder.relative_to(home)): Run.load(folder) for folder in folders}, complete)
 
 
-def _runs_under(path: Path, depth: int = 3) -> list[Path]:
-    if RunFolder(path).is_run():
-        return [path]
+def runs_under(path: Path, depth: int = 3) -> list[Path]:
+    if (folder := RunFolder(path)).is_run():
+        return [path, *(later for later in folder.later_runs() if RunFolder(later).is_run())]
     children = [child for child in path.iterdir() if child.is_dir()] if depth and path.is_dir() else []
     children.sort(key=lambda child: re.sub(r"\d+", lambda number: number[0].zfill(12), child.name))
-    return [run for child in children for run in _runs_under(child, depth - 1)]
+    return [run for child in children for run in runs_under(child, depth - 1)]
 
 
 def _inert(value: Any) -> Any:

@@ -8,14 +8,16 @@ import csv
 import json
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
-from guardtrain.data.text import open_text
+from guardtrain import limits
+from guardtrain.data.text import open_bytes, open_text
 from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import check_version
@@ -24,6 +26,7 @@ _FORMATS = "scan reads CSV with a header, JSON Lines, trainer_state.json and run
 _EMPTY = {"", "none", "null", "na", "n/a", "#n/a", "<na>", "-"}
 _SPLIT_COLUMNS = {"split", "phase", "mode", "stage"}
 _MOST_LISTED = 60
+_MOST_BYTES, _MOST_LINES, _MOST_COLUMNS, _MOST_DELIMITERS = 2**32, 10_000_000, 100_000, 1_000_000
 VALIDATION_WORDS = {"val", "valid", "validation", "eval", "evaluation", "dev", "test"}
 
 
@@ -57,6 +60,8 @@ class Table:
 
     def column(self, name: str) -> Column | None:
         if name not in self.columns:
+            if len(self.columns) == _MOST_COLUMNS:
+                raise limits.beyond(self.path, f"{_MOST_COLUMNS:,} columns")
             self.columns[name] = Column() if self._is_wanted(name) else None
         return self.columns[name]
 
@@ -104,8 +109,11 @@ def find_log(path: Path) -> Path:
 def read_table(path: Path, is_wanted: Callable[[str], bool]) -> Table:
     """The content decides the format, since JSON Lines is often saved as `.json`, `.log` or `.txt`."""
     table = Table(path, is_wanted)
+    if path.is_file():  # a pipe can be read only once
+        with open_bytes(path) as raw:
+            _refuse_if_too_long(path, iter(partial(raw.read, 2**20), b""))
     with open_text(path, fix=f"Save it as UTF-8. {_FORMATS}") as file:
-        lines = iter(partial(file.readline, -1), "")
+        lines = limits.lines_of(file, path)
         blank = 0
         for first in lines:
             if first.strip():
@@ -113,11 +121,11 @@ def read_table(path: Path, is_wanted: Callable[[str], bool]) -> Table:
             blank += 1
         else:
             raise InputError(f"{path} is empty. {_FORMATS}")
-        lines = chain(["\n"] * blank, [first], lines)
+        lines = chain(repeat("\n", blank), [first], lines)
         if first.lstrip().startswith("{") and first.rstrip().endswith("}"):
             _read_json_lines(table, lines)
         elif first.lstrip().startswith(("{", "[")) or path.suffix in (".json", ".jsonl"):
-            _read_json(table, "".join(lines))
+            _read_json(table, "\n" * blank + first + file.read(limits.JSON_BYTES))
         else:
             _read_csv(table, lines, max(",\t;", key=first.count))
     if not table.length:
@@ -125,10 +133,21 @@ def read_table(path: Path, is_wanted: Callable[[str], bool]) -> Table:
     return table
 
 
+def _refuse_if_too_long(path: Path, chunks: Iterable[bytes]) -> None:
+    """Counting takes seconds where parsing would take hours, and a small file can unpack to any size."""
+    size = lines = 0
+    for chunk in chunks:
+        size, lines = size + len(chunk), lines + (chunk.count(b"\n") or chunk.count(b"\r"))
+        if size > _MOST_BYTES or lines > _MOST_LINES:
+            raise limits.beyond(path, f"{_MOST_LINES:,} lines or {_MOST_BYTES:,} bytes in a log")
+
+
 def _read_json(table: Table, text: str) -> None:
+    if len(text) > limits.JSON_BYTES:
+        raise limits.beyond(table.path, f"{limits.JSON_BYTES:,} characters in a JSON document")
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = limits.load_json(text, table.path)
+    except json.JSONDecodeError as error:
         raise InputError(
             f"{table.path} is not JSON ({error}). Fix it, or copy it again. {_FORMATS}"
         ) from None
@@ -140,8 +159,8 @@ def _read_json_lines(table: Table, lines: Iterator[str]) -> None:
         if line.isspace():
             continue
         try:
-            document = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
-        except (ValueError, RecursionError):
+            document = limits.load_json(line.lstrip("\ufeff"), table.path)  # joined files keep their marks
+        except json.JSONDecodeError:
             if any(map(str.strip, lines)):
                 raise InputError(f"{table.path}, line {number}, is not JSON. Fix or delete it.") from None
             table.is_cut = True
@@ -183,23 +202,28 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _read_csv(table: Table, lines: Iterator[str], delimiter: str) -> None:
-    line = ""
+    line, characters, delimiters = "", 0, 0
 
     def remembered() -> Iterator[str]:
-        nonlocal line
-        for each in lines:
-            line = each
+        """Quotes can make one row of any number of lines."""
+        nonlocal line, characters, delimiters
+        for line in lines:
+            characters, delimiters = characters + len(line), delimiters + line.count(delimiter)
+            if characters > limits.LINE_CHARACTERS or delimiters > _MOST_DELIMITERS:
+                limit = f"{limits.LINE_CHARACTERS:,} characters or {_MOST_DELIMITERS:,} delimiters in a row"
+                raise limits.beyond(table.path, limit)
             yield line
 
-    csv.field_size_limit(2**31 - 1)  # W&B's history has whole histograms in its cells
+    csv.field_size_limit(limits.LINE_CHARACTERS)  # W&B's history has whole histograms in its cells
     reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
     try:
         header = next(filter(any, reader), [])
         names = [name.strip() for name in header]
         kept = [(name, i) for i, name in enumerate(names) if table.column(name) or name in _SPLIT_COLUMNS]
-        if twice := {name for name, _ in kept if names.count(name) > 1}:
+        if twice := [name for name, count in Counter(name for name, _ in kept).items() if count > 1]:
             raise InputError(f"{table.path} has several columns named {listed(twice)}. Rename all but one.")
         for cells in reader:
+            characters = delimiters = 0
             if not any(cells) or cells == header:  # a restart may write the header again
                 continue
             if any(cells[len(names) :]):

@@ -10,10 +10,11 @@ from typing import Self
 
 import yaml
 
+from guardtrain import limits
 from guardtrain.errors import InputError
+from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record, read_document, write_document
 
-_FILE = "origin.json"
 _TARGET = "._target_"
 
 
@@ -30,13 +31,13 @@ class Origin:
 
     def write(self, folder: Path) -> None:
         """Write `origin.json`, unless somebody else's file has that name."""
-        if self.read(folder) or not (folder / _FILE).exists():
-            write_document(folder / _FILE, asdict(self))
+        if self.read(folder) or not RunFolder(folder).origin.exists():
+            write_document(RunFolder(folder).origin, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
         try:
-            record = read_document(folder / _FILE)
+            record = read_document(RunFolder(folder).origin)
             return cls(record["choices"], record["overridden"], record["derived"])
         except (InputError, KeyError):  # there is none, or it is not ours
             return None
@@ -54,9 +55,9 @@ class Origin:
             if key.endswith(_TARGET) and value
         }
         try:
-            overrides = yaml.safe_load((folder.parent / "multirun.yaml").read_bytes())["hydra"]["overrides"]
+            overrides = limits.read_yaml(folder.parent / "multirun.yaml")["hydra"]["overrides"]
             swept = [key_of(override) for override in overrides["task"] if "," in override]
-        except (OSError, yaml.YAMLError, KeyError, TypeError):
+        except (OSError, InputError, yaml.YAMLError, KeyError, TypeError):
             swept = []
         if "recipe" in swept and "name" in settings:
             choices["recipe"] = str(settings["name"])

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import jinja2
 
-from guardtrain.files import write_text
+from guardtrain.files import numbered, write_text
 from guardtrain.records.event import documents_of, label, place_of
 from guardtrain.records.journal import Record
 from guardtrain.reports.comparison import Comparison
@@ -34,6 +34,18 @@ def _render(template: str, path: Path, **context: Any) -> Path:
     return path
 
 
+def free_page(path: Path) -> Path:
+    """`path` for a page whose name the user did not choose, or the next name if that file is not a page of ours."""
+
+    def is_free(each: Path) -> bool:
+        if not each.is_file():
+            return not each.exists()
+        with each.open("rb") as file:
+            return " · guardtrain</title>".encode() in file.read(2**14)
+
+    return next(filter(is_free, numbered(path)))
+
+
 def _rank_of_card(event: Record) -> int:
     """The halt is what the reader came for. And hundreds of skips must not push the rarer events off the page."""
     return {"halt": 0, "remedy": 1}.get(event["action"], 2 if event["kind"] in ("regression", "setup") else 3)
@@ -43,7 +55,7 @@ def write_report(run: Run) -> Path:
     cards = sorted(run.events, key=_rank_of_card)[:_MAX_CARDS]
     return _render(
         "report.html",
-        run.folder.report,
+        free_page(run.folder.report),
         run=run,
         cards=cards,
         colours=ACTION_COLOURS,

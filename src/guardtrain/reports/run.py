@@ -12,6 +12,7 @@ from guardtrain.errors import InputError
 from guardtrain.records.event import COUNTERS
 from guardtrain.records.folder import RunFolder, tally
 from guardtrain.records.journal import Record
+from guardtrain.records.secrets import redacted
 
 _KERNELS = {"cuda": "NVIDIA's", "reference": "reference (CPU)", "torch": "torch"}
 
@@ -75,8 +76,11 @@ class Run:
         series = {
             key: Series(np.asarray(steps), np.asarray(values)) for key, (steps, values) in columns.items()
         }
-        events = list(folder.events)
-        return cls(folder, folder.read_summary() | tally(events), folder.read_config(), events, series)
+        events, summary = list(folder.events), folder.read_summary()
+        # A full disk may have kept events from their file.
+        has_lost_events = "watch_failures" in summary and summary.get("events", 0) > len(events)
+        summary = tally(events) | summary if has_lost_events else summary | tally(events)
+        return cls(folder, summary, redacted(folder.read_config()), events, series)
 
     @property
     def name(self) -> str:
@@ -119,6 +123,9 @@ class Run:
         return [event for event in self.events if event["kind"] == kind]
 
     def last(self, key: str) -> float | None:
+        """A full disk may have cut the metrics short, and the trainer's summary then knows better."""
+        if "watch_failures" in self.summary and (name := key.replace("/", "_")) in self.summary:
+            return self.summary[name]
         return float(self.series[key].values[-1]) if key in self.series else None
 
     def final(self, key: str) -> float | None:
@@ -199,7 +206,7 @@ class Run:
                 f"{summary['strategy']} {summary['precision']}{fp8}, {summary['world_size']} x {summary['device']}"
             )
         for name, key in (("train loss", "train/loss"), ("val loss", "val/loss")):
-            if key in self.series:
+            if self.last(key) is not None:
                 facts[name] = shown(self.last(key))
         if summary.get("tokens_per_second"):
             facts["tokens/s"] = f"{summary['tokens_per_second']:,.0f}"

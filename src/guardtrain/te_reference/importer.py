@@ -19,7 +19,7 @@ from guardtrain.errors import InputError
 from guardtrain.files import atomic, cache_dir
 from guardtrain.te_reference import standins
 
-# TE's own switches for its plain PyTorch paths.
+# TE's own switches for its plain PyTorch paths. In the environment, they would reach a child process on a GPU.
 _SWITCHES = {
     "NVTE_FUSED_ATTN": "0",
     "NVTE_FLASH_ATTN": "0",
@@ -60,14 +60,21 @@ def install() -> None:
     """
     if is_installed():
         return
+    reveal_te()
     if "transformer_engine" in sys.modules:
         raise InputError(
             "Transformer Engine is already imported with its CUDA kernels. "
             "Call guardtrain.te_reference.install() before anything imports it."
         )
-    os.environ.update(_SWITCHES)
     sys.modules["transformer_engine_torch"] = standins.extension()
     sys.meta_path.insert(0, _Finder())
+
+
+def reveal_te() -> None:
+    """Let TE be imported, although `_guardtrain_startup` has hidden it for its lack of kernels."""
+    for folder, finder in list(sys.path_importer_cache.items()):
+        if hasattr(finder, "hides_te"):
+            del sys.path_importer_cache[folder]
 
 
 def is_installed() -> bool:
@@ -112,6 +119,10 @@ class _ToCpu(ast.NodeTransformer):
                 del node.args[1]
             case ast.Call(ast.Attribute(_, "is_autocast_enabled"), []):
                 node.args = [ast.Constant("cpu")]
+            case ast.Call(ast.Attribute(_, "getenv" | "get"), [ast.Constant(str(name)), *_]) if (
+                name in _SWITCHES
+            ):
+                return ast.Constant(_SWITCHES[name])
         return node
 
 

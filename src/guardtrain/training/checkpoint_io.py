@@ -4,7 +4,6 @@ Everything goes by native names, so a checkpoint loads under either backend and 
 """
 
 import hashlib
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,8 @@ from guardtrain.models.weights import canonical
 from guardtrain.numerics import shards
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.records.journal import Record, write_document
-from guardtrain.training.checkpoint_files import MANIFEST
+from guardtrain.training.checkpoint_files import MANIFEST, delete
+from guardtrain.training.checkpoint_reader import Reader
 from guardtrain.training.optimizer import parts_of
 
 
@@ -84,12 +84,20 @@ def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
             )
             _publish(scratch, folder)
     except dcp.CheckpointException as error:
-        problem = str(next(iter(error.failures.values()))[0])
+        problem = _reason(next(iter(error.failures.values()))[0])
     except OSError as error:
-        problem = str(error)
+        problem = _reason(error)
     if problems := [text for text in shards.gather(problem) if text]:
-        shutil.rmtree(scratch, ignore_errors=True)
+        delete(scratch)
         raise OSError(problems[0])
+
+
+def _reason(error: BaseException) -> str:
+    """torch's writer reports a full disk as a failed assertion, which may or may not have the cause behind it."""
+    if error.__context__:
+        return _reason(error.__context__)
+    is_assertion = "inline_container" in str(error)
+    return "a write was cut short" if is_assertion else getattr(error, "strerror", None) or str(error)
 
 
 def _publish(scratch: Path, folder: Path) -> None:
@@ -99,14 +107,17 @@ def _publish(scratch: Path, folder: Path) -> None:
         folder.rename(replaced)
     scratch.rename(folder)
     sync(folder.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+    delete(replaced)
+    for kept in replaced.glob("*"):  # such as an export
+        kept.rename(folder / kept.name)
+    delete(replaced)
 
 
 @torch.no_grad()
 def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record) -> None:
     """Load a checkpoint into `model` and `optimizer` in place. All ranks must call this together."""
-    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
-    parameters = _parameters(model)
+    reader, parameters = Reader(folder), _parameters(model)
+    stored = reader.stored
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
     wanted = {key: tensor.shape for key, tensor in tensors.items()}
     if (
@@ -143,16 +154,17 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
                 device = parameter.device if on_device or field != "step" else "cpu"
                 value = tensors[key] = torch.empty(meta.size, dtype=meta.properties.dtype, device=device)
             optimizer.state[parameter][field] = value
-    dcp.load(tensors, checkpoint_id=folder, no_dist=not dist.is_initialized())
+    reader.load(tensors, alone=not dist.is_initialized())
 
 
 def read_weights(folder: Path, kind: str = "weights") -> dict[str, Tensor]:
     """Read the unsharded weights by native name, in one process. With `kind="buffers"`, read those instead."""
-    stored: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+    reader = Reader(folder)
     tensors = {
-        k: torch.empty(m.size, dtype=m.properties.dtype)
-        for k, m in stored.items()
+        # What no file fills must not be this process's memory.
+        k: torch.zeros(m.size, dtype=m.properties.dtype)
+        for k, m in reader.stored.items()
         if k.startswith(f"{kind}/")
     }
-    dcp.load(tensors, checkpoint_id=folder, no_dist=True)
+    reader.load(tensors, alone=True)
     return {key.removeprefix(f"{kind}/"): tensor for key, tensor in tensors.items()}

@@ -1,6 +1,5 @@
 """Saves a run as it goes, and resumes it from the newest sound checkpoint."""
 
-import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,16 +16,28 @@ from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
 from guardtrain.training import checkpoint_io
 from guardtrain.training.checkpoint_files import (
+    damage,
+    delete,
     find_sound,
     folder_for,
     list_checkpoints,
     newest_sound,
     read_manifest,
 )
-from guardtrain.training.config import RunConfig
-from guardtrain.training.defaults import changes_since
+from guardtrain.training.defaults import LENGTH, changes_since
+from guardtrain.training.job import Job
 from guardtrain.training.loader import Loader
 from guardtrain.training.module import TrainingModule
+
+
+def _tell(text: str) -> None:
+    if shards.rank() == 0:
+        say(text)
+
+
+def _damage(folder: Path) -> str | None:
+    """All ranks call this together, and each reads its share of the files."""
+    return next(filter(None, shards.gather(damage(folder, shards.rank(), shards.world_size()))), None)
 
 
 class Checkpointer(Callback):
@@ -39,66 +50,97 @@ class Checkpointer(Callback):
     and stay finite, and then all the newest are worthless.
     """
 
-    def __init__(
-        self, config: RunConfig, loader: Loader, secure_state: Callable[[], object], health: Health
-    ) -> None:
+    def __init__(self, job: Job, loader: Loader, secure_state: Callable[[], object], health: Health) -> None:
         """`secure_state` has the guards check the state, and roll it back if it is bad."""
-        self._config, self._loader, self._secure_state = config, loader, secure_state
+        self._job, self._config, self._loader, self._secure_state = job, job.config, loader, secure_state
         self.error: str | None = None
         """Why the latest save failed, if it did."""
-        self._folder = RunFolder(config.output_dir)
+        self._folder = RunFolder(job.config.output_dir)
         self._latest: tuple[int, Path] | None = None
         self._tried = 0
         self._health = health
         self._healthy: int | None = None
         self.resumed_from_step: int | None = None
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        assert isinstance(pl_module, TrainingModule)
+        # A refusal waits for `on_fit_start`, since Lightning cannot clean up while the model has no weights.
+        self._source: Path | InputError | None
+        try:
+            if source := self._choose_source():
+                self._announce_or_refuse(source)
+            self._source = source
+        except InputError as refusal:
+            self._source = refusal
+        pl_module.needs_first_values = self._source is None
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert isinstance(pl_module, TrainingModule)
         self._trainer, self._schedule = trainer, pl_module.schedule
-        source, problem = None, None
+        if isinstance(self._source, InputError):
+            raise self._source
+        if self._source:
+            self._resume(self._source)
         if trainer.is_global_zero:
-            try:
-                source = self._choose_source()
-            except InputError as error:
-                problem = error
-        source, problem = shards.gather((source, problem))[0]
-        if problem:
-            raise problem
-        if source:
-            self._resume(source)
-        if trainer.is_global_zero:
-            self._folder.write_config(self._config.model_dump(mode="json"), trainer.global_step)
+            self._folder.write_config(self._job.stored, trainer.global_step)
 
     def _choose_source(self) -> Path | None:
-        root = self._folder.checkpoints
-        for abandoned in root.glob(".*.partial"):
-            shutil.rmtree(abandoned)
+        """The run's own newest checkpoint, or else that of `resume_from`. All ranks call this together."""
+        root, is_first = self._folder.checkpoints, shards.rank() == 0
+        for abandoned in root.glob(".*.partial") if is_first else ():
+            delete(abandoned)
 
         def set_aside(folder: Path, problem: str) -> None:
-            kept = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
-            say(f"The checkpoint {folder.name} is damaged: {problem}. It is kept as {kept}, and not used.")
+            if is_first:
+                kept = folder.rename(folder.with_name(f"{folder.name}.damaged-{time.time_ns()}"))
+                say(
+                    f"The checkpoint {folder.name} is damaged: {problem}. It is kept as {kept}, and not used."
+                )
 
-        given = self._config.checkpoint.resume_from
-        source = newest_sound(root, set_aside) or (find_sound(Path(given)) if given else None)
-        if source is None:
-            return None
-        manifest = read_manifest(source)
+        own = newest_sound(shards.gather(list(list_checkpoints(root).values()))[0], set_aside, _damage)
+        if (given := self._config.checkpoint.resume_from) is None:
+            return own
+        wanted = Path(given).expanduser()
+        if own is None:
+            return find_sound(wanted, _damage, _tell)
+        # The same command again, as after a requeue, has obeyed `resume_from` already.
+        # A variable such as a job's scratch folder may have another value then.
+        changed = self._changes_since(own).keys() - LENGTH
+        is_same_job = "checkpoint.resume_from" not in changed and changed <= self._job.marks().keys()
+        if not is_same_job and wanted.resolve() not in (own.resolve(), self._folder.path.resolve()):
+            raise InputError(
+                f"checkpoint.resume_from names {given}, and {self._folder.path} has checkpoints of its own. To start "
+                f"from there, choose a new output_dir. To go on from {own.name}, set checkpoint.resume_from=null."
+            )
+        return own
+
+    def _changes_since(self, checkpoint: Path) -> dict[str, str]:
+        manifest, job = read_manifest(checkpoint), self._job
+        changed = changes_since(manifest["config"], job.config, job.stored)
+        for key, mark in job.marks().items():
+            if manifest.get("marks", {}).get(key, mark) != mark:
+                changed.setdefault(key, f"another value of {key}")
+        is_same_data = manifest.get("data_sha256", job.data_sha256) == job.data_sha256
+        return changed if is_same_data else changed | {"data": "data whose tokens have changed"}
+
+    def _announce_or_refuse(self, source: Path) -> None:
+        manifest, changed = read_manifest(source), self._changes_since(source)
         for key, value in self._config.model.architecture().items():
-            if manifest["architecture"][key] != value:
+            if (saved := manifest["architecture"].get(key)) != value:
                 raise InputError(
-                    f"model.{key} is {value}, and {source} was saved with {manifest['architecture'][key]}. "
+                    f"model.{key} is {value}, and {source} was saved with {saved}. "
                     "Keep the model's shape to resume, or choose another output_dir."
                 )
-        step, changed = manifest["step"], changes_since(manifest["config"], self._config)
-        with_changes = f", with {', '.join(changed.values())}" if changed else ""
-        if step > self._config.trainer.last_step and (changed or source.parent != root):
+        step, with_changes = manifest["step"], f", with {', '.join(changed.values())}" if changed else ""
+        if step <= self._config.trainer.last_step:
+            _tell(f"Resuming from step {step}{with_changes}.")
+        elif changed or source.parent != self._folder.checkpoints:
             raise InputError(
                 f"{source} already has {step} steps, so nothing would be trained{with_changes}. "
                 "Raise trainer.max_steps to go on, or start afresh in another output_dir."
             )
-        say(f"Resuming from step {step}{with_changes}.")
-        return source
+        else:
+            _tell(f"{source} already has {step} steps, so nothing is trained. These are its earlier results.")
 
     def _resume(self, source: Path) -> None:
         trainer, manifest = self._trainer, read_manifest(source)
@@ -132,6 +174,11 @@ class Checkpointer(Callback):
         folder = list_checkpoints(self._folder.checkpoints).get(self._healthy or -1)
         return folder.name if folder else None
 
+    def note_halt(self) -> None:
+        """A halt saves only state that it has measured, and calls it healthy unless the model had got worse."""
+        if self.latest_step() == self._trainer.global_step and not self._health.ailments:
+            self._healthy = self.latest_step()
+
     def _note_health(self, measured_at: int | None) -> None:
         is_well = (
             measured_at is not None and self._health.well_at == measured_at and not self._health.ailments
@@ -146,7 +193,7 @@ class Checkpointer(Callback):
             saved = list(list_checkpoints(self._folder.checkpoints).items())
             for step, old in saved[: -self._config.checkpoint.keep]:
                 if step != self._healthy:
-                    shutil.rmtree(old.rename(old.with_name(f".{old.name}.old.partial")))
+                    delete(old)
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self._healthy is None else {"healthy": self._healthy}
@@ -155,7 +202,7 @@ class Checkpointer(Callback):
         self._healthy = state_dict["healthy"]
 
     def _save_and_go_on(self) -> None:
-        """Save this step once. A failed save is reported, and does not end the run."""
+        """Save this step once. The first of several failed saves is reported, and none ends the run."""
         if self._tried == self._trainer.global_step:
             return
         self._tried = self._trainer.global_step
@@ -163,11 +210,12 @@ class Checkpointer(Callback):
         try:
             self.save_now()
         except OSError as error:
-            self.error = str(error)
-            if self._trainer.is_global_zero:
-                say(
+            # The error at the end of the run tells of its last save.
+            if self.error is None and self._tried <= self._config.trainer.last_step:
+                _tell(
                     f"The checkpoint of step {self._tried} could not be saved ({error}). The earlier ones are kept."
                 )
+            self.error = str(error)
 
     def save_now(self) -> Path:
         trainer, config, root = self._trainer, self._config, self._folder.checkpoints
@@ -177,7 +225,9 @@ class Checkpointer(Callback):
             "step": step,
             "cursor": self._loader.cursor + (step - (self.resumed_from_step or 0)) * config.data.batch_size,
             "architecture": config.model.architecture(),
-            "config": config.model_dump(mode="json"),
+            "config": self._job.stored,
+            "marks": self._job.marks(),
+            "data_sha256": self._job.data_sha256,
             "schedule_losses": [(at, repr(loss)) for at, loss in self._schedule.losses.items()],  # NaN too
             "callbacks": {key: state for key, state in states.items() if state},
         }

@@ -1,15 +1,20 @@
 """The packaged config and recipes, and reading a stored config on top of their defaults."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from guardtrain import limits
 from guardtrain.errors import InputError
+from guardtrain.records.secrets import redacted
 from guardtrain.records.settings import changes, settings_of
 from guardtrain.training.config import RunConfig, parse
 
+LENGTH = {"trainer.max_steps", "trainer.stop_after_step"}
+"""The keys that only say how far a run goes. It is the same job with other values."""
 _FORMER_DEFAULTS = {
     "guards.blowup.limit": 1e12,
     "guards.blowup.growth": 100.0,
@@ -31,6 +36,7 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
 
     Keys that it lacks, such as those added since it was stored, take their defaults.
     """
+    limits.check_config(json.dumps(values, default=str), "The stored config")
     conf = packaged("conf")
     base: Any = OmegaConf.load(conf / "config.yaml")
     del base["defaults"], base["hydra"]
@@ -45,13 +51,20 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
         # Unresolved: a stored config must not read this machine's environment.
         return parse(OmegaConf.to_container(merged, resolve=False))  # type: ignore[arg-type]
     except OmegaConfBaseException as error:
-        raise InputError(f"The overrides do not fit the config: {str(error).splitlines()[0]}") from None
+        raise InputError(
+            f"The stored config is damaged, or an override does not fit it: {str(error).splitlines()[0]}"
+        ) from None
 
 
-def changes_since(stored: dict[str, Any], config: RunConfig) -> dict[str, str]:
-    """A phrase for each setting in which `config` differs from a stored one, by dotted key."""
-    both = (stored, config.model_dump(mode="json"))
-    found = changes(*(stored_config(values).model_dump(mode="json") for values in both))
+def changes_since(stored: dict[str, Any], config: RunConfig, to_store: dict[str, Any]) -> dict[str, str]:
+    """A phrase for each setting in which `config` differs from a stored one, by dotted key.
+
+    A value is unchanged if either it or its reference, which `to_store` has, is the stored one.
+    """
+    before = stored_config(stored).model_dump(mode="json")
+    hidden = stored_config(to_store).model_dump(mode="json")
+    in_value = changes(before, config.model_dump(mode="json"))
+    found = {key: phrase for key, phrase in changes(redacted(before), hidden).items() if key in in_value}
     if "regression" in stored.get("guards", {}):
         return found
     settings = settings_of(stored)

@@ -10,36 +10,44 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from guardtrain.data.tokenizer import load_tokenizer
 from guardtrain.errors import InputError
 from guardtrain.files import atomic
 from guardtrain.hub import fetch
 from guardtrain.models.hf import to_hf
 from guardtrain.models.hf_config import to_hf_config
+from guardtrain.models.sizes import Weights
 from guardtrain.models.te_loading import load_te
 from guardtrain.models.weights import canonical, to_native
 from guardtrain.numerics.norms import all_sound
 from guardtrain.records.console import say
-from guardtrain.training.checkpoint_files import find_sound, read_manifest
+from guardtrain.records.folder import RunFolder
+from guardtrain.training.checkpoint_files import find_sound, list_checkpoints, read_manifest
 from guardtrain.training.checkpoint_io import read_weights
-from guardtrain.training.config import RunConfig
+from guardtrain.training.config import RunConfig, parse
 from guardtrain.training.defaults import stored_config
 from guardtrain.training.own_code import OwnModel, build_module
+from guardtrain.training.trust import filled_in, refuse_unless_harmless
 
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+_BESIDE_THE_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 
 
-def export(source: Path, destination: Path) -> Path:
-    """Export a checkpoint, or a run's newest undamaged one, to a new folder. Returns the checkpoint that was used."""
+def export(source: Path, destination: Path, trust: bool = False) -> Path:
+    """Export a checkpoint, or a run's newest good one, to a new folder. Returns the checkpoint that was used."""
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise InputError(f"{destination} exists and is not an empty folder. Name a new one.")
-    checkpoint = find_sound(source)
-    config = stored_config(read_manifest(checkpoint)["config"])
+    checkpoint = _choose(source)
+    stored = stored_config(read_manifest(checkpoint)["config"]).model_dump(mode="json")
+    used = {"model": stored["model"], "data": {"tokenizer": stored["data"]["tokenizer"]}}
+    if not trust:
+        refuse_unless_harmless(used, checkpoint)
+    used = filled_in(used, checkpoint)
+    config = parse(stored | {"model": used["model"], "data": stored["data"] | used["data"]})
     weights = read_weights(checkpoint)
+    if Weights.expected(config.model).total > sum(weight.numel() for weight in weights.values()):
+        raise InputError(
+            f"{checkpoint} has fewer weights than its config describes, so no plain model has them."
+        )
     if bad := [name for name, weight in weights.items() if not all_sound(weight)]:
         raise InputError(f"{checkpoint} has NaN or absurd values in {bad[0]}. Name an earlier checkpoint.")
     with atomic(destination) as scratch:
@@ -48,13 +56,47 @@ def export(source: Path, destination: Path) -> Path:
             _write_own(config, weights | read_weights(checkpoint, "buffers"), scratch)
         else:
             _write_ours(config, weights, scratch)
-        if Path(config.tokenizer).is_file():
-            shutil.copyfile(config.tokenizer, scratch / "tokenizer.json")
-        elif config.tokenizer != "bytes":
-            for name in _TOKENIZER_FILES:
-                with contextlib.suppress(InputError):
-                    shutil.copyfile(fetch(config.tokenizer, name, "data.tokenizer"), scratch / name)
+        if config.tokenizer != "bytes":
+            _copy_tokenizer(config.tokenizer, scratch)
     return checkpoint
+
+
+def _choose(source: Path) -> Path:
+    """A checkpoint that the user names is taken as it is. A run that is degraded gives its last healthy one."""
+    newest, folder = find_sound(source), RunFolder(source)
+    states = read_manifest(newest)["callbacks"]
+    ailments = states.get("Supervisor", {}).get("recorder", {}).get("health", {}).get("ailments")
+    if newest == source:
+        if ailments:
+            say(f"When {source} was saved, {' and '.join(ailments.values())}.", "yellow")
+        return source
+    summary = folder.read_summary()  # that of a killed run says nothing of its last steps
+    if not ailments and summary.get("health") != "degraded":
+        return newest
+    saved = list_checkpoints(folder.checkpoints)
+    named = (path for path in saved.values() if path.name == summary.get("healthy_checkpoint"))
+    healthy = next(named, saved.get(states.get("Checkpointer", {}).get("healthy")))
+    anyway = f"To export its newest weights all the same, name {newest}."
+    if healthy is None:
+        raise InputError(f"{source} is degraded, and none of its checkpoints was measured healthy. {anyway}")
+    taken = f"{source} is degraded, so this takes its last healthy checkpoint, {healthy.name}."
+    say(taken if healthy == newest else f"{taken} {anyway}", "yellow")
+    return find_sound(healthy)
+
+
+def _copy_tokenizer(name: str, folder: Path) -> None:
+    """The name comes from the manifest and could be any file's. So it is copied only if it loads as a tokenizer."""
+    try:
+        tokenizer = Path(load_tokenizer(name).address)
+    except InputError as error:
+        say(f"The export has no tokenizer. {error}", "yellow")
+        return
+    shutil.copyfile(tokenizer, folder / "tokenizer.json")
+    for other in () if Path(name).is_file() else _BESIDE_THE_TOKENIZER:
+        with contextlib.suppress(InputError):
+            found = fetch(name, other, "data.tokenizer")
+            if found.resolve().parent == tokenizer.resolve().parent:  # and is no link to somewhere else
+                shutil.copyfile(found, folder / other)
 
 
 def _write_ours(config: RunConfig, weights: dict[str, Tensor], folder: Path) -> None:

@@ -60,8 +60,6 @@ def guards(config: RunConfig, device_type: str, model: TrainingModule) -> list[C
         options = dict(getattr(config.guards, key))
         if options.pop("enabled", True):
             built.append(construct(f"guards.{key}", kind, **options))
-    for diagnosis in (guard for guard in built if isinstance(guard, Diagnosis)):
-        diagnosis.config = _bundled(config)
     for remedies in (guard for guard in built if isinstance(guard, Remedies)):
         remedies.wording = Overrides(config)
     return [*built, *probes(config, device_type, model), *extra(config), GradNormMonitor()]
@@ -72,13 +70,14 @@ def extra(config: RunConfig) -> list[Callback]:
     return [instantiate(f"guards.extra.{i}", spec) for i, spec in enumerate(config.guards.extra)]
 
 
-def _bundled(config: RunConfig) -> dict[str, Any]:
-    """The part of the config that goes into an incident bundle, which people may share."""
-    values = config.model_dump(mode="json", include=_BUNDLED)
-    values["model"]["pretrained"] = None  # the bundle has the weights
-    # Other people's callbacks may take keys or tokens as arguments.
-    values["callbacks"] = [spec for spec in config.callbacks if spec["_target_"].startswith("guardtrain.")]
-    return values | {"data": {"seq_len": config.data.seq_len}, "guards": {"probe": config.guards.probe}}
+def bundled(stored: dict[str, Any]) -> dict[str, Any]:
+    """The part of the stored config that goes into an incident bundle, which people may share."""
+    return {key: value for key, value in stored.items() if key in _BUNDLED} | {
+        "model": stored["model"] | {"pretrained": None},  # the bundle has the weights
+        "callbacks": [spec for spec in stored["callbacks"] if spec["_target_"].startswith("guardtrain.")],
+        "data": {"seq_len": stored["data"]["seq_len"]},
+        "guards": {"probe": stored["guards"]["probe"]},
+    }
 
 
 def probes(config: RunConfig, device_type: str, model: TrainingModule) -> list[DivergenceProbe]:

@@ -1,26 +1,84 @@
 """Everything that can be checked or prepared before torch is imported and workers start."""
 
+import hashlib
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
 
 from guardtrain import hardware
 from guardtrain.data.tokenizer import load_tokenizer
-from guardtrain.errors import InputError
+from guardtrain.errors import InputError, refuse_url
 from guardtrain.models.hf_config import from_hf_config
 from guardtrain.models.hf_files import WeightFiles
 from guardtrain.records.console import say
+from guardtrain.records.secrets import (
+    Key,
+    concealed,
+    dotted,
+    is_named_like_a_secret,
+    leaves,
+    map_leaves,
+    redacted,
+    reference_for,
+    references_in,
+    secrets_of,
+    variables_in,
+)
 from guardtrain.training.checkpoint_files import saved_architecture
 from guardtrain.training.config import RunConfig, parse
 from guardtrain.training.memory import Room, plan_memory
-from guardtrain.training.sources import Source, prepare_sources
+from guardtrain.training.sources import Source, fingerprint, prepare_sources
 
 
 class Job(BaseModel):
     """A checked config with its tokenised data: all that a worker needs. It travels as JSON."""
 
     config: RunConfig
+    stored: dict[str, Any]
+    """The config as it may be stored and logged, with references in the place of secrets."""
     sources: list[Source]
+    data_sha256: str
+
+    def conceal(self, text: str) -> str:
+        return concealed(secrets_of(self.config.model_dump(mode="json"), self.stored), text)
+
+    def marks(self) -> dict[str, str]:
+        """For each hidden value, a few bits of its hash: enough to see that it has changed, and not what it is.
+
+        A secret from the environment has none, because a token that was replaced is no new setting.
+        """
+        true, marks = leaves(self.config.model_dump(mode="json")), {}
+        for key, reference in references_in(self.stored).items():
+            is_token = is_named_like_a_secret(str(key[-1])) and reference != reference_for(key)
+            if not is_token and key[0] not in ("output_dir", "wandb"):
+                marks[dotted(key)] = hashlib.sha256(repr(true[key]).encode()).hexdigest()[:4]
+        return marks
+
+
+def with_references(values: dict[str, Any], references: Mapping[Key, str]) -> dict[str, Any]:
+    """A config in which each text that came from the environment, under a key of `references`, says so."""
+
+    def change(key: Key, value: Any) -> Any:
+        reference = next((text for start, text in references.items() if key[: len(start)] == start), None)
+        if not isinstance(value, str) or not (variables := variables_in(reference or "")):
+            return value
+        hidden = concealed(variables, value)
+        return reference_for(key) if hidden == value else hidden  # `oc.decode` has taken the variable apart
+
+    return map_leaves(change, values)
+
+
+def _to_store(config: RunConfig, references: Mapping[Key, str]) -> dict[str, Any]:
+    """A number or a choice such as `model.backend` is no secret, and a checkpoint cannot be read without it."""
+    stored = config.model_dump(mode="json")
+    for key, reference in references.items():
+        with suppress(InputError):
+            hidden = with_references(stored, {key: reference})
+            parse(hidden)
+            stored = hidden
+    return redacted(stored)
 
 
 def _refuse_if_too_large(config: RunConfig) -> None:
@@ -56,9 +114,14 @@ def _pretrained_settings(config: RunConfig) -> dict[str, Any]:
     return settings | {"tie_embeddings": False}
 
 
-def prepare(values: dict[str, Any]) -> Job:
-    """Check a composed config, and tokenise its data. Raises `InputError` for anything that the user must change."""
+def prepare(values: dict[str, Any], references: Mapping[Key, str] | None = None) -> Job:
+    """Check a composed config, and tokenise its data. Raises `InputError` for anything that the user must change.
+
+    `references` has the keys whose values came from the environment.
+    """
     config = parse(values)
+    refuse_url(config.checkpoint.resume_from, "checkpoint.resume_from")
+    refuse_url(config.data.cache_dir, "data.cache_dir")
     if config.model.pretrained:
         config = parse(values | {"model": values["model"] | _pretrained_settings(config)})
     _refuse_if_too_large(config)
@@ -69,4 +132,5 @@ def prepare(values: dict[str, Any]) -> Job:
             f"The tokenizer {config.tokenizer} has {tokenizer.vocab_size} tokens, and the model's vocabulary "
             f"{vocab_size}. Set model.vocab_size={tokenizer.vocab_size}."
         )
-    return Job(config=config, sources=prepare_sources(data, tokenizer, vocab_size))
+    sources, stored = prepare_sources(data, tokenizer, vocab_size), _to_store(config, references or {})
+    return Job(config=config, stored=stored, sources=sources, data_sha256=fingerprint(sources))

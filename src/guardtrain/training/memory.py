@@ -180,7 +180,12 @@ def _block_activations(config: RunConfig, backend: str, item: int, on_gpu: bool)
             + (item if on_gpu else _FP32) * attention
             + item * 4 * model.ffn_dim
         )
-    keeps_scores = not on_gpu and (backend == "te" or model.attention_dropout > 0)
+    if on_gpu:  # TE fuses attention only in 16 bits. torch does in fp32 too, but not with grouped queries.
+        keeps_scores = item > _FP32 or (
+            item == _FP32 and (backend == "te" or model.n_kv_heads != model.n_heads)
+        )
+    else:
+        keeps_scores = backend == "te" or model.attention_dropout > 0
     return kept + keeps_scores * (_FP32 + item) * model.n_heads * config.data.seq_len
 
 

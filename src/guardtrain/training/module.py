@@ -30,6 +30,8 @@ class TrainingModule(LightningModule):
     run: RunConfig
     reduces_once = False
     """Whether FSDP keeps whole gradients until a step's last micro-batch."""
+    needs_first_values = True
+    """False if a checkpoint is about to set all weights. Drawing them takes minutes in a large model."""
     _is_placed = False
 
     def __init__(self) -> None:
@@ -110,7 +112,8 @@ class LlamaModule(Llama, TrainingModule):
     def place(self, device: torch.device) -> None:
         self.to_empty(device=device)
         self.tie()
-        weights.fill(self, self.config, self._initial_weights)
+        if self.needs_first_values:
+            weights.fill(self, self.config, self._initial_weights)
         if self.fp8:
             self.fp8.create_state(self)
 

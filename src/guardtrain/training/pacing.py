@@ -2,6 +2,7 @@
 
 import signal
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -56,6 +57,7 @@ class ProgressView(Guard):
     def __init__(self, config: RunConfig) -> None:
         self._total, self._tokens = config.trainer.max_steps, config.data.batch_size * config.data.seq_len
         self._validation_loss: float | None = None
+        self.speeds: deque[float] = deque(maxlen=1000)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -69,6 +71,7 @@ class ProgressView(Guard):
     def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
         before, self._clock = self._clock, time.perf_counter()
         speed, step = self._tokens / (self._clock - before), measurement.step
+        self.speeds.append(speed)
         self.run.log({"train/tokens_per_second": speed})
         text = f"loss {measurement.loss:.3f}"
         if self._validation_loss is not None:

@@ -61,6 +61,9 @@ def shard(
     shape = {"replicate": config.replicas} if config.replicas > 1 else {}
     shape["shard"] = config.world_size // config.replicas
     mesh = init_device_mesh(device.type, tuple(shape.values()), mesh_dim_names=tuple(shape))
+    # A new group would wait for the 10 minutes that NCCL has by default.
+    for group in {*mesh.get_all_groups()} - {torch.distributed.group.WORLD}:
+        group.set_timeout(timedelta(minutes=config.timeout_minutes))
     # A user's code gets fp32 weights and autocast, as under the other strategies, so that its buffers fit them.
     policy = MixedPrecisionPolicy(None if run.model.own_key else dtype, torch.float32)
     for unit in (*sharing_nothing(model, blocks), model):

@@ -15,18 +15,17 @@ from hydra.errors import OverrideParseException
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
 from guardtrain.loops.replay import replay
+from guardtrain.models.sizes import Weights
 from guardtrain.models.te_loading import load_te
 from guardtrain.records.bundle import read_manifest
 from guardtrain.records.journal import Record
 from guardtrain.training import device, guarding, parallel
+from guardtrain.training.config import parse
 from guardtrain.training.defaults import stored_config
 from guardtrain.training.own_code import build_module
 from guardtrain.training.rendezvous import local_group
+from guardtrain.training.trust import filled_in, refuse_unless_harmless
 
-_OUR_TARGETS = (
-    "guardtrain.faults.standins.BadConversionIn",
-    "guardtrain.faults.standins.wrapping_matmul_backend",
-)
 _FIXED = {f"trainer.{key}": 1 for key in ("devices", "num_nodes", "replicas", "accumulate_grad_batches")}
 
 
@@ -39,12 +38,17 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
             f"{bundle} was not written by the guardtrain trainer, so this command cannot rebuild its model. "
             "Call guardtrain.replay(bundle, model) in Python, with loss_fn= if it is from a plain loop."
         )
-    if not trust and (foreign := [target for target in _targets(stored) if target not in _OUR_TARGETS]):
-        raise InputError(f"The bundle names the code {foreign[0]}. If you trust it, add --trust to run it.")
+    stored["name"] = "replay"
+    if not trust:
+        refuse_unless_harmless(stored, bundle)
     # This one process stands in for whichever rank failed.
     stored["faults"] = [fault | {"rank": None} for fault in stored.get("faults", [])]
     stored["model"] = stored.get("model", {}) | {"pretrained": None, "check": False}
     config = stored_config(stored, {"trainer.accelerator": "auto", **dict(map(_parse, overrides)), **_FIXED})
+    config = parse(filled_in(config.model_dump(mode="json"), bundle))
+    stored_bytes = sum(path.stat().st_size for path in bundle.glob("rank-*.safetensors"))
+    if manifest["has_state"] and Weights.expected(config.model).total > stored_bytes:
+        raise InputError(f"The model has more weights than {bundle} holds. Keep the shape that the run had.")
     device_type = device.prepare(config.trainer)
     if config.model.backend == "te":
         load_te(device_type)
@@ -70,9 +74,3 @@ def _parse(text: str) -> tuple[str, Any]:
         if not override.is_delete() and not override.is_sweep_override():
             return override.key_or_group, override.value()
     raise InputError(f"{text} is not an override that a replay takes. Write key=value, with one value.")
-
-
-def _targets(value: Any) -> list[Any]:
-    if isinstance(value, dict):
-        return ([value["_target_"]] if value.get("_target_") else []) + _targets(list(value.values()))
-    return [target for item in value for target in _targets(item)] if isinstance(value, list) else []

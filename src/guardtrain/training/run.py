@@ -3,7 +3,7 @@
 import logging
 import statistics
 import warnings
-from collections import deque
+from collections.abc import Sequence
 
 from lightning.fabric.utilities.rank_zero import rank_zero_only
 from lightning.pytorch import Trainer
@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import (
 )
 
 from guardtrain.engine.halt import GuardHalt
+from guardtrain.guards.diagnosis import Diagnosis
 from guardtrain.guards.recovery import Recovery
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.models import weights
@@ -43,6 +44,7 @@ def quieten() -> None:
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    logging.raiseExceptions = False  # on a full disk, each line of W&B's own log would print a traceback
 
 
 def train(job: Job, environment: ClusterEnvironment | None = None) -> Record:
@@ -68,20 +70,24 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     if config.model.own_key:  # its size is known only now
         memory = plan_memory(config, memory.room, Weights.measured(module, module.named_blocks().values()))
     module.reduces_once = memory.reduces_once
-    checkpointer = Checkpointer(config, loader, supervisor.secure_state, supervisor.recorder.health)
+    recorder, progress = supervisor.recorder, ProgressView(config)
+    checkpointer = Checkpointer(job, loader, supervisor.secure_state, recorder.health)
     callbacks = [
         *guarding.planted(config),
         *guarding.guards(config, device_type, module),
         DocumentFinder(job, loader, module.token_losses),
         stopper,
-        ProgressView(config),
+        progress,
     ]
     for recovery in (callback for callback in callbacks if isinstance(callback, Recovery)):
         recovery.saved.spare_bytes = memory.room.spare(memory.device_bytes)
-    supervisor.recorder.shares_excerpts = config.wandb.excerpts
-    facts = supervisor.recorder.outcome = {
+    for diagnosis in (callback for callback in callbacks if isinstance(callback, Diagnosis)):
+        diagnosis.config = guarding.bundled(job.stored)
+    recorder.has_folder, recorder.conceal, recorder.shares_excerpts = True, job.conceal, config.wandb.excerpts
+    facts = recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
+        "data_sha256": job.data_sha256,
         "backend": "own" if config.model.own_key else config.model.backend,
         "kernels": kernels,
         "device": device_type,
@@ -96,7 +102,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
         say(_headline(facts, config), "bold")
         if line := describe(memory, config):
             say(line)
-        logger = start_wandb(config)
+        logger = start_wandb(job)
     trainer = Trainer(
         accelerator=device_type,
         devices=settings.devices,
@@ -126,6 +132,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
             status = "finished" if stopper.stopped_by is None else "interrupted"
         except GuardHalt:
             status = "halted"
+            checkpointer.note_halt()
         shards.reshard(module)
         summary = facts | {
             "status": status,
@@ -134,7 +141,8 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
             "steps": trainer.global_step,
             "resumed_from_step": checkpointer.resumed_from_step,
             "healthy_checkpoint": checkpointer.healthy_checkpoint,
-            "weights_sha256": weights.sha256(module),
+            # It takes minutes in a large model, and a run that was told to stop may have only seconds.
+            "weights_sha256": None if status == "interrupted" else weights.sha256(module),
         }
         if status == "finished" and checkpointer.error:
             summary["status"] = "crashed"
@@ -143,12 +151,11 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
                 "Make room on the disk, and run it again with this output_dir to go on from the last checkpoint."
             )
         if trainer.is_global_zero:
-            folder = RunFolder(config.output_dir)
-            summary |= tally(folder.events) | _latest_metrics(folder)
-            folder.write_summary(summary)
+            summary |= tally(recorder.events) | _latest_metrics(recorder.latest, progress.speeds)
+            RunFolder(config.output_dir).write_summary(summary)
     finally:
         if logger:
-            finish_wandb(logger, summary)
+            finish_wandb(logger, recorder.summary_for_views(summary))
     return summary
 
 
@@ -166,20 +173,13 @@ def _headline(facts: Record, config: RunConfig) -> str:
     )
 
 
-def _latest_metrics(folder: RunFolder) -> Record:
-    losses: Record = {"train_loss": None, "val_loss": None, "val_losses": None}
-    speeds: deque[float] = deque(maxlen=1000)
-    for row in folder.metrics:
-        losses |= {
-            name: row[key]
-            for name, key in (("train_loss", "train/loss"), ("val_loss", "val/loss"))
-            if key in row
-        }
-        if "val/loss" in row:
-            by_source = {
-                key.removeprefix("val/loss/"): row[key] for key in row if key.startswith("val/loss/")
-            }
-            losses["val_losses"] = by_source or None
-        if row.get("train/tokens_per_second"):
-            speeds.append(row["train/tokens_per_second"])
-    return losses | {"tokens_per_second": statistics.harmonic_mean(speeds) if speeds else None}
+def _latest_metrics(latest: Record, speeds: Sequence[float]) -> Record:
+    by_source = {key.removeprefix("val/loss/"): latest[key] for key in latest if key.startswith("val/loss/")}
+    return {
+        "train_loss": latest.get("train/loss"),
+        "val_loss": latest.get("val/loss"),
+        "val_losses": by_source or None,
+        "tokens_per_second": statistics.harmonic_mean(speeds)
+        if speeds
+        else latest.get("train/tokens_per_second"),
+    }

@@ -1,5 +1,6 @@
 """The sources of a run: tokenising each before the workers start, and the validation loss of each."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,7 @@ from pydantic import BaseModel
 from guardtrain.data.batches import hold_out
 from guardtrain.data.dataset_folders import Selection, find_data
 from guardtrain.data.formats import Format, Reading, format_of
-from guardtrain.data.store import build_store, open_store
+from guardtrain.data.store import build_store, digest_of, open_store
 from guardtrain.data.tokenizer import Tokenizer
 from guardtrain.errors import InputError
 from guardtrain.files import cache_dir
@@ -75,6 +76,12 @@ def prepare_sources(data: DataConfig, tokenizer: Tokenizer, vocab_size: int) -> 
     if data.mix:
         say(f"Mixing {', '.join(f'{name} {100 * share:.3g}%' for name, share in data.shares.items())}.")
     return sources
+
+
+def fingerprint(sources: list[Source]) -> str:
+    """A hash of all tokens. It does not depend on the files' names or format."""
+    stores = [store for source in sources for store in (source.store, source.val_store) if store]
+    return hashlib.sha256(" ".join(map(digest_of, stores)).encode()).hexdigest()
 
 
 def _listed(paths: str | list[str] | None) -> list[str]:

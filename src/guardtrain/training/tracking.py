@@ -7,20 +7,26 @@ start writes a part of its own under that ID, and `wandb sync` appends the parts
 import contextlib
 import os
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 
 from guardtrain.compat.lightning import wandb_init_arguments
+from guardtrain.compat.patching import replaced
 from guardtrain.errors import InputError
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import read_document, write_document
+from guardtrain.records.secrets import redacted, redacted_override
+from guardtrain.signals import REQUEUE
 from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.config import RunConfig
+from guardtrain.training.job import Job
 
 _REMEMBERED = Path("wandb", "run.json")
+_SECONDS_TO_FINISH, _SECONDS_BEFORE_A_REQUEUE = 600, 5
+"""How long W&B may take to upload the rest. What it has not sent stays on disk, for `wandb sync`."""
 
 
 class TolerantWandbLogger(WandbLogger):
@@ -35,8 +41,14 @@ class TolerantWandbLogger(WandbLogger):
             self._has_failed = True
 
 
-def start_wandb(config: RunConfig) -> WandbLogger | None:
-    """Call on rank 0 only."""
+def start_wandb(job: Job) -> WandbLogger | None:
+    """Call on rank 0 only. W&B records the command line, which under torchrun or srun has the overrides."""
+    with replaced(sys, "argv", [job.conceal(redacted_override(word)) for word in sys.argv]):
+        return _start(job)
+
+
+def _start(job: Job) -> WandbLogger | None:
+    config = job.config
     settings, folder = config.wandb, Path(config.output_dir).resolve()
     if settings.mode == "disabled":
         return None
@@ -56,8 +68,10 @@ def start_wandb(config: RunConfig) -> WandbLogger | None:
             entity=settings.entity,
             group=settings.group,
             mode=settings.mode,
-            config=config.model_dump(mode="json"),
-            settings=wandb.Settings(silent=settings.mode == "offline", console="off"),
+            config=job.stored,
+            settings=wandb.Settings(
+                silent=settings.mode == "offline", console="off", finish_timeout=_SECONDS_TO_FINISH
+            ),
         )
         arguments = wandb_init_arguments(logger)
         arguments.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is gone
@@ -96,9 +110,17 @@ def _remembered(folder: Path) -> dict[str, Any]:
 def finish_wandb(logger: WandbLogger, summary: dict[str, Any]) -> None:
     """Call in the `finally` of the fit. A resume that was refused leaves the W&B run as its folder has it."""
     was_refused = isinstance(sys.exception(), InputError)
-    with contextlib.suppress(Exception):
-        if was_refused and (folder := RunFolder(str(logger.save_dir))).is_run():
-            summary = folder.read_summary()
-            logger.experiment.config.update(folder.read_config(), allow_val_change=True)
-        logger.experiment.summary.update(summary)
-        logger.experiment.finish(exit_code=0 if summary.get("status") == "finished" else 1)
+
+    def finish(summary: dict[str, Any]) -> None:
+        with contextlib.suppress(Exception):
+            if was_refused and (folder := RunFolder(str(logger.save_dir))).is_run():
+                summary = {
+                    k: v for k, v in folder.read_summary().items() if k not in ("error", "watch_failures")
+                }
+                logger.experiment.config.update(redacted(folder.read_config()), allow_val_change=True)
+            logger.experiment.summary.update(summary)
+            logger.experiment.finish(exit_code=0 if summary.get("status") == "finished" else 1)
+
+    finishing = threading.Thread(target=finish, args=[summary], daemon=True)
+    finishing.start()
+    finishing.join(_SECONDS_BEFORE_A_REQUEUE if summary.get("signal") == REQUEUE else None)

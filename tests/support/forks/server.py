@@ -69,7 +69,7 @@ def become(request, streams):
     os.chdir(request["folder"])
     os.environ.clear()
     os.environ.update(request["environment"])
-    sys.path[:] = [request["folder"], *request["path"]]
+    sys.path[:] = request["path"]
     sys.argv[1:] = request["arguments"]
     importlib.invalidate_caches()
     tempfile.tempdir = None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
+from guardtrain.errors import cause_of
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import Arrange
@@ -153,7 +154,7 @@ class BlackBox:
             try:
                 dx_TD = self.run(weights, self.tokens(0), self.at(middle, self.w)).dx_TD
             except (Unrecognised, *REFUSALS) as error:
-                reason = str(error) if isinstance(error, Unrecognised) else f"it raises {error!r}"
+                reason = str(error) if isinstance(error, Unrecognised) else f"it raises {cause_of(error)}"
                 reason += " on 8 tokens, and the example is too short to do with fewer" * (max(shape[:2]) < 4)
                 continue
             if self.at(middle, 0 * self.w, dx_TD).any():

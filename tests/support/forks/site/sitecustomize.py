@@ -6,7 +6,7 @@ import sys
 _FORKED_MODULES = (
     "benchmarks.gpu",
     "benchmarks.gpu_parts",
-    "guardtrain.cli.doctor",
+    "guardtrain.models.te_trial",
     "guardtrain.cli.worker",
     "tests.support.ranks",
 )
@@ -35,7 +35,7 @@ def _hand_over(folder, module, arguments):
         "module": module,
         "arguments": arguments,
         "folder": os.getcwd(),
-        "path": sys.path,
+        "path": [os.getcwd()] * (not sys.flags.safe_path) + sys.path,
         "environment": dict(os.environ),
         "blocked": list(blocked),
         "ignored": [number for number in passed_on if signal.getsignal(number) == signal.SIG_IGN],
@@ -59,7 +59,7 @@ def _hand_over(folder, module, arguments):
     os._exit(code)
 
 
-_options = [option for option in sys.orig_argv[1:] if option != "-u"]  # which torchrun adds
+_options = [option for option in sys.orig_argv[1:] if option not in ("-u", "-P")]  # torchrun adds -u
 if (
     os.getenv("GUARDTRAIN_TEST_FORKS")
     and _options[:1] == ["-m"]
