@@ -16,17 +16,16 @@ def cache_dir() -> Path:
     return Path(os.environ.get("GUARDTRAIN_CACHE") or platformdirs.user_cache_dir("guardtrain"))
 
 
-def numbered(path: Path) -> Iterator[Path]:
-    """`a.pt`, `a-2.pt`, `a-3.pt` and so on, from which to take a name that is free."""
+def numbered(path: Path, suffix: str) -> Iterator[Path]:
+    """`a.pt`, `a-2.pt`, `a-3.pt` and so on, from which to take a name that is free. `suffix` stays at the end."""
     yield path
     for number in itertools.count(2):
-        yield path.with_stem(f"{path.stem}-{number}")
+        yield path.with_name(f"{path.name.removesuffix(suffix)}-{number}{suffix}")
 
 
 def new_folder(path: Path) -> Path:
     """Make `path`, or else `path-2` and so on. Of several processes that ask at once, each gets its own."""
-    for number in itertools.count(1):
-        folder = path if number == 1 else path.with_name(f"{path.name}-{number}")
+    for folder in numbered(path, suffix=""):
         try:
             folder.mkdir(parents=True)
             break

@@ -138,10 +138,14 @@ def _cgroups() -> list[tuple[int, int]]:
                 limit, used, cache = _CGROUP_NAMES[controllers]
                 with suppress(OSError, ValueError):  # no such file, or "max"
                     most, taken = int((folder / limit).read_text()), int((folder / used).read_text())
-                    found.append((most, taken))
-                    # Cached files count as used, and give way when memory is needed. Some sandboxes do not list them.
-                    cached = re.findall(
-                        rf"^{cache} (\d+)", (folder / "memory.stat").read_text(), re.MULTILINE
-                    )
-                    found[-1] = most, taken - sum(map(int, cached))
+                    found.append((most, taken - _cached_bytes(folder, cache)))
     return found
+
+
+def _cached_bytes(group: Path, names: str) -> int:
+    """Cached files count as used, and give way when memory is needed."""
+    try:
+        listing = (group / "memory.stat").read_text()
+    except OSError:  # some sandboxes have none
+        return 0
+    return sum(map(int, re.findall(rf"^{names} (\d+)", listing, re.MULTILINE)))

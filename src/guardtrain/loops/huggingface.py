@@ -22,7 +22,7 @@ from guardtrain.engine.loop import Coverage, Forward, Loop
 from guardtrain.engine.optimizers import loading_state_only
 from guardtrain.engine.step import Engine
 from guardtrain.errors import InputError
-from guardtrain.files import atomic, numbered
+from guardtrain.files import atomic
 from guardtrain.loops.session import GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
@@ -287,8 +287,8 @@ class HuggingFaceLoop(Loop):
             return self._latest[1]
         # A later run's Trainer may overwrite or delete `checkpoint-N`, so the halt also gets a folder of its own.
         usual, recorder = self._checkpoint_folder(), self.session.recorder
-        homes = (recorder.folder.private(name.name) for name in numbered(Path(f"halted-step={self.step()}")))
-        own, is_taken = shards.gather((next(home for home in homes if not home.exists()), usual.exists()))[0]
+        free = recorder.destination.unused(recorder.folder.private(f"halted-step={self.step()}"))
+        own, is_taken = shards.gather((free, usual.exists()))[0]
         for folder in [own / usual.name] if is_taken else [own / usual.name, usual]:
             huggingface.save_checkpoint(self._trainer, folder.parent)
             self._add_own_state(folder)

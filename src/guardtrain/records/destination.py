@@ -50,7 +50,7 @@ class Destination:
 
     def unused(self, path: Path) -> Path:
         """`path` in the local folder, with a number added if something at the address has its name."""
-        return next(each for each in numbered(path) if not self._files.exists(self._there(each)))
+        return next(each for each in numbered(path, path.suffix) if not self._files.exists(self._there(each)))
 
     def bytes_in(self, path: Path) -> int:
         return self._files.du(self._there(path)) if self._files.exists(self._there(path)) else 0

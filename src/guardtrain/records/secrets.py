@@ -48,8 +48,9 @@ def reference_for(key: Key) -> str:
 
 def redacted(config: Any) -> Any:
     """The config with a reference for each literal secret."""
-    references = {key: reference_for(key) for key, value in leaves(config).items() if _is_secret(key, value)}
-    texts = {str(value): references[key] for key, value in leaves(config).items() if key in references}
+    secrets = {key: value for key, value in leaves(config).items() if _is_secret(key, value)}
+    references = {key: reference_for(key) for key in secrets}
+    texts = {str(value): references[key] for key, value in secrets.items()}
     copies = {text: texts[text] for text in islice(texts, _MOST_SOUGHT) if len(text) >= _SHORTEST}
 
     def change(key: Key, value: Any) -> Any:

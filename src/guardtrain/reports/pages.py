@@ -43,7 +43,7 @@ def free_page(path: Path) -> Path:
         with each.open("rb") as file:
             return " · guardtrain</title>".encode() in file.read(2**14)
 
-    return next(filter(is_free, numbered(path)))
+    return next(filter(is_free, numbered(path, path.suffix)))
 
 
 def _rank_of_card(event: Record) -> int:

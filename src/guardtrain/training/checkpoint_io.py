@@ -110,7 +110,7 @@ def _publish(scratch: Path, folder: Path) -> None:
     delete(replaced)
     for kept in replaced.glob("*"):  # such as an export
         kept.rename(folder / kept.name)
-    delete(replaced)
+    delete(replaced)  # only now is it empty
 
 
 @torch.no_grad()

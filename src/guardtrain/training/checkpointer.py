@@ -14,6 +14,7 @@ from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.journal import Record
 from guardtrain.training import checkpoint_io
 from guardtrain.training.checkpoint_files import (
     damage,
@@ -105,7 +106,7 @@ class Checkpointer(Callback):
             return find_sound(wanted, _damage, _tell)
         # The same command again, as after a requeue, has obeyed `resume_from` already.
         # A variable such as a job's scratch folder may have another value then.
-        changed = self._changes_since(own).keys() - LENGTH
+        changed = self._changes_since(read_manifest(own)).keys() - LENGTH
         is_same_job = "checkpoint.resume_from" not in changed and changed <= self._job.marks().keys()
         if not is_same_job and wanted.resolve() not in (own.resolve(), self._folder.path.resolve()):
             raise InputError(
@@ -114,8 +115,8 @@ class Checkpointer(Callback):
             )
         return own
 
-    def _changes_since(self, checkpoint: Path) -> dict[str, str]:
-        manifest, job = read_manifest(checkpoint), self._job
+    def _changes_since(self, manifest: Record) -> dict[str, str]:
+        job = self._job
         changed = changes_since(manifest["config"], job.config, job.stored)
         for key, mark in job.marks().items():
             if manifest.get("marks", {}).get(key, mark) != mark:
@@ -124,7 +125,8 @@ class Checkpointer(Callback):
         return changed if is_same_data else changed | {"data": "data whose tokens have changed"}
 
     def _announce_or_refuse(self, source: Path) -> None:
-        manifest, changed = read_manifest(source), self._changes_since(source)
+        manifest = read_manifest(source)
+        changed = self._changes_since(manifest)
         for key, value in self._config.model.architecture().items():
             if (saved := manifest["architecture"].get(key)) != value:
                 raise InputError(
