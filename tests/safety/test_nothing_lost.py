@@ -148,9 +148,11 @@ def test_a_remote_folder_gets_each_metric_once_from_another_thread_and_a_killed_
     assert steps_in(tmp_path / "end") == [0, 1, 2, 3, 4] and not list(tmp_path.glob("end/metrics.jsonl.*"))
 
 
-def test_a_later_run_of_hugging_faces_trainer_does_not_rotate_a_halts_checkpoint_away(tmp_path):
+@pytest.mark.parametrize("save_at", [None, 3], ids=["saved_by_the_halt", "saved_by_the_trainer"])
+def test_a_later_run_of_hugging_faces_trainer_does_not_rotate_a_halts_checkpoint_away(save_at, tmp_path):
     guards = [Fault(target="batch", step=3), *default_guards(Recovery(max_skips=0))]
-    kept = contents(Path(Run(guards, root=tmp_path).under("transformers").halt.event["checkpoint"]))
+    halted = Run(guards, save_at=save_at, root=tmp_path).under("transformers")
+    kept = contents(Path(halted.halt.event["checkpoint"]))
     assert (tmp_path / "checkpoint-3/guardtrain.pt").exists()
     hf_trainer(Run(steps=6, save_at=3, root=tmp_path), save_total_limit=1).train()
     assert kept and contents(tmp_path).items() >= kept.items()

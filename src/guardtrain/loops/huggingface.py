@@ -5,6 +5,7 @@ adapter also stands in front of three methods of this one trainer: `training_ste
 where a step is judged, `compute_loss` and `prediction_step`. Whatever a subclass does in them is replayed too.
 """
 
+import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial, update_wrapper
@@ -282,17 +283,20 @@ class HuggingFaceLoop(Loop):
             optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
 
     def save_now(self) -> Path:
-        """One that the Trainer has saved at this step was checked too, and may be newer than the state now."""
-        if self._latest and self._latest[0] == self.step():
-            return self._latest[1]
-        # A later run's Trainer may overwrite or delete `checkpoint-N`, so the halt also gets a folder of its own.
+        """A later run's Trainer may overwrite or delete `checkpoint-N`, so a halt also gets a folder of its own."""
         usual, recorder = self._checkpoint_folder(), self.session.recorder
         free = recorder.destination.unused(recorder.folder.private(f"halted-step={self.step()}"))
-        own, is_taken = shards.gather((free, usual.exists()))[0]
-        for folder in [own / usual.name] if is_taken else [own / usual.name, usual]:
+        own, is_taken = shards.gather((free / usual.name, usual.exists()))[0]
+        # One that the Trainer has saved at this step was checked too, and may be newer than the state now.
+        if self._latest and self._latest[0] == self.step():
+            if self._trainer.args.should_save:
+                with recorder.shield("Copying the halt's checkpoint"), atomic(own) as scratch:
+                    shutil.copytree(self._latest[1], scratch)
+            return own if shards.gather(own.exists())[0] else self._latest[1]
+        for folder in [own] if is_taken else [own, usual]:
             huggingface.save_checkpoint(self._trainer, folder.parent)
             self._add_own_state(folder)
-        return own / usual.name
+        return own
 
 
 def _raise(error: Exception) -> None:
