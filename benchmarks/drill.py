@@ -21,12 +21,12 @@ from lightning.pytorch.callbacks import EarlyStopping
 
 import guardtrain
 from benchmarks.harness import TINY, job_for, print_table
-from guardtrain.data.batches import Sequences
 from guardtrain.numerics.norms import all_sound
 from guardtrain.records.folder import RunFolder
-from guardtrain.training.loader import loaders_for
-from guardtrain.training.module import LlamaModule
-from guardtrain.training.run import quieten
+from guardtrain.trainer.data.batches import Sequences
+from guardtrain.trainer.loader import loaders_for
+from guardtrain.trainer.module import LlamaModule
+from guardtrain.trainer.run import quieten
 
 STEPS, BIRTH = 200, 70
 SURVIVAL = 1.05

@@ -12,7 +12,7 @@ import numpy as np
 
 import guardtrain
 from benchmarks.harness import SMALL, TINY, print_table, run
-from guardtrain.training.run import quieten
+from guardtrain.trainer.run import quieten
 from tests.healthy import RUNS
 
 SIZES = {"width 32": TINY, "width 64": SMALL, "width 128": ()}
@@ -109,10 +109,12 @@ def hard_rows(seeds: range) -> list[list[object]]:
     counts = {
         "Runs": lambda ours, twin: True,
         "Bit for bit untouched": lambda ours, twin: not ours.differences(twin),
+        "With each step called once": lambda ours, twin: ours.calls == twin.calls,
         "Learn their task only without guards": lambda ours, twin: twin.learned and not ours.learned,
         "With more than 5 events": lambda ours, twin: len(ours.events) > 5,
         "With a `regression` event": lambda ours, twin: any(e["kind"] == "regression" for e in ours.events),
         "With a `setup` event": lambda ours, twin: any(e["kind"] == "setup" for e in ours.events),
+        "Called suspect": lambda ours, twin: ours.summary["health"] == "suspect",
         "Called degraded": lambda ours, twin: ours.summary["health"] == "degraded",
     }
     return [

@@ -21,9 +21,9 @@ from benchmarks.speed import Row
 from benchmarks.timing import Step, alternate
 from guardtrain.numerics import shards
 from guardtrain.reports.run import Run
-from guardtrain.training.device import room
-from guardtrain.training.memory import plan_memory
-from guardtrain.training.run import quieten
+from guardtrain.trainer.device import room
+from guardtrain.trainer.memory import plan_memory
+from guardtrain.trainer.run import quieten
 
 ROW_MARK = "row: "
 LARGE = (

@@ -16,10 +16,10 @@ from omegaconf import OmegaConf
 
 from guardtrain.cli.hydra_app import register_recipes
 from guardtrain.reports.run import Run
-from guardtrain.training.defaults import packaged
-from guardtrain.training.job import Job, prepare
-from guardtrain.training.rendezvous import local_group
-from guardtrain.training.run import quieten, train
+from guardtrain.trainer.defaults import packaged
+from guardtrain.trainer.job import Job, prepare
+from guardtrain.trainer.rendezvous import local_group
+from guardtrain.trainer.run import quieten, train
 
 TINY = (
     "model.dim=32",

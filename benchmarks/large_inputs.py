@@ -20,16 +20,16 @@ import pyarrow
 import pyarrow.parquet
 
 from benchmarks.harness import print_table
-from guardtrain.data.readers import builtin_text
 from guardtrain.records.journal import encode
+from guardtrain.trainer.data.readers import builtin_text
 
 _TOKENISE = """
 import sys
 from pathlib import Path
-from guardtrain.data.dataset_folders import Reading, Selection, find_data
-from guardtrain.data.places import Places
-from guardtrain.data.store import build_store, open_store
-from guardtrain.data.tokenizer import load_tokenizer
+from guardtrain.trainer.data.dataset_folders import Reading, Selection, find_data
+from guardtrain.trainer.data.places import Places
+from guardtrain.trainer.data.store import build_store, open_store
+from guardtrain.trainer.data.tokenizer import load_tokenizer
 files, _ = find_data([sys.argv[1]], [], Reading(), Selection())
 store = build_store(files, load_tokenizer(sys.argv[2]), cache=Path(sys.argv[1]).parent, vocab_size=2**20)
 count = len(open_store(store))

@@ -12,11 +12,12 @@ from lightning.pytorch import Callback, Trainer
 from benchmarks.harness import job_for
 from benchmarks.timing import Step, pause, stepwise
 from guardtrain.loops.lightning import Supervisor
-from guardtrain.models.te_loading import load_te
-from guardtrain.training import guarding, parallel
-from guardtrain.training.device import device_type
-from guardtrain.training.loader import loaders_for
-from guardtrain.training.module import LlamaModule
+from guardtrain.trainer import guarding, parallel
+from guardtrain.trainer.clipping import MeasuredClipping
+from guardtrain.trainer.device import device_type
+from guardtrain.trainer.loader import loaders_for
+from guardtrain.trainer.models.te_loading import load_te
+from guardtrain.trainer.module import LlamaModule
 
 SIZES = {
     "1M": (),
@@ -69,8 +70,8 @@ def trainer_step(callbacks: Sequence[Callback] | None, *overrides: str) -> Step:
         load_te(device)
     module = LlamaModule(config)
     callbacks = guarding.guards(config, device, module) if callbacks is None else callbacks
-    if callbacks and not isinstance(callbacks[0], Supervisor):  # as `guardtrain.training.run` sets it up
-        callbacks = [Supervisor(clips_by_measured_norm=True), *callbacks]
+    if callbacks and not isinstance(callbacks[0], Supervisor):  # as `guardtrain.trainer.run` sets it up
+        callbacks = [Supervisor(), *callbacks, MeasuredClipping()]
     trainer = bare_trainer(callbacks, device, strategy=parallel.strategy_for(config.trainer))
     return stepwise(partial(trainer.fit, module, loaders_for(job)[0]))
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from benchmarks.harness import TINY, job_for, print_table
 from benchmarks.speed import Row
 from guardtrain.hardware import host_bytes
-from guardtrain.training.memory import Room, plan_memory
+from guardtrain.trainer.memory import Room, plan_memory
 
 WIDE = "model.dim=1024 model.n_heads=16 model.n_kv_heads=4 model.ffn_dim=3072 data.batch_size=2"
 BUSY = "data.batch_size=128"

@@ -9,9 +9,8 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import count, cycle
+from itertools import cycle
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -170,24 +169,14 @@ _STRETCH = 100
 
 
 def row(name: str, steps: int) -> list[object]:
-    """The plain loops call `clip_grad_norm_` in every step. Hugging Face's Trainer clips by another function."""
-    make, clips, clip = CASES[name], count(), nn.utils.clip_grad_norm_
-
-    def counted_clip(*args: Any, **kwargs: Any) -> Tensor:
-        next(clips)
-        return clip(*args, **kwargs)
-
-    loops = {"plain": make(False), "again": make(False), "guarded": make(True)}
-    alternate(loops, 0)  # to warm up
-    with mock.patch.object(nn.utils, "clip_grad_norm_", counted_clip):
-        times = alternate(loops, steps, warmup=0)
+    make = CASES[name]
+    times = alternate({"plain": make(False), "again": make(False), "guarded": make(True)}, steps)
     guarded, again = (ratio(times[loop], times["plain"], _STRETCH) for loop in ("guarded", "again"))
     whole = sum(times["guarded"]) / sum(times["plain"])
     return [
         name,
         f"{statistics.median(times['plain']) * 1e3:.0f} ms",
         *(f"{each:.3f}" for each in (guarded, again, whole)),
-        f"{3 - calls / steps:.0%}" if (calls := next(clips)) else "",
     ]
 
 
@@ -197,13 +186,6 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=500)
     options = parser.parse_args()
     measure_and_exit(
-        [
-            "Case",
-            "Plain step",
-            "Guarded over plain",
-            "Plain over plain",
-            "Guarded, all steps",
-            "Clipping spared",
-        ],
+        ["Case", "Plain step", "Guarded over plain", "Plain over plain", "Guarded, all steps"],
         (row(name, options.steps) for name in options.cases),
     )

@@ -24,10 +24,10 @@ from torch import Tensor, nn
 import guardtrain
 from benchmarks.harness import print_table
 from guardtrain import te_reference
-from guardtrain.models.config import ModelConfig
-from guardtrain.models.layers import Linear
-from guardtrain.models.llama import Head
-from guardtrain.training.run import quieten
+from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.models.layers import Linear
+from guardtrain.trainer.models.llama import Head
+from guardtrain.trainer.run import quieten
 from tests.support.swaps import draw_swap, mistakes_in
 
 VOCABULARY, WIDTH, TOKENS = 49_152, 2_048, 256

@@ -11,9 +11,9 @@ from pathlib import Path
 from benchmarks.harness import print_table
 from guardtrain.numerics.norms import all_sound, indices_along, out_of_range
 from guardtrain.reports.comparison import compare
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.checkpoint_io import read_weights
-from guardtrain.training.run import quieten
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.checkpoint_io import read_weights
+from guardtrain.trainer.run import quieten
 
 
 def main() -> None:

@@ -23,8 +23,8 @@ from benchmarks.harness import SMALL, print_table, run
 from guardtrain.numerics.norms import all_sound
 from guardtrain.reports.figures import PALETTE
 from guardtrain.reports.run import Run
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.checkpoint_io import read_weights
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.checkpoint_io import read_weights
 
 CLEAN = {
     "incident_compiled_head": "compile.head=false",

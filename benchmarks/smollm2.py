@@ -11,16 +11,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import print_table
-from guardtrain.data.readers import builtin_text
-from guardtrain.models import weights
-from guardtrain.models.hf import pretrained_weights
-from guardtrain.models.llama import Llama
-from guardtrain.models.te_loading import load_te
 from guardtrain.reports.run import Run
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.checkpoint_io import read_weights
-from guardtrain.training.defaults import stored_config
-from guardtrain.training.run import quieten
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.checkpoint_io import read_weights
+from guardtrain.trainer.data.readers import builtin_text
+from guardtrain.trainer.defaults import stored_config
+from guardtrain.trainer.models import weights
+from guardtrain.trainer.models.hf import pretrained_weights
+from guardtrain.trainer.models.llama import Llama
+from guardtrain.trainer.models.te_loading import load_te
+from guardtrain.trainer.run import quieten
 
 
 @torch.no_grad()

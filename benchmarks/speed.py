@@ -17,7 +17,7 @@ from benchmarks.harness import job_for
 from benchmarks.loops import SIZES, text_batches, trainer_step
 from benchmarks.timing import Step, alternate, measure_and_exit, ratio, seconds
 from guardtrain.loops.lightning import Supervisor
-from guardtrain.models.hf_config import to_hf_config
+from guardtrain.trainer.models.hf_config import to_hf_config
 
 Row = list[object]
 
@@ -167,8 +167,8 @@ def bf16() -> Iterator[Row]:
 
 _LOSS = """
 import resource, sys, torch
-from guardtrain.models.config import ModelConfig
-from guardtrain.models.llama import Head
+from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.models.llama import Head
 chunk = int(sys.argv[1])
 head = Head(ModelConfig(vocab_size=49152, dim=256, loss_chunk_tokens=chunk if chunk < 8192 else None))
 torch.nn.init.normal_(head.out.weight, 0, 0.02)

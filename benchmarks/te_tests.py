@@ -31,9 +31,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.harness import print_table
 from guardtrain.errors import InputError
-from guardtrain.models.te_loading import REFERENCE_VERSIONS, load_te
 from guardtrain.te_reference.importer import RewritingLoader
 from guardtrain.te_reference.standins import Cuda
+from guardtrain.trainer.models.te_loading import REFERENCE_VERSIONS, load_te
 
 FILES = ("test_numerics", "test_qk_norm", "test_deferred_init")
 OUTCOMES = PASSED, FAILED, SKIPPED, NEEDS_CUDA = "Passed", "Failed", "Skipped by TE", "Needs CUDA itself"

@@ -11,7 +11,7 @@ import greenlet
 import torch
 
 from benchmarks.harness import print_table
-from guardtrain.training.run import quieten
+from guardtrain.trainer.run import quieten
 
 Step = Callable[[], object]
 

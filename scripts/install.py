@@ -67,7 +67,7 @@ def install(extra: str, kernels: str) -> None:
             add_nvidia_kernels()
     device = "cuda" if is_kept or kernels == "cuda" else "cpu"
     trial = subprocess.run(
-        [PYTHON, "-m", "guardtrain.models.te_trial", device], capture_output=True, text=True
+        [PYTHON, "-m", "guardtrain.trainer.models.te_trial", device], capture_output=True, text=True
     )
     if trial.returncode:
         raise Failure(
@@ -94,7 +94,7 @@ def make_venv(*flags: str) -> None:
 
 
 def too_old() -> str | None:
-    """Only the first two numbers count, since NVIDIA's builds of torch are pre-releases such as 2.11.0a0."""
+    """Only the first two numbers count, since NVIDIA's builds of torch are pre-releases such as 2.13.0a0."""
     for requirement in requirements("te"):
         name, floor = name_of(requirement), re.search(r">=([\d.]+)", requirement)
         if name in KEPT and floor and numbers(version(name) or "0")[:2] < numbers(floor[1]):

@@ -65,7 +65,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def te():
-    from guardtrain.models.te_loading import load_te
+    from guardtrain.trainer.models.te_loading import load_te
 
     load_te("cpu")
     import transformer_engine.pytorch

@@ -15,6 +15,7 @@ from torch import nn
 import guardtrain
 from guardtrain.compat import pytorch, versions
 from guardtrain.compat.patching import replaced
+from tests.support.loops import Run
 from tests.support.toy import Toy, fit
 
 SOURCE = Path(guardtrain.__file__).parent
@@ -57,6 +58,10 @@ def accelerated_optimizer():
     return accelerate.Accelerator(cpu=True).prepare(torch.optim.SGD(nn.Linear(1, 1).parameters()))
 
 
+def trained_hf_trainer():
+    return Run(steps=1).under("transformers").trainer
+
+
 def trainer():
     return L.Trainer(accelerator="cpu", logger=False)
 
@@ -71,15 +76,16 @@ HOMES = {
     "torch": "_C _dynamo _inductor _foreach_norm _foreach_copy_ _foreach_mul_",
     "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
     "_len_torch_dispatch_stack _are_functorch_transforms_active",
-    "torch:Tensor": "_is_zerotensor _version _backward_hooks",
+    "torch:Tensor": "_is_zerotensor",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
     "torch.autograd": "_get_sequence_nr",
     "torch.cpu": "_is_avx512_bf16_supported",
     "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
-    "torch.distributed.distributed_c10d": "_world",
+    "torch.distributed.distributed_c10d": "_world _get_default_store",
     "torch.distributed.tensor": "_utils",
     "torch.distributed.tensor:DTensor": "_local_tensor",
+    "torch.nn.modules.batchnorm": "_NormBase",
     "torch.nn.modules.conv": "_ConvNd",
     "torch.nn.modules.loss": "_Loss",
     "torch.nn.parallel:DistributedDataParallel": "_post_forward",
@@ -88,7 +94,7 @@ HOMES = {
     "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
     "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
     "transformers:Trainer": "_inner_training_loop _defer_fsdp_gradient_reduction "
-    "_save_checkpoint _load_from_checkpoint _get_output_dir",
+    "_save_checkpoint _load_from_checkpoint _get_output_dir _clip_grad_norm _get_grad_norm",
     "torch.serialization": "_get_layout",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
@@ -101,18 +107,21 @@ HOMES = {
     lambda: pkgutil.resolve_name(
         "torch.distributed.algorithms._checkpoint.checkpoint_wrapper:checkpoint_wrapper"
     )(nn.Identity()): "_checkpoint_wrapped_module",
-    lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr _register_hook_dict",
+    lambda: torch.ones(1, requires_grad=True).exp().grad_fn: "_sequence_nr",
     lambda: torch.amp.GradScaler("cpu"): "_scale _per_optimizer_states",
-    lambda: torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True): "_step_supports_amp_scaling",
+    lambda: torch.optim.Adam(nn.Linear(1, 1).parameters(), fused=True): "_step_supports_amp_scaling "
+    "_optimizer_step_post_hooks",
     trainer: "_results _loggers _logger_connector _accelerator_connector",
     lambda: trainer()._logger_connector: "_current_fx _callback_metrics _progress_bar_metrics",
     lambda: trainer().fit_loop.epoch_loop: "_results _batches_that_stepped",
+    L.pytorch.plugins.Precision: "_after_closure",
     L.LightningModule: "_current_fx_name",
     L.pytorch.loggers.WandbLogger: "_wandb_init",
     accumulator: "_defaults _forward_cache",
     torchmetrics.SumMetric: "_defaults _update_count _computed _forward_cache",
     lambda: fabric_parts()[0]: "_forward_module _strategy",
     lambda: fabric_parts()[1]: "_strategy",
+    trained_hf_trainer: "_tr_loss",
     accelerated_optimizer: "_is_overflow",
 }
 

@@ -13,7 +13,7 @@ import guardtrain
 from benchmarks import harness
 from guardtrain.cli.commands import COMMANDS, run_command
 from guardtrain.records.console import print_event
-from guardtrain.training.config import parse
+from guardtrain.trainer.config import parse
 from tests.support.cli import summary
 
 ROOT = Path(__file__).parents[1]

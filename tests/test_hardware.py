@@ -10,7 +10,7 @@ from benchmarks.harness import TINY, job_for
 from guardtrain import hardware
 from guardtrain.cli.doctor import examine
 from guardtrain.errors import InputError
-from guardtrain.training.device import prepare
+from guardtrain.trainer.device import prepare
 from tests.support.cli import QUICK, guardtrain, summary
 from tests.support.programs import stand_in
 
@@ -148,7 +148,7 @@ def test_a_containers_limit_is_shared_by_its_ranks_and_what_is_used_is_not_spare
 
 
 def test_deterministic_sets_the_switches_of_torch_cublas_and_te(te, monkeypatch, request):
-    from guardtrain.models.llama import build_block
+    from guardtrain.trainer.models.llama import build_block
 
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 import guardtrain
-from guardtrain.models.config import ModelConfig
-from guardtrain.training.guarding import GUARDS
+from guardtrain.trainer.guarding import GUARDS
+from guardtrain.trainer.models.config import ModelConfig
 from tests.support.cli import QUICK
 
 ROOT = Path(__file__).parents[1]

@@ -9,48 +9,50 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from guardtrain.engine.findings import Finding as Finding
-    from guardtrain.engine.halt import GuardHalt as GuardHalt
+    from guardtrain.auditing.run import audit as audit
+    from guardtrain.core.findings import Finding as Finding
+    from guardtrain.core.halt import GuardHalt as GuardHalt
     from guardtrain.faults.fault import Fault as Fault
-    from guardtrain.guards.base import Detector as Detector
-    from guardtrain.guards.blowup import BlowupGuard as BlowupGuard
-    from guardtrain.guards.defaults import default_guards as default_guards
-    from guardtrain.guards.diagnosis import Diagnosis as Diagnosis
-    from guardtrain.guards.divergence import DivergenceProbe as DivergenceProbe
-    from guardtrain.guards.drift import DriftGuard as DriftGuard
-    from guardtrain.guards.monitor import GradNormMonitor as GradNormMonitor
-    from guardtrain.guards.nonfinite import NonFiniteGuard as NonFiniteGuard
-    from guardtrain.guards.recovery import Recovery as Recovery
-    from guardtrain.guards.regression import RegressionGuard as RegressionGuard
-    from guardtrain.guards.remedies.guard import Remedies as Remedies
-    from guardtrain.guards.setup.guard import SetupGuard as SetupGuard
-    from guardtrain.guards.spike import SpikeGuard as SpikeGuard
-    from guardtrain.guards.validation import ValidationGuard as ValidationGuard
+    from guardtrain.loops.callbacks import BlowupGuard as BlowupGuard
+    from guardtrain.loops.callbacks import Detector as Detector
+    from guardtrain.loops.callbacks import Diagnosis as Diagnosis
+    from guardtrain.loops.callbacks import DivergenceProbe as DivergenceProbe
+    from guardtrain.loops.callbacks import DriftGuard as DriftGuard
+    from guardtrain.loops.callbacks import GradNormMonitor as GradNormMonitor
+    from guardtrain.loops.callbacks import NonFiniteGuard as NonFiniteGuard
+    from guardtrain.loops.callbacks import Recovery as Recovery
+    from guardtrain.loops.callbacks import RegressionGuard as RegressionGuard
+    from guardtrain.loops.callbacks import Remedies as Remedies
+    from guardtrain.loops.callbacks import SetupGuard as SetupGuard
+    from guardtrain.loops.callbacks import SpikeGuard as SpikeGuard
+    from guardtrain.loops.callbacks import ValidationGuard as ValidationGuard
+    from guardtrain.loops.callbacks import default_guards as default_guards
     from guardtrain.loops.huggingface import guard_hf_trainer as guard_hf_trainer
     from guardtrain.loops.plain import GuardedLoop as GuardedLoop
     from guardtrain.loops.replay import replay as replay
     from guardtrain.parity.check import check_parity as check_parity
 
 _HOMES = {
-    "BlowupGuard": "guards.blowup",
-    "Detector": "guards.base",
-    "Diagnosis": "guards.diagnosis",
-    "DivergenceProbe": "guards.divergence",
-    "DriftGuard": "guards.drift",
+    "BlowupGuard": "loops.callbacks",
+    "Detector": "loops.callbacks",
+    "Diagnosis": "loops.callbacks",
+    "DivergenceProbe": "loops.callbacks",
+    "DriftGuard": "loops.callbacks",
     "Fault": "faults.fault",
-    "Finding": "engine.findings",
-    "GradNormMonitor": "guards.monitor",
-    "GuardHalt": "engine.halt",
+    "Finding": "core.findings",
+    "GradNormMonitor": "loops.callbacks",
+    "GuardHalt": "core.halt",
     "GuardedLoop": "loops.plain",
-    "NonFiniteGuard": "guards.nonfinite",
-    "Recovery": "guards.recovery",
-    "RegressionGuard": "guards.regression",
-    "Remedies": "guards.remedies.guard",
-    "SetupGuard": "guards.setup.guard",
-    "SpikeGuard": "guards.spike",
-    "ValidationGuard": "guards.validation",
+    "NonFiniteGuard": "loops.callbacks",
+    "Recovery": "loops.callbacks",
+    "RegressionGuard": "loops.callbacks",
+    "Remedies": "loops.callbacks",
+    "SetupGuard": "loops.callbacks",
+    "SpikeGuard": "loops.callbacks",
+    "ValidationGuard": "loops.callbacks",
+    "audit": "auditing.run",
     "check_parity": "parity.check",
-    "default_guards": "guards.defaults",
+    "default_guards": "loops.callbacks",
     "guard_hf_trainer": "loops.huggingface",
     "replay": "loops.replay",
 }

@@ -10,7 +10,7 @@ from benchmarks.harness import compose, run
 from guardtrain.cli.doctor import examine
 from guardtrain.cli.recipes import find_recipes
 from guardtrain.faults.standins import BadConversion
-from guardtrain.training.config import parse
+from guardtrain.trainer.config import parse
 from tests.support.cli import QUICK, events, guardtrain, refused
 
 
@@ -145,7 +145,7 @@ def test_a_dead_model_is_not_exported(tmp_path):
 def test_an_export_loads_in_transformers_with_the_same_logits(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    from guardtrain.training.checkpoint_io import read_weights
+    from guardtrain.trainer.checkpoint_io import read_weights
     from tests.models.test_llama import TOKENS, build, relative
 
     trained = run(

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import yaml
 
-from guardtrain.training.checkpoint_files import list_checkpoints
+from guardtrain.trainer.checkpoint_files import list_checkpoints
 from tests.support.cli import COMMAND, QUICK, guardtrain, refused, steps_done, summary, wait_until
 from tests.support.forks import FRESH
 from tests.support.programs import stand_in

@@ -1,9 +1,9 @@
 import pytest
 
-from guardtrain.data import readers
-from guardtrain.data.formats import Reading
-from guardtrain.data.store import build_store, open_store
-from guardtrain.data.tokenizer import load_tokenizer
+from guardtrain.trainer.data import readers
+from guardtrain.trainer.data.formats import Reading
+from guardtrain.trainer.data.store import build_store, open_store
+from guardtrain.trainer.data.tokenizer import load_tokenizer
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ import datasets
 import pyarrow.parquet
 import pytest
 
-from guardtrain.data.dataset_folders import Selection, find_data
-from guardtrain.data.formats import Reading
-from guardtrain.data.readers import read_documents
 from guardtrain.errors import InputError
+from guardtrain.trainer.data.dataset_folders import Selection, find_data
+from guardtrain.trainer.data.formats import Reading
+from guardtrain.trainer.data.readers import read_documents
 
 CARD = "---\nlicense: mit\n---\nA card.\n"
 CONFIGS = """---

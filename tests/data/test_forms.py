@@ -12,8 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from guardtrain.data import delimited, formats, readers, token_files
+from guardtrain import limits
 from guardtrain.errors import InputError
+from guardtrain.trainer.data import delimited, readers, token_files
 
 DOCUMENTS = ["one, é; a|b", 'two\n\n"lines"\tand a tab', " padded ", "NA", "007", '"quoted"', "text"]
 EXPECTED = list("\0".join(DOCUMENTS).encode())
@@ -107,8 +108,8 @@ def test_a_long_cell_gives_the_tokens_of_a_long_line(tokens):
 
 
 def test_the_limit_on_a_line_holds_in_every_form(tokens, tmp_path, monkeypatch):
-    for module in (formats, readers, delimited):
-        monkeypatch.setattr(module, "MAX_LINE", 1000)
+    for module in (limits, readers, delimited):
+        monkeypatch.setattr(module, "LINE_CHARACTERS", 1000)
     documents = ["a" * 980, "b\n" * 501]
     pyarrow.parquet.write_table(pa.table({"text": documents}), tmp_path / "a.parquet")
     for name, content in {

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from guardtrain.data import token_files
-from guardtrain.data.excerpts import excerpt
-from guardtrain.data.places import Place, Places
-from guardtrain.data.store import build_store, open_store
-from guardtrain.data.tokenizer import ByteTokenizer, load_tokenizer
+from guardtrain.trainer.data import token_files
+from guardtrain.trainer.data.excerpts import excerpt
+from guardtrain.trainer.data.places import Place, Places
+from guardtrain.trainer.data.store import build_store, open_store
+from guardtrain.trainer.data.tokenizer import ByteTokenizer, load_tokenizer
 
 
 @pytest.fixture(params=["bytes", "BPE", "no line ends"])

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardtrain.data import readers
-from guardtrain.data.batches import Sequences, hold_out, shuffled
 from guardtrain.errors import InputError
+from guardtrain.trainer.data import readers
+from guardtrain.trainer.data.batches import Sequences, hold_out, shuffled
 
 TEXT = "Première ligne\n\n  second line ✓\nthird\n"
 DOCUMENTS = ["one é", "two\nlines", "three"]
@@ -125,12 +125,13 @@ def test_bad_input_names_the_file_and_the_place_and_leaves_no_store(
 
 def test_a_line_past_the_limit_is_refused(tokens):
     with pytest.raises(InputError, match="line 1, is longer than"):
-        tokens("a.jsonl", b"x" * (readers.MAX_LINE + 2))
+        tokens("a.jsonl", b"x" * (readers.LINE_CHARACTERS + 2))
 
 
 def test_the_store_is_keyed_by_content_and_built_once_by_many(tmp_path):
     code = (
-        "import sys, pathlib; from guardtrain.data.store import *; from guardtrain.data.tokenizer import *;"
+        "import sys, pathlib; from guardtrain.trainer.data.store import *;"
+        "from guardtrain.trainer.data.tokenizer import *;"
         "p = build_store([pathlib.Path(sys.argv[1])], ByteTokenizer(), cache=pathlib.Path('cache'), vocab_size=256);"
         "print(p, (p / 'tokens.bin').stat().st_ino, len(open_store(p)))"
     )

@@ -48,7 +48,7 @@ def test_the_device_has_a_gpus_rules():
 @pytest.mark.parametrize(
     ("optimizer", "precision"), [("fused", "32-true"), ("adam", "32-true"), ("sgd", "bf16-true")]
 )
-def test_a_healthy_run_is_untouched_and_a_step_has_one_sync(optimizer, precision):
+def test_a_healthy_run_is_untouched_and_a_step_has_two_syncs(optimizer, precision):
     plain, guarded = sim.SyncCounter(), sim.SyncCounter()
     options = {"max_steps": 45, "precision": precision, "gradient_clip_val": 1.0}
     expected = fit(Toy(optimizer), [plain], **options)
@@ -56,7 +56,7 @@ def test_a_healthy_run_is_untouched_and_a_step_has_one_sync(optimizer, precision
     assert outcome.actions in ([], [(0, "log")])  # bf16 weights lose updates
     assert_same(outcome, expected)
     # Step 0 is sampled for drift, and step 1 is the first with optimizer state. Steps 20 and 40 take snapshots.
-    assert [g - p for g, p in zip(guarded.by_step, plain.by_step, strict=True)][2:] == [1] * 42
+    assert [g - p for g, p in zip(guarded.by_step, plain.by_step, strict=True)][2:] == [2] * 42
 
 
 @pytest.mark.parametrize("optimizer", ["fused", "adam"])
@@ -71,7 +71,7 @@ def test_every_recovery_is_exact(optimizer, accumulate):
     ]
     options = {"max_steps": 36, "accumulate_grad_batches": accumulate}
     faulty = fit(Toy(optimizer), [*planted, *default_guards()], **options)
-    assert faulty.actions == [(2, "retry"), (4, "retry"), (6, "skip"), (9, "rollback"), (34, "rollback")]
+    assert faulty.actions == [(2, "retry"), (4, "retry"), (6, "skip"), (9, "rollback"), (33, "rollback")]
     assert [e["where"] for e in faulty.events] == [
         "blocks.1",
         "blocks.1",
@@ -233,7 +233,7 @@ def test_the_probe_leaves_an_input_on_the_host_there():
 
 @pytest.mark.parametrize("optimizer", ["fused", "adam"])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision_is_probed_retried_and_skipped_with_one_sync_a_step(optimizer, precision):
+def test_mixed_precision_is_probed_retried_and_skipped_with_two_syncs_a_step(optimizer, precision):
     def run(*callbacks):
         scaler = torch.amp.GradScaler("sim", init_scale=2.0**20) if precision == "16-mixed" else None
         plugin = MixedPrecision(precision, "sim", scaler)
@@ -245,7 +245,7 @@ def test_mixed_precision_is_probed_retried_and_skipped_with_one_sync_a_step(opti
     planted = [Fault(target="activation", where="blocks.1", step=9), Fault(target="batch", step=11)]
     faulty, guarded_syncs = run(*planted, *default_guards(probe))
     expected, plain_syncs = run(LeaveOut({11}))
-    assert faulty.actions == [(9, "retry"), (11, "skip")] and guarded_syncs == plain_syncs + 1
+    assert faulty.actions == [(9, "retry"), (11, "skip")] and guarded_syncs == plain_syncs + 2
     assert_same(faulty, expected)
 
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 
 from benchmarks.harness import TINY, job_for
 from guardtrain.reports.run import Run
-from guardtrain.training import device, parallel
-from guardtrain.training.defaults import stored_config
-from guardtrain.training.memory import Room, plan_memory
-from guardtrain.training.run import train
+from guardtrain.trainer import device, parallel
+from guardtrain.trainer.defaults import stored_config
+from guardtrain.trainer.memory import Room, plan_memory
+from guardtrain.trainer.run import train
 from tests.device import sim
 
 ROOM = Room(host=10**10, gpu=10**10)
@@ -66,17 +66,17 @@ def test_the_device_agrees_with_the_cpu_under_the_probe(run):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_healthy_step_has_one_sync(run, accumulate):
+def test_a_healthy_step_has_two_syncs(run, accumulate):
     counter = "callbacks=[{_target_:tests.device.sim.SyncCounter}]"
     run(f"trainer.accumulate_grad_batches={accumulate}", "trainer.max_steps=25", counter)
-    assert sim.SyncCounter.last.by_step[2:] == [1] * 22
+    assert sim.SyncCounter.last.by_step[2:] == [2] * 22
 
 
 def test_a_probed_module_costs_a_few_syncs(run):
     counter = "callbacks=[{_target_:tests.device.sim.SyncCounter}]"
     probed = run(*PROBED.split(), "model.dropout=0", "trainer.max_steps=6", counter)
     assert [counts["checked"] for counts in probed.summary["probed"].values()] == [6, 6, 6]
-    assert max(sim.SyncCounter.last.by_step[2:]) <= 1 + 3 * 3
+    assert max(sim.SyncCounter.last.by_step[2:]) <= 2 + 3 * 3
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
 """The same promises on two real processes, with each fault on one rank only."""
 
+import time
+from datetime import timedelta
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -8,22 +11,25 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import guardtrain
 from guardtrain import Fault, Recovery, default_guards
-from guardtrain.models.te_loading import load_te
+from guardtrain.core import ranks
 from guardtrain.numerics.shards import full
+from guardtrain.trainer.models.te_loading import load_te
+from tests.core import test_bare_loop as bare
 from tests.support import blocks
 from tests.support.ranks import run_on_ranks
 from tests.support.toy import Block, LeaveOut, ShardedToy, Toy, assert_same, batches, fit, read_lines
 
 
-def train(kind, root, callbacks=(), module=None, find_unused=False, **options):
+def train(kind, root, callbacks=(), module=None, **options):
     strategy = (
         ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
         if kind == "fsdp"
-        else DDPStrategy(find_unused_parameters=find_unused)
+        else DDPStrategy()
     )
     module = module or (ShardedToy if kind == "fsdp" else Toy)(optimizer="fused", scheduler=True)
     options = {"data": batches(seed=dist.get_rank()), "gradient_clip_val": 1.0} | options
@@ -55,7 +61,7 @@ def exact_recovery(kind, accumulate, root):
         (5, "skip", [1]),
         (7, "skip", [0]),
         (10, "rollback", [1]),
-        (14, "rollback", [1]),  # the state is not read in step 13, but spoils its update
+        (13, "rollback", [1]),
     ]
     assert_same(faulty, run(root / "oracle", [LeaveOut(faulty.left_out)]))
 
@@ -145,11 +151,11 @@ class Reads(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def one_look_per_step(kind, root):
+def two_looks_per_step(kind, root):
     plain, guarded = Counter(), Counter()
     train(kind, root / "plain", [plain])
     train(kind, root / "guarded", [*default_guards(), guarded])
-    assert (guarded.collectives - plain.collectives, guarded.reads - plain.reads) == (1, 1)
+    assert (guarded.collectives - plain.collectives, guarded.reads - plain.reads) == (2, 2)
 
 
 def halts_together_with_a_checkpoint(kind, root):
@@ -229,30 +235,23 @@ def sharded_te_layers_need_no_mapping(root):
     assert_same(probed, run("alone"))
 
 
-def a_hard_batch_a_mistake_and_damage(kind, root):
-    def module():
-        made = (ShardedToy if kind == "fsdp" else Toy)()
-        made.first.register_forward_hook(lambda module, args, output: output.detach())
-        made.blocks[0].register_forward_pre_hook(lambda module, args: args[0].requires_grad_())
-        return made
-
+def a_hard_batch_and_damage(kind, root):
     data = batches(seed=dist.get_rank())
     data[25][1] *= 1 + 19 * dist.get_rank()
-    run = partial(train, kind, data=data, max_steps=36, find_unused=True)
+    run = partial(train, kind, data=data, max_steps=36)
     planted = Fault(target="weight", where="last.weight", kind="scale", factor=30, step=30)
-    outcome = run(root / "guarded", [planted, *default_guards()], module())
+    outcome = run(root / "guarded", [planted, *default_guards()])
     assert [(e["step"], e["kind"], e["action"], e["cause"]) for e in outcome.events] == [
-        (20, "setup", "log", None),
-        (25, "spike", "log", "batch"),
-        (30, "spike", "log", "state"),
+        (25, "spike", "log", "unknown"),
+        (30, "spike", "log", "unknown"),
         (33, "regression", "rollback", "state"),
     ]
-    assert_same(outcome, run(root / "oracle", [LeaveOut(outcome.left_out)], module()))
+    assert_same(outcome, run(root / "oracle", [LeaveOut(outcome.left_out)]))
 
 
 def one_rank_out_of_memory_in_an_experiment(kind, root):
     def no_room_for_fp32(module, args):
-        if args[0].dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+        if dist.get_rank() == 1 and args[0].dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
             raise torch.OutOfMemoryError("planted")
 
     module = (ShardedToy if kind == "fsdp" else Toy)()
@@ -280,12 +279,70 @@ def a_frozen_model_on_one_rank_and_a_new_block_on_all(root):
     assert [event[key] for key in ("step", "where", "ranks", "restored_step")] == [6, "extra", [1], 4]
 
 
+def ranks_that_hold_different_weights(root):
+    """As the stages of a pipeline do."""
+    names = [("a", "b"), ("c", "d", "e")][dist.get_rank()]
+    spoil = bare.spoil_last_layer if dist.get_rank() == 1 else lambda loop: None
+    guarded = bare.train(bare.layers(*names), root, spoil)
+    dist.barrier()
+    found = [(e["step"], e["action"], e["where"], e["ranks"]) for e in read_lines(root / "events.jsonl")]
+    assert found == [(2, "skip", "e.weight", [1]), (6, "rollback", "e.weight", [1])]
+    assert all(map(torch.equal, guarded, bare.train(bare.layers(*names), left_out={2, 4, 5, 6})))
+    assert read_lines(root / "metrics.jsonl")[0]["grad_norm/e.weight"] > 0
+
+
+def an_audit_on_all_ranks(root):
+    model = bare.layers("a", "b")
+    model.a.register_forward_hook(lambda module, args, output: output.round())
+    for unit in (*model, model):
+        fully_shard(unit)
+    report = guardtrain.audit(model, lambda x: model(x).square().mean(), 30 * torch.randn(64, 4))
+    assert [(each["topic"], each["where"]) for each in report.findings] == [("no gradient", "a.weight")]
+
+
+def one_rank_fails_in(where, root):
+    """The other rank is inside a collective by then. The process group does not survive, so it is made anew."""
+
+    def fail_on_rank_1(*_):
+        if dist.get_rank() == 1:
+            raise RuntimeError("planted")
+
+    class Summing(guardtrain.GradNormMonitor):
+        def after_passes(self, measurement, has_failed):
+            fail_on_rank_1()
+            dist.all_reduce(torch.ones(1))
+
+    def loss_fn(x):
+        calls.append(loss := model(x).square().mean())
+        if len(calls) == 2:
+            loss.register_hook(fail_on_rank_1)
+        return loss * torch.nan if len(calls) == 1 and where == "a rerun" else loss
+
+    rank, calls, model = dist.get_rank(), [], DistributedDataParallel(bare.layers("a"))
+    guards = default_guards(*[Summing()] * (where == "a hook"))
+    loop = guardtrain.GuardedLoop(model, torch.optim.SGD(model.parameters()), loss_fn, root, guards=guards)
+    start = time.monotonic()
+    with (
+        mock.patch.object(ranks, "_PATIENCE", timedelta(seconds=1)),
+        pytest.raises(RuntimeError) as raised,
+        loop,
+    ):
+        loop.forward_backward(torch.ones(2, 4))
+    assert time.monotonic() - start < 30, "it has waited for the collective's own timeout"
+    assert rank == 0 or "failed on rank 1 (RuntimeError" in str(raised.value), raised.value
+    dist.destroy_process_group()
+    store = dist.FileStore(str(root.with_name(f"{root.name}.store")), 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=40))
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         replicas_that_drift,
         sharded_te_layers_need_no_mapping,
         a_frozen_model_on_one_rank_and_a_new_block_on_all,
+        ranks_that_hold_different_weights,
+        an_audit_on_all_ranks,
     )
 }
 for kind in ("ddp", "fsdp"):
@@ -293,16 +350,19 @@ for kind in ("ddp", "fsdp"):
     for scenario in (
         weight_gradient_fault_names_its_rank,
         gradient_norms,
-        one_look_per_step,
+        two_looks_per_step,
         halts_together_with_a_checkpoint,
         rolls_back_after_validation,
         falls_back_to_a_checkpoint,
         validation_nan_on_one_rank,
         probe_agrees_across_ranks,
-        a_hard_batch_a_mistake_and_damage,
+        a_hard_batch_and_damage,
         one_rank_out_of_memory_in_an_experiment,
     ):
         SCENARIOS[f"{scenario.__name__}-{kind}"] = partial(scenario, kind)
+SCENARIOS |= {
+    f"one_rank_fails_in-{where}": partial(one_rank_fails_in, where) for where in ("a hook", "a rerun")
+}
 
 
 @pytest.fixture(scope="module")

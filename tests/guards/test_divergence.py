@@ -1,4 +1,4 @@
-"""The probe on a user's own modules. tests/training/test_probe.py has TE against native."""
+"""The probe on a user's own modules. tests/trainer/test_probe.py has TE against native."""
 
 import copy
 

@@ -16,7 +16,7 @@ import guardtrain
 from guardtrain import DivergenceProbe, DriftGuard, Fault, Recovery, default_guards
 from guardtrain.errors import InputError
 from guardtrain.numerics.norms import ABSURD
-from tests.support.toy import Toy, batches, fit, read_lines
+from tests.support.toy import Toy, assert_same, batches, fit, read_lines
 
 
 class Attention(nn.Module):
@@ -94,12 +94,9 @@ def line_of(function, fragment):
 def test_every_label_of_a_batch_is_ignored():
     data = text()
     data[5]["labels"].fill_(-100)
-    assert only(fit(Tagger(), default_guards(), data), "step", "action", "phase", "cause") == [
-        5,
-        "skip",
-        "loss",
-        "batch",
-    ]
+    outcome = fit(Tagger(), default_guards(), data)
+    assert only(outcome, "step", "action") == [5, "log"] and "all ignored" in outcome.events[0]["message"]
+    assert_same(outcome, fit(Tagger(), [], data))
 
 
 def test_every_label_of_a_validation_batch_is_ignored():
@@ -170,7 +167,7 @@ def test_adams_epsilon_rounds_to_zero_in_fp16():
     outcome = fit(Tagger(), default_guards(), text(), precision="16-true")
     assert outcome.events[0]["kind"] == "setup" and "zero in float16" in outcome.events[0]["message"]
     assert [outcome.events[1][key] for key in ("step", "phase", "where", "action")] == [
-        1,
+        0,
         "optimizer",
         "embed.weight",
         "rollback",
@@ -187,7 +184,7 @@ def test_what_was_bad_before_clipping_is_blamed():
 def test_a_run_that_skips_every_step_halts():
     data = text(100)
     for batch in data[3:]:
-        batch["labels"].fill_(-100)
+        batch["visible"][2] = False
     outcome = fit(Tagger(), default_guards(), data, max_steps=100)
     assert "budget" in str(outcome.halt) and outcome.trainer.global_step < 40
     assert {(event["action"], event["cause"]) for event in outcome.events[:-1]} == {("skip", "batch")}

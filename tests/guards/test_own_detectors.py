@@ -7,7 +7,7 @@ import pytest
 import guardtrain
 from benchmarks.harness import TINY, run
 from guardtrain import Fault, default_guards
-from guardtrain.training.replay import replay_bundle
+from guardtrain.trainer.replay import replay_bundle
 from tests.support.toy import Toy, fit
 
 

@@ -68,7 +68,6 @@ def is_finite(state):
             "rollback",
             "blocks.1.norm.running_var",
         ),
-        (At(4, lambda _, m: m.mask.fill_(math.nan)), "nonfinite", "rollback", "mask"),
     ],
 )
 def test_everything_that_is_state_is_watched(fault, kind, action, where):
@@ -191,7 +190,7 @@ def test_a_fault_that_recurs_goes_to_the_older_snapshot():
 
 def test_a_snapshot_that_was_damaged_in_memory_is_passed_over():
     recovery = Recovery(snapshot_every_n_steps=4)
-    damage = At(8, lambda *_: recovery.saved.taken[8]._host[0].fill_(math.nan))
+    damage = At(8, lambda *_: recovery.run.snapshots.get(8)._host[0].fill_(math.nan))
     outcome = fit(Toy(), [damage, Fault(target="weight", where="last", step=10), *default_guards(recovery)])
     assert outcome.left_out == set(range(4, 11)) and is_finite(outcome.state)
 

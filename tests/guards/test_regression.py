@@ -1,5 +1,6 @@
 """A model that has got worse is reported, and damage is rolled back. The healthy suite has the other side."""
 
+import json
 import math
 
 import pytest
@@ -26,7 +27,7 @@ def test_damage_is_rolled_back_exactly(step):
     planted = Fault(target="weight", where="last.weight", kind="scale", factor=30, step=step)
     outcome = fit(Toy(), [planted, SpikeGuard()], max_steps=50)  # it brings the guard along
     first, last = outcome.events
-    assert (first["step"], first["action"], first["cause"]) == (step, "log", "state")
+    assert (first["step"], first["action"], first["cause"]) == (step, "log", "unknown")
     assert (last["kind"], last["action"], last["where"]) == ("regression", "rollback", "last.weight")
     assert (last["since"], last["restored_step"]) == (step, 20 if step <= 40 else 40)
     assert_same(outcome, fit(Toy(), [LeaveOut(outcome.left_out)], max_steps=50))
@@ -45,7 +46,7 @@ def test_damage_that_is_not_rolled_back_is_reported(guard):
     assert result.summary["health"] == "degraded" and "since step 65" in result.summary["ailments"][0]
 
 
-def test_lasting_ruin_with_no_jump_in_a_norm_is_rolled_back():
+def test_a_lasting_rise_with_no_jump_in_a_norm_may_be_the_data_and_is_only_suspect():
     def build():
         training = fitting()
         training.before_step = at(70, lambda: training.model[2].weight.abs_())
@@ -53,9 +54,8 @@ def test_lasting_ruin_with_no_jump_in_a_norm_is_rolled_back():
         return training
 
     result = train(build, 110)
-    ((step, action),) = actions(result)
-    assert action == "rollback" and 85 <= step < 90, "it should first get time to heal by itself"
-    assert result.summary["health"] == "recovered"
+    assert not actions(result) and result.summary["health"] == "suspect"
+    assert [event["since"] for event in of_kind(result, "regression")] == [70]
 
 
 def climbing(steps):
@@ -83,7 +83,8 @@ def test_a_slow_climb_is_reported_once_with_its_start(steps, seed):
     result = train(build, 150 + steps, seed=seed)
     (event,) = of_kind(result, "regression")
     assert event["action"] == "log" and 60 < event["since"] < event["step"]
-    assert result.summary["health"] == "degraded"
+    assert result.summary["health"] in ("suspect", "degraded")
+    assert steps == 60 or result.summary["health"] == "degraded", "it ends far above the untrained model"
     assert not result.differences(train_unguarded(build, 150 + steps, seed))
 
 
@@ -99,11 +100,11 @@ def test_weights_that_are_wiped_out_for_good_are_no_new_level(offset):
 
     result = train(build, 200)
     assert [event["since"] for event in of_kind(result, "regression")] == [100]
-    assert result.summary["health"] == "degraded"
+    assert result.summary["health"] == "suspect"
 
 
 @pytest.mark.parametrize("offset", [0, -100, 100])
-def test_a_model_that_fades_away_by_small_steps_stays_degraded_whatever_constant_its_loss_has(offset):
+def test_a_model_that_fades_away_by_small_steps_stays_suspect_whatever_constant_its_loss_has(offset):
     def build():
         training = regression(mlp(8, 32, 1), Curve())
         plain, optimizer = training.loss, torch.optim.AdamW(training.model.parameters(), 1e-2)
@@ -114,7 +115,7 @@ def test_a_model_that_fades_away_by_small_steps_stays_degraded_whatever_constant
         return training
 
     result = train(build, 400)
-    assert of_kind(result, "regression") and result.summary["health"] == "degraded"
+    assert of_kind(result, "regression") and result.summary["health"] == "suspect"
 
 
 def test_a_run_that_is_ruined_in_its_last_step_is_degraded():
@@ -144,15 +145,15 @@ def test_a_slightly_higher_level_does_not_hold_an_old_snapshot_for_ever():
     ]
 
 
-@pytest.mark.parametrize(("factor", "health"), [(4, "recovered"), (30, "degraded")])
-def test_a_model_has_recovered_only_if_it_comes_all_the_way_back(factor, health):
+@pytest.mark.parametrize(("factor", "health"), [(4, "healthy"), (30, "suspect")])
+def test_a_rise_is_over_only_if_the_loss_comes_all_the_way_back(factor, health):
     result = train(fitting, 400, scaled(65, factor), RegressionGuard(roll_back=False))
-    assert (result.error < 1.5 * train_unguarded(fitting, 65).error) == (health == "recovered")
+    assert (result.error < 1.5 * train_unguarded(fitting, 65).error) == (health == "healthy")
     assert len(of_kind(result, "regression")) == 1 and result.summary["health"] == health
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_run_that_explodes_before_it_has_learned_is_degraded_wherever_it_ends(seed):
+def test_a_run_that_explodes_before_it_has_learned_is_degraded_or_rolled_back_wherever_it_ends(seed):
     def build():
         training = fitting()
         training.optimizer = torch.optim.SGD(training.model.parameters(), lr=0.001)
@@ -164,7 +165,7 @@ def test_a_run_that_explodes_before_it_has_learned_is_degraded_wherever_it_ends(
     ruined = [n + 1 for n in range(13, 18) if train_unguarded(build, n, seed).error > 5 * untrained]
     assert ruined
     for result in (train(build, steps, seed=seed) for steps in ruined):
-        assert result.summary["health"] == "degraded" or result.error < 2 * untrained
+        assert result.summary["health"] == "degraded" or result.summary["rollbacks"]
 
 
 def test_a_regression_outlasts_a_resume(tmp_path):
@@ -202,15 +203,15 @@ class TestValidation:
             losses.trained(loss)
         return [losses.validated("val", step, loss) for step, loss in enumerate(validations)]
 
-    def test_a_loss_far_above_its_best_ails_until_it_is_back_and_is_said_once(self):
+    def test_a_loss_far_above_its_best_is_harm_until_it_is_back_and_is_said_once(self):
         verdicts = self.judged([4] + [2] * 20, [2.2, 2.0, 2.6, 3.5, 3.6, 2.1])
-        assert [bool(each.ailment) for each in verdicts] == [False, False, False, True, True, False]
+        assert [each.is_worse for each in verdicts] == [False, False, False, True, True, False]
         assert [(step, each.since) for step, each in enumerate(verdicts) if each.news] == [(3, 1)]
 
     @pytest.mark.parametrize(("loss", "words"), [(4.1, "eval mode"), (0.1, "leaks")])
     def test_a_loss_far_from_trainings(self, loss, words):
         (verdict,) = self.judged([4] + [2] * 20, [loss])
-        assert words in verdict.news and verdict.ailment is None
+        assert words in verdict.news and not verdict.is_worse
 
     @pytest.mark.parametrize(
         ("training", "validations"),
@@ -223,7 +224,23 @@ class TestValidation:
         ids=["near zero", "negative", "falling fast", "with heavy augmentation"],
     )
     def test_healthy_losses(self, training, validations):
-        assert not any(each.news or each.ailment for each in self.judged(training, validations))
+        assert not any(each.news or each.is_worse for each in self.judged(training, validations))
+
+    @pytest.mark.parametrize(("also_in_validation", "health"), [(False, "suspect"), (True, "degraded")])
+    def test_validation_tells_harder_data_from_a_worse_model(self, also_in_validation, health, tmp_path):
+        class Rises(Toy):
+            def training_step(self, batch, batch_idx):
+                return 0 * self(batch[0]).mean() + self.level(True)
+
+            def validation_step(self, batch, batch_idx):
+                self.log("val_loss", self.level(also_in_validation))
+
+            def level(self, rises):
+                return 4.0 if self.global_step < 5 else 2.7 if rises and self.global_step > 30 else 2.0
+
+        options = {"val": batches(1), "val_check_interval": 20, "max_steps": 60, "root": tmp_path}
+        assert not fit(Rises(), guardtrain.default_guards(), **options).left_out
+        assert json.loads((tmp_path / "summary.json").read_text())["health"] == health
 
     def test_under_lightning(self, tmp_path):
         class BreaksInEvalMode(Toy):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import guardtrain
 from guardtrain import SetupGuard
@@ -36,63 +35,10 @@ def language(model, loss=None):
     return Training(model, adam(model), lambda step: torch.randint(16, (8, 8)), loss or next_token, lambda: 0)
 
 
-@mistake("first loss", steps=1)
-def tied_head_with_large_values(broken):
-    return language(Transformer(16, causal=True, std=1.0 if broken else 0.1))
-
-
-@mistake("later tokens", steps=52)
-def two_way_attention(broken):
-    return language(Transformer(16, causal=not broken, std=0.1))
-
-
-@mistake("later tokens", steps=52)
-def a_convolution_that_looks_one_ahead_with_time_first_and_a_late_shift(broken):
-    model = nn.ModuleList([nn.Embedding(16, 8), nn.Conv1d(8, 16, 3)])
-
-    def loss(tokens):
-        x = F.pad(model[0](tokens).permute(1, 2, 0), (1, 1) if broken else (2, 0))
-        return F.cross_entropy(model[1](x).permute(2, 1, 0)[:-1], tokens[1:])
-
-    return language(model, loss)
-
-
 def through(model, forward):
     return regression(
         model, Curve(), loss=lambda batch: F.mse_loss(forward(batch[0]), batch[1]), error=lambda: 0
     )
-
-
-@mistake("no gradient", "2.weight")
-def reentrant_checkpoint_after_a_frozen_layer_beside_an_unused_head(broken):
-    model = nn.ModuleList(
-        [nn.Linear(3, 3), nn.Linear(8, 8).requires_grad_(False), nn.Linear(8, 8), nn.Linear(8, 1)]
-    )
-    return through(model, lambda x: model[3](checkpoint(model[2], model[1](x), use_reentrant=broken)))
-
-
-@mistake("no gradient", "0.weight")
-def rounding_with_no_straight_through(broken):
-    model = mlp(8, 16, 1)
-
-    def forward(x):
-        hidden = 4 * model[0](x)
-        return model[2](hidden.round() if broken else hidden + (hidden.round() - hidden).detach())
-
-    return through(model, forward)
-
-
-@mistake("no gradient", "2.weight")
-def a_detach_after_a_branch_whose_factors_are_both_zero(broken):
-    model = nn.ModuleList([*(nn.Linear(8, 8, bias=False) for _ in range(3)), nn.Linear(8, 1)])
-    for layer in model[:2]:
-        nn.init.zeros_(layer.weight)
-
-    def forward(x):
-        hidden = model[2](x)
-        return model[3](model[1](model[0](x)) + (hidden.detach() if broken else hidden))
-
-    return through(model, forward)
 
 
 @mistake("not optimized", "4.weight")
@@ -132,35 +78,6 @@ def a_weight_that_is_cast_once(broken):
     return through(model, lambda x: model[2](x @ kept.float() + model[0].bias))
 
 
-@mistake("stale weights", "0.weight", steps=51)
-def copies_that_autograd_does_not_see(broken):
-    model = mlp(8, 16, 1)
-    kept = {
-        name: weight.detach().clone() if broken else weight.detach()
-        for name, weight in model.named_parameters()
-    }
-
-    def forward(x):
-        weights = {name: kept[name] + (weight - weight.detach()) for name, weight in model.named_parameters()}
-        return torch.func.functional_call(model, weights, x)
-
-    training = through(model, forward)
-    training.optimizer = adam(model, 1e-6)  # so that the twin's loss is flat too
-    return training
-
-
-@mistake("first loss", steps=1)
-def raw_pixels_with_soft_targets(broken):
-    model = mlp(8, 16, 4)
-
-    def batch(step):
-        return torch.rand(32, 8) * (255 if broken else 1), torch.randn(32, 4).softmax(1)
-
-    return Training(
-        model, adam(model), batch, lambda pair: F.cross_entropy(model(pair[0]), pair[1]), lambda: 0
-    )
-
-
 @mistake("range of momentum", "1", steps=1)
 def batch_norm_momentum(broken):
     return regression(
@@ -191,7 +108,6 @@ def a_group_that_gets_past_the_constructor(broken):
     return regression(model, Curve(), optimizer=torch.optim.Adam([group]))
 
 
-@pytest.mark.filterwarnings("ignore:None of the inputs")
 @pytest.mark.parametrize("name", MISTAKES)
 def test_a_mistake_is_logged_once_and_its_healthy_twin_is_not(name):
     build, topic, where, steps = MISTAKES[name]
@@ -201,15 +117,6 @@ def test_a_mistake_is_logged_once_and_its_healthy_twin_is_not(name):
         (topic, where, "log")
     ]
     assert not result.differences(train_unguarded(lambda: build(True), steps))
-
-
-def test_a_target_network_in_the_optimizer_is_no_mistake():
-    def build():
-        online = mlp(8, 16, 1)
-        model = nn.ModuleList([online, copy.deepcopy(online)])
-        return through(model, lambda x: online(x) - model[1](x).detach() / 2)
-
-    assert train(build, 22).events == []
 
 
 @pytest.mark.parametrize("first_reward", [19, 20, 21])
@@ -270,7 +177,7 @@ def test_the_rows_are_named():
 
 
 def test_a_topic_can_be_ignored():
-    assert train(lambda: tied_head_with_large_values(True), 1, SetupGuard(ignore=["first loss"])).events == []
+    assert train(lambda: batch_norm_momentum(True), 1, SetupGuard(ignore=["range of momentum"])).events == []
 
 
 def test_an_autocast_that_spans_the_steps_is_named_and_left_as_it_is():
@@ -278,9 +185,9 @@ def test_an_autocast_that_spans_the_steps_is_named_and_left_as_it_is():
         return language(Transformer(16, causal=True, std=0.1))
 
     with torch.autocast("cpu", torch.bfloat16):
-        result = train(build, 52)
+        result = train(build, 3)
     with torch.autocast("cpu", torch.bfloat16):
-        assert not result.differences(train_unguarded(build, 52))
+        assert not result.differences(train_unguarded(build, 3))
     assert [event["topic"] for event in result.events] == ["stale weights"]
 
 

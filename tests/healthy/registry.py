@@ -1,6 +1,7 @@
 """How a run is declared, and the loops that train it with guards or without."""
 
 import copy
+import itertools
 import json
 import tempfile
 from collections.abc import Callable
@@ -51,6 +52,8 @@ class Result:
     events: list = field(default_factory=list)
     summary: dict = field(default_factory=dict)
     halt: Exception | None = None
+    calls: int = 0
+    """How often the loss function was called."""
 
     def differences(self, other):
         """The names of the tensors that are not bit for bit the same in both."""
@@ -74,12 +77,15 @@ class Run:
         with folder as root, torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             training, root, halt = self.build(), Path(root), None
+            calls, loss = itertools.count(), training.loss
+            training.loss = lambda batch: (next(calls), loss(batch))[1]
             try:
                 (_plain if training.trainer is None else _lightning)(training, self.steps, guards, root)
             except _halts(guards) as raised:
                 halt = raised
+            count = next(calls)
             state, error = _state(training), _error(training)
-            return Result(state, error, error < self.goal, *_records(root), halt)
+            return Result(state, error, error < self.goal, *_records(root), halt, count)
 
     def untrained_error(self, seed=0):
         with torch.random.fork_rng(devices=[]):
@@ -153,7 +159,7 @@ def _lightning(training, steps, guards, root):
     L.Trainer(
         accelerator="cpu",
         devices=1,
-        callbacks=[*options.pop("callbacks", []), *(guards or [])],
+        callbacks=[*(guards or []), *options.pop("callbacks", [])],
         accumulate_grad_batches=training.accumulate,
         gradient_clip_val=training.clip,
         default_root_dir=root,

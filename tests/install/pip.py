@@ -49,7 +49,7 @@ def main(line):
         wheels.mkdir(parents=True)
         (wheels / "extension.whl").touch()
     if "--editable" in line:
-        put("guardtrain", "0", guardtrain__hardware=HARDWARE, guardtrain__models__te_trial=TRIAL)
+        put("guardtrain", "0", guardtrain__hardware=HARDWARE, guardtrain__trainer__models__te_trial=TRIAL)
     if "--editable .[" in line and not any(metadata.distributions(name="torch")):
         put_torch("2.13.0+cpu")
         put("transformer-engine", "2.21.0", transformer_engine__pytorch=TE)

@@ -64,10 +64,10 @@ def test_the_kernels_follow_the_machine_and_are_built_once(checkout, tmp_path, m
 def test_a_users_own_environment_is_kept_with_its_te(checkout):
     subprocess.run([sys._base_executable, "-m", "venv", "--without-pip", checkout.path / ".venv"], check=True)
     (site,) = checkout.path.glob(".venv/lib/*/site-packages")
-    pip.put_torch("2.12.0+cu126", site)
-    pip.put("transformer-engine", "2.12.0", site, transformer_engine__pytorch="")
+    pip.put_torch("2.13.0+cu126", site)
+    pip.put("transformer-engine", "2.21.0", site, transformer_engine__pytorch="")
     assert checkout.make("install", "KERNELS=cuda", "PYTHON=false")
-    assert "Keeping Transformer Engine 2.12.0 and torch 2.12.0+cu126" in checkout.output
+    assert "Keeping Transformer Engine 2.21.0 and torch 2.13.0+cu126" in checkout.output
 
 
 def test_each_failure_is_explained_and_none_is_recorded_as_done(checkout):
@@ -84,7 +84,7 @@ def test_each_failure_is_explained_and_none_is_recorded_as_done(checkout):
     assert checkout.make("install", "KERNELS=cuda") and "wheel --" not in checkout.calls
 
 
-@pytest.mark.parametrize(("torch", "is_kept"), [("2.11.0a0+nv26", True), ("2.9.0a0+nv25", False)])
+@pytest.mark.parametrize(("torch", "is_kept"), [("2.13.0a0+nv26", True), ("2.9.0a0+nv25", False)])
 def test_a_containers_te_is_kept_if_it_is_recent_enough(checkout, torch, is_kept):
     system = checkout.path / "system"
     pip.put_torch(torch, system)
@@ -97,4 +97,4 @@ def test_a_containers_te_is_kept_if_it_is_recent_enough(checkout, torch, is_kept
         assert f"torch==={torch}" in checkout.calls and "lightning" in checkout.calls
         assert not any(word in checkout.calls for word in ("transformer-engine", "torch>=", "wheel"))
     else:
-        assert f"torch is {torch}, and guardtrain needs 2.11" in checkout.output
+        assert f"torch is {torch}, and guardtrain needs 2.13" in checkout.output

@@ -102,7 +102,7 @@ def test_several_optimizers_and_one_that_takes_over_are_all_guarded(parts, tmp_p
         successor.state[model.first.bias]["momentum_buffer"].fill_(math.nan)
         train(loop, [successor], 2)
     found = [(event["step"], event["where"], event["restored_step"]) for event in events(tmp_path)]
-    assert found == [(4, "last.bias", 0), (8, "first.bias", 6)]
+    assert found == [(3, "last.bias", 0), (8, "first.bias", 6)]
     assert read_lines(tmp_path / "metrics.jsonl")[-1]["train/lr"] == successor.param_groups[0]["lr"]
 
 

@@ -12,7 +12,7 @@ import transformers
 
 import guardtrain
 from examples import hf_finetune, nanogpt
-from guardtrain.data.readers import builtin_text
+from guardtrain.trainer.data.readers import builtin_text
 from tests.support.cli import events, summary
 from tests.support.toy import read_lines
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from guardtrain.models.fused import rms_norm, swiglu
+from guardtrain.trainer.models.fused import rms_norm, swiglu
 
 
 def plain_swiglu(gate_up):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from benchmarks.harness import job_for
-from guardtrain.models import weights
-from guardtrain.models.config import ModelConfig
-from guardtrain.training.module import LlamaModule
+from guardtrain.trainer.models import weights
+from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.module import LlamaModule
 from tests.support.llama import TOKENS, build, gradients, relative
 
 pytestmark = pytest.mark.usefixtures("te")
@@ -58,7 +58,7 @@ def test_widening_bf16_on_a_slow_cpu_keeps_the_result(monkeypatch):
     model = build(ModelConfig(**SHAPE), dtype=torch.bfloat16)
     results = []
     for is_fast in (True, False):
-        monkeypatch.setattr("guardtrain.models.layers._CPU_HAS_FAST_BF16", is_fast)
+        monkeypatch.setattr("guardtrain.trainer.models.layers._CPU_HAS_FAST_BF16", is_fast)
         results.append(model(TOKENS))
     assert relative(*results) < 2e-2
 

@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.harness import TINY, job_for, run
 from guardtrain.errors import InputError
-from guardtrain.models.config import ModelConfig
-from guardtrain.models.hf import pretrained_weights, to_hf
-from guardtrain.models.hf_config import from_hf_config
-from guardtrain.models.hf_files import WeightFiles
-from guardtrain.training.checkpoint_io import read_weights
-from guardtrain.training.defaults import stored_config
-from guardtrain.training.export import export
+from guardtrain.trainer.checkpoint_io import read_weights
+from guardtrain.trainer.defaults import stored_config
+from guardtrain.trainer.export import export
+from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.models.hf import pretrained_weights, to_hf
+from guardtrain.trainer.models.hf_config import from_hf_config
+from guardtrain.trainer.models.hf_files import WeightFiles
 from tests.support.llama import TOKENS, build, gradients, relative
 
 pytestmark = pytest.mark.usefixtures("te")

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from guardtrain.cli.doctor import examine
-from guardtrain.models.te_loading import CUBLAS
+from guardtrain.trainer.models.te_loading import CUBLAS
 
 
 def error_of(device, setup=""):
-    code = f"{setup}\nfrom guardtrain.models.te_loading import load_te\n"
+    code = f"{setup}\nfrom guardtrain.trainer.models.te_loading import load_te\n"
     code += f"try: load_te({device!r})\nexcept ValueError as e: print(e)"
     (line,) = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     return line
@@ -69,9 +69,8 @@ def test_an_unsupported_version(tmp_path):
 
 
 def test_a_missing_extra():
-    hide_packages = (
-        "import sys, guardtrain.models.te_loading; sys.path = [p for p in sys.path if 'packages' not in p]"
-    )
+    hide_packages = "import sys, guardtrain.trainer.models.te_loading\n"
+    hide_packages += "sys.path = [p for p in sys.path if 'packages' not in p]"
     assert "`te` extra" in error_of("cpu", hide_packages)
 
 
@@ -87,7 +86,7 @@ def test_libraries_that_look_for_te_import_beside_one_without_kernels_and_it_sti
         import os, sys, peft, torch, transformers.trainer
         from trl import SFTTrainer
         assert "guardtrain" not in sys.modules
-        from guardtrain.models.te_trial import try_layer
+        from guardtrain.trainer.models.te_trial import try_layer
         assert "forward and backward" in try_layer(torch.device("cpu"))
         assert not [name for name in os.environ if name.startswith("NVTE")]  # a child on a GPU would obey them
     """

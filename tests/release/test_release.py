@@ -13,11 +13,10 @@ from torch import nn
 import guardtrain
 from benchmarks.harness import compose
 from guardtrain.cli.commands import run_command
-from guardtrain.data.store import open_store
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.settings import settings_of
-from guardtrain.training.config import parse
-from guardtrain.training.defaults import changes_since, stored_config
+from guardtrain.trainer.config import parse
+from guardtrain.trainer.data.store import open_store
 from tests.release import remedied
 from tests.release.write_fixtures import JOB, TEXT, Regression, fit_regression
 from tests.support import cli
@@ -42,19 +41,6 @@ def test_the_run_resumes_from_its_checkpoint_and_keeps_its_records_and_token_sto
     assert cli.events(stored / "run") == before
     (store,) = stored.glob("store/*/")
     assert open_store(store).tobytes() == TEXT.encode()
-
-
-def changed(stored, config):
-    return changes_since(stored, config, config.model_dump(mode="json"))
-
-
-def test_a_default_that_has_changed_does_not_make_it_another_job():
-    config = RunFolder(STORED / "run").read_config()
-    assert config["guards"]["spike"]["window"] == 100
-    today = stored_config({key: value for key, value in config.items() if key != "guards"})
-    assert not [key for key in changed(config, today) if key.startswith(("guards.spike", "guards.blowup"))]
-    config["guards"]["spike"]["window"] = 200
-    assert "guards.spike.window" in changed(config, today)
 
 
 @pytest.fixture
@@ -136,7 +122,6 @@ def test_each_name_takes_its_old_arguments_and_needs_no_new_one(name):
 
 def test_a_program_that_gives_every_argument_runs():
     class Mine(guardtrain.Detector):
-        checks_state = False
         calls = frozenset()
 
         def signals(self, pl_module):
@@ -149,9 +134,6 @@ def test_a_program_that_gives_every_argument_runs():
 
         def accept(self, measurement):
             self.calls |= {"accept"}
-
-        def rewind(self):
-            self.calls |= {"rewind"}
 
         def adapt(self):
             self.calls |= {"adapt"}
@@ -184,7 +166,7 @@ def test_a_program_that_gives_every_argument_runs():
     mine, built = Mine(), [getattr(guardtrain, name)(**arguments) for name, arguments in given.items()]
     outcome = fit(Toy(), guardtrain.default_guards(*built, mine))
     assert outcome.actions == [(5, "rollback"), (8, "skip"), (9, "log")] and outcome.events[1]["mine"] == 1
-    assert mine.calls == {"accept", "rewind", "adapt", "a hook of Lightning's"}
+    assert mine.calls == {"accept", "adapt", "a hook of Lightning's"}
 
 
 @pytest.mark.parametrize("command", EXPECTED["commands"])

@@ -13,10 +13,10 @@ import transformers
 from torch import nn
 
 from guardtrain import Fault, GuardedLoop, Recovery, Remedies, default_guards
-from guardtrain.engine.health import Health
-from guardtrain.guards.remedies.course import Course
-from guardtrain.guards.remedies.instability import Instabilities
+from guardtrain.core.health import Health
 from guardtrain.records.folder import RunFolder
+from guardtrain.remedies.history import History
+from guardtrain.remedies.instability import Instabilities
 from guardtrain.shield import Shield
 from tests.healthy.registry import Run, Training
 from tests.support.runs import actions, train, train_unguarded
@@ -104,7 +104,7 @@ def test_a_slow_regression_goes_back_further_than_memory_reaches():
     assert first["kind"] == "regression" and first["step"] - first["restored_step"] >= 100
     # The sick run may end just after a rollback, on good weights, so its error is no yardstick.
     unguarded = train_unguarded(partial(regression, 0.004, climbing, torch.optim.Adam), 340)
-    assert sick.summary["health"] == "degraded" and healed.error < unguarded.error / 1.5
+    assert sick.summary["ailments"] and healed.error < unguarded.error / 1.5
     assert held_bytes == usual_bytes
 
 
@@ -196,7 +196,7 @@ def test_a_rate_that_has_stopped_blow_ups_stays_when_the_data_gets_harder():
 
 def test_the_noise_of_a_trained_model_is_no_slip_and_dead_units_are():
     def has_lost_half_its_progress(later):
-        course = Course(first=4.0)
+        course = History(first=4.0)
         for loss in [0.012] * 20 + [later] * 20:
             course.add(loss, 1.0, is_worse=False)
         return course.has_lost_half_its_progress
@@ -216,7 +216,7 @@ def test_a_resume_long_after_a_checkpoint_in_mid_regression_still_finds_its_reme
             for part, state in zip(parts, saved if resume else (), strict=False):
                 part.load_state_dict(state)
             for step in range(loop.step, stop):
-                if step == 230 and not resume:
+                if not saved and any(event["kind"] == "regression" for event in RunFolder(tmp_path).events):
                     saved[:] = copy.deepcopy([part.state_dict() for part in parts])
                 torch.manual_seed(step)
                 if loop.forward_backward(training.batch(step)):
@@ -226,27 +226,26 @@ def test_a_resume_long_after_a_checkpoint_in_mid_regression_still_finds_its_reme
         return next(event for event in RunFolder(tmp_path).events if event["action"] == "remedy")
 
     saved = []
-    whole, resumed = run(750), run(400, resume=True)
+    whole, resumed = run(750), run(750, resume=True)
     # An unstable run is chaotic, so the very steps depend on the processor's rounding.
-    assert all(each["restored_step"] < 230 < each["step"] for each in (whole, resumed))
+    assert all(each["restored_step"] < saved[0]["step"] < each["step"] for each in (whole, resumed))
 
 
 def test_a_run_that_ends_before_it_has_made_up_for_going_back_is_degraded():
-    build = partial(regression, 0.004, climbing, torch.optim.Adam)
-    step = remedies(train(build, 350, Remedies(reach=1000)))[0]["step"]
-    result = train(build, step + 3, Remedies(reach=1000))
+    result = train(partial(neox, 0.03), 23, Remedies(attention_logit=1))
     assert result.summary["health"] == "degraded" and "going back to step 0" in result.summary["ailments"][0]
 
 
 def test_the_first_bad_step_is_no_part_of_the_level_that_going_back_owes():
     run = SimpleNamespace(health=Health(well_at=0), step=lambda: 2, shield=Shield())
+    run.model = SimpleNamespace(is_compiled=lambda: False)
     instabilities = Instabilities(attention_logit=100, recently=50)
     instabilities.join(run)
     for step, loss in enumerate([0.2, 5.0]):
         instabilities.follow(SimpleNamespace(step=step, loss=loss, grad_norm=1.0))
     instabilities.rolled_back(0, is_for_remedy=True)
     instabilities.follow(SimpleNamespace(step=3, loss=4.0, grad_norm=1.0))
-    assert "going back to step 0" in run.health.ailments["remedy"]
+    assert "going back to step 0" in run.health.texts[0]
 
 
 @pytest.mark.parametrize("trouble", ["unwritable", "damaged", "off"])
@@ -278,7 +277,7 @@ def test_without_snapshots_on_disk_it_goes_back_as_far_as_memory_reaches(tmp_pat
     ],
 )
 def test_which_logits_are_running_away(logits, losses, runs_away):
-    course = Course(losses, first=3.0)
+    course = History(losses, first=3.0)
     for look in logits:
         course.add_logit(*look)
     assert (course.runaway(100) is not None) == runs_away
@@ -332,7 +331,7 @@ def test_rows_that_keep_blowing_up_lose_their_bad_updates_and_the_rest_trains():
     assert "a row of 0.weight that blows up keeps its last value" in str(halted.halt)
 
     healed = train(partial(table, 0.0), 150, Remedies())
-    assert (actions(healed), in_force(healed)) == ([(1, "rollback"), (3, "remedy")], ["rows:0.weight"])
+    assert (actions(healed), in_force(healed)) == ([(0, "rollback"), (1, "remedy")], ["rows:0.weight"])
     assert healed.error < 1.5 * train_unguarded(partial(table, 1e-8), 150).error + 1e-3
     untrained = train_unguarded(partial(table, 0.0), 0).state["weights/0.weight"]
     assert torch.equal(healed.state["weights/0.weight"][150:], untrained[150:])

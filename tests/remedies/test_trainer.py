@@ -8,8 +8,7 @@ import subprocess
 
 import pytest
 
-from benchmarks.harness import SMALL, TINY, compose, run
-from guardtrain.training.config import parse
+from benchmarks.harness import SMALL, TINY, run
 from tests.support import cli
 from tests.support.wandb_file import WandbFile
 
@@ -155,9 +154,3 @@ def test_a_rate_that_was_made_permanent_is_not_lowered_twice(tmp_path):
     stopped = run(*job, "trainer.stop_after_step=30")
     resumed = run(*job, "trainer.stop_after_step=33", *permanent(stopped))
     assert resumed.summary["remedies"] == [] and resumed.series["guards/lr_factor"].steps.max() == 30
-
-
-def test_a_copy_of_the_config_from_before_remedies_has_them_off():
-    values = compose("recipe=native_llama")
-    del values["guards"]["remedies"]
-    assert parse(values).guards.remedies == {"enabled": False}

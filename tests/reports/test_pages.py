@@ -165,7 +165,7 @@ def test_the_report_shows_what_harms_without_a_nan_and_the_documents(visit, tmp_
     assert page.locator("article h2").all_inner_texts()[:3] == [
         "Step 3: setup",
         "Step 4: regression",
-        "Step 1: hard batch",
+        "Step 1: spike",
     ]
     assert "regressions began at step 2 setup findings first loss" in " ".join(page.inner_text("dl").split())
     assert page.locator("figcaption").all_inner_texts() == [f"{MARKUP}, line 8,812", "b.parquet, row 1"]

@@ -16,8 +16,8 @@ from benchmarks.harness import run
 from guardtrain.cli.bisect import bisect_run
 from guardtrain.errors import InputError
 from guardtrain.files import file_digest
-from guardtrain.training.export import export
-from guardtrain.training.replay import replay_bundle
+from guardtrain.trainer.export import export
+from guardtrain.trainer.replay import replay_bundle
 from tests.support.cli import COMMAND, QUICK, summary
 from tests.support.forks import FRESH
 

@@ -16,8 +16,8 @@ from guardtrain.errors import InputError
 from guardtrain.records.event import Event
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.secrets import redacted, redacted_override
-from guardtrain.training.export import export
-from guardtrain.training.replay import replay_bundle
+from guardtrain.trainer.export import export
+from guardtrain.trainer.replay import replay_bundle
 from tests.support.cli import COMMAND, QUICK, guardtrain, summary
 from tests.support.loops import Net, Run, hf_trainer
 from tests.support.wandb_file import WandbFile

@@ -17,8 +17,8 @@ from guardtrain.cli.jobs import default_folder
 from guardtrain.errors import InputError
 from guardtrain.records import destination
 from guardtrain.records.folder import RunFolder
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.export import export
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.export import export
 from tests.support.cli import QUICK, guardtrain, summary
 from tests.support.loops import Net, Run, hf_trainer
 

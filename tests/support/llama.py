@@ -2,8 +2,8 @@
 
 import torch
 
-from guardtrain.models import weights
-from guardtrain.models.llama import Llama
+from guardtrain.trainer.models import weights
+from guardtrain.trainer.models.llama import Llama
 
 TOKENS = torch.randint(256, (3, 49), generator=torch.Generator().manual_seed(0))
 

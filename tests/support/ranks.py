@@ -40,7 +40,7 @@ if __name__ == "__main__":
     load_training_libraries()
     import torch.distributed as dist
 
-    from guardtrain.training.run import quieten
+    from guardtrain.trainer.run import quieten
 
     quieten()
     rank, world, folder = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[2])

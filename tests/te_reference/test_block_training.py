@@ -6,7 +6,7 @@ import torch.distributed as dist
 from benchmarks.harness import TINY, job_for, run
 from guardtrain.errors import InputError
 from guardtrain.reports.run import Run
-from guardtrain.training.run import train
+from guardtrain.trainer.run import train
 from tests.support.ranks import run_on_ranks
 
 # The MLP is one block of 128 wide and part of another.
@@ -79,7 +79,7 @@ def test_a_size_that_it_cannot_take_is_refused_with_the_fix(sizes, message):
 
 @pytest.mark.parametrize(("has_fp8", "instead"), [(True, "current"), (False, "null")])
 def test_a_gpu_without_block_scaling_is_refused_with_the_fix(te, monkeypatch, has_fp8, instead):
-    from guardtrain.models.te import Fp8
+    from guardtrain.trainer.models.te import Fp8
 
     monkeypatch.setattr(te, "is_fp8_block_scaling_available", lambda return_reason: (False, "It is too old."))
     monkeypatch.setattr(te, "is_fp8_available", lambda: has_fp8)

@@ -84,7 +84,7 @@ def spoil(te, monkeypatch):
     ],
 )
 def test_the_llamas_submodule_is_named(spoil, monkeypatch, phase, part, nth):
-    from guardtrain.training.module import LlamaModule
+    from guardtrain.trainer.module import LlamaModule
 
     monkeypatch.setattr(
         LlamaModule, "on_train_start", lambda self: spoil(self.blocks[1].get_submodule(part), phase, nth)

@@ -80,7 +80,7 @@ def test_the_memory_of_a_case_is_that_of_its_own_tensors():
 
 @pytest.mark.parametrize(
     ("version", "fix"),
-    [(None, "git clone"), ("2.9.0", "Check out a tag in that range"), ("2.18.0", "Give --files")],
+    [(None, "git clone"), ("2.9.0", "Check out a tag in that range"), ("2.21.0", "Give --files")],
     ids=["no checkout", "too old", "no such test"],
 )
 def test_a_checkout_that_cannot_be_used_is_refused_with_the_fix(tmp_path, version, fix):

@@ -15,10 +15,10 @@ from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record
 from guardtrain.records.secrets import redacted, references_in
 from guardtrain.records.settings import changes
-from guardtrain.training.checkpoint_files import damage, list_checkpoints, read_manifest
-from guardtrain.training.defaults import stored_config
-from guardtrain.training.job import Job, prepare
-from guardtrain.training.trust import distrust, filled_in, refuse_unless_harmless
+from guardtrain.trainer.checkpoint_files import damage, list_checkpoints, read_manifest
+from guardtrain.trainer.defaults import stored_config
+from guardtrain.trainer.job import Job, prepare
+from guardtrain.trainer.trust import distrust, filled_in, refuse_unless_harmless
 
 
 def bisect_run(path: Path, trust: bool) -> int:

@@ -106,8 +106,8 @@ def replay(parser: Parser, arguments: list[str]) -> int:
     load_training_libraries()
     from guardtrain.records.console import say
     from guardtrain.records.journal import encode
-    from guardtrain.training.replay import replay_bundle
-    from guardtrain.training.run import quieten
+    from guardtrain.trainer.replay import replay_bundle
+    from guardtrain.trainer.run import quieten
 
     quieten()
     before, after = replay_bundle(options.bundle, options.overrides, options.trust)
@@ -158,8 +158,8 @@ def export(parser: Parser, arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     load_training_libraries()
     from guardtrain.records.console import say
-    from guardtrain.training.export import export as write
-    from guardtrain.training.run import quieten
+    from guardtrain.trainer.export import export as write
+    from guardtrain.trainer.run import quieten
 
     quieten()
     destination = options.destination or options.run / "export"

@@ -8,11 +8,11 @@ import torch
 from guardtrain import hardware
 from guardtrain.cli import exits
 from guardtrain.errors import InputError
-from guardtrain.models import te_trial
 from guardtrain.numerics.device_check import check_device
 from guardtrain.numerics.environment import environment
 from guardtrain.records.console import say
-from guardtrain.training.run import quieten
+from guardtrain.trainer.models import te_trial
+from guardtrain.trainer.run import quieten
 
 
 def examine(name: str | None) -> int:

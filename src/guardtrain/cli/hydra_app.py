@@ -29,7 +29,7 @@ from guardtrain.cli import exits, jobs
 from guardtrain.cli.recipes import find_recipes
 from guardtrain.cli.sweep import NoLoss, Stop, Sweep
 from guardtrain.errors import InputError, choices, refuse_url
-from guardtrain.training.defaults import packaged, stored_config
+from guardtrain.trainer.defaults import packaged, stored_config
 
 _OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
 

@@ -21,9 +21,9 @@ from guardtrain.records.folder import RunFolder
 from guardtrain.records.secrets import Key, concealed, redacted, redacted_override, secrets_of
 from guardtrain.records.settings import settings_of
 from guardtrain.reports.origin import Origin, key_of
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.defaults import LENGTH, changes_since
-from guardtrain.training.job import Job, prepare, with_references
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.defaults import LENGTH, changes_since
+from guardtrain.trainer.job import Job, prepare, with_references
 
 
 @dataclass(frozen=True)

@@ -24,8 +24,8 @@ from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder, tally
 from guardtrain.reports.origin import Origin
 from guardtrain.signals import REQUEUE, STOP_SIGNALS, hold_requeue, receiving_requeue
-from guardtrain.training.checkpoint_files import list_checkpoints
-from guardtrain.training.job import Job
+from guardtrain.trainer.checkpoint_files import list_checkpoints
+from guardtrain.trainer.job import Job
 
 REQUEUED = 128 + REQUEUE
 
@@ -129,7 +129,7 @@ def _requeue(interrupted: list[RunFolder]) -> None:
 def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
     load_training_libraries()
     from guardtrain.numerics import shards
-    from guardtrain.training.run import quieten, train
+    from guardtrain.trainer.run import quieten, train
 
     quieten()
     ranks, settings = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]), job.config.trainer

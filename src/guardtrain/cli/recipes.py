@@ -9,9 +9,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain import limits
-from guardtrain.data.text import open_text
 from guardtrain.errors import InputError
-from guardtrain.training.defaults import packaged
+from guardtrain.text import open_text
+from guardtrain.trainer.defaults import packaged
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,8 @@ from guardtrain.reports.comparison import Comparison, compare
 from guardtrain.reports.groups import Group, Trend
 from guardtrain.reports.pages import write_comparison, write_report
 from guardtrain.reports.run import Run
-from guardtrain.training.defaults import stored_config
+from guardtrain.trainer.defaults import stored_config
 
-_STYLES = {"finished": "green", "invalid": "red"} | dict.fromkeys(
-    ["halted", "crashed", "degraded"], "bold red"
-)
 _MOST_PAIRS = 12
 """For each setting. The page and the JSON have all."""
 _PLOT_WIDTH = 24
@@ -35,7 +32,8 @@ def show_outcome(folder: RunFolder) -> None:
         rows["report"] = str(write_report(run))
     except OSError as error:
         rows["report"] = f"not written ({error.strerror})"
-    say("\n" + run.verdict(), "bold red" if run.failure() else _STYLES.get(run.status, "yellow"))
+    is_well = run.status == "finished" and run.health != "suspect"
+    say("\n" + run.verdict(), "bold red" if run.failure() else "green" if is_well else "yellow")
     for name, value in (rows | {"run folder": str(folder.path)}).items():
         say(f"  {name:<17}{value}")
     for remedy in run.remedies:

@@ -25,9 +25,9 @@ def _exit_with_launcher() -> None:
 def work(scratch: Path) -> int:
     """Train the job that the launcher left in `scratch`. An error is written there for the launcher to show."""
     load_training_libraries()
-    from guardtrain.training.job import Job
-    from guardtrain.training.rendezvous import local_group
-    from guardtrain.training.run import quieten, train
+    from guardtrain.trainer.job import Job
+    from guardtrain.trainer.rendezvous import local_group
+    from guardtrain.trainer.run import quieten, train
 
     quieten()
     rank, job = int(os.environ["RANK"]), Job.model_validate_json((scratch / "job.json").read_bytes())

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from guardtrain.compat.patching import assign, replaced
@@ -25,13 +26,22 @@ def load_weights(trainer: Any, folder: str) -> None:
     trainer._load_from_checkpoint(folder)
 
 
+def summed_loss(trainer: Any) -> Tensor:
+    """The Trainer adds each micro-batch's loss to this, until it logs their mean."""
+    return trainer._tr_loss
+
+
+def clip_gradients(trainer: Any) -> None:
+    """What the Trainer does to the gradients before it shows them to its callbacks."""
+    model = trainer.model_wrapped
+    trainer._get_grad_norm(model, trainer._clip_grad_norm(model) if trainer.args.max_grad_norm > 0 else None)
+
+
 def accumulating(trainer: Any) -> AbstractContextManager[None]:
     """What the Trainer puts around each micro-batch but the last."""
     if trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch"):
         return nullcontext()
-    if getattr(trainer, "is_distributed_loading_by_transformers", False) and isinstance(
-        trainer.model, FSDPModule
-    ):
+    if trainer.is_distributed_loading_by_transformers and isinstance(trainer.model, FSDPModule):
         return trainer._defer_fsdp_gradient_reduction()
     return trainer.accelerator.no_sync(trainer.model_wrapped)
 

@@ -28,9 +28,18 @@ def fast_forward(trainer: Trainer, step: int) -> None:
     assign(loop, "_batches_that_stepped", step)
 
 
+AFTER_CLOSURE = "_after_closure"
+"""The precision plugin's method that calls every `on_before_optimizer_step`, and then clips the gradients."""
+
+
 def batch_runner(trainer: Trainer) -> Any:
-    """The object whose `run` takes one batch under automatic optimisation, and returns its outputs."""
-    return trainer.fit_loop.epoch_loop.automatic_optimization
+    """The object whose `run` takes one batch, and returns its outputs."""
+    loop = trainer.fit_loop.epoch_loop
+    return (
+        loop.automatic_optimization
+        if trainer.lightning_module.automatic_optimization
+        else loop.manual_optimization
+    )
 
 
 def batch_outputs(trainer: Trainer, output: Any) -> dict[str, Any]:

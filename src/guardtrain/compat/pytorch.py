@@ -1,9 +1,8 @@
 """Private names of torch."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from operator import attrgetter, methodcaller
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from torch._dynamo import OptimizedModule as OptimizedModule
 from torch._dynamo.eval_frame import DisableContext
 from torch._dynamo.utils import counters
 from torch.autograd.graph import Node
-from torch.distributed.distributed_c10d import _world
+from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.modules.loss import _Loss
 from torch.nn.parallel import DistributedDataParallel
@@ -25,9 +25,7 @@ from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
-from guardtrain.compat.patching import assign
-
-Convolution, Loss = _ConvNd, _Loss
+Convolution, Loss, NormWithStatistics = _ConvNd, _Loss, _NormBase
 WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
 """What compiling and activation checkpointing add to qualified names."""
 
@@ -57,9 +55,6 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor], non_block
             target.copy_(source, non_blocking)
 
 
-# These two are not written in Python, so a hook can call them without the compiler tracing them.
-write_count: Callable[[Tensor], int] = attrgetter("_version")
-"""How often a tensor has been changed in place, as far as autograd knows."""
 is_wrapped_by_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
@@ -105,38 +100,11 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
-class ForwardHooks:
-    """A hook for each of many modules, to add and remove at a tenth of the cost of `register_forward_hook`."""
-
-    def __init__(self, hooks: Mapping[nn.Module, Callable[..., Any]]) -> None:
-        self._hooks, self._key = hooks, RemovableHandle(OrderedDict()).id
-
-    def add(self, leave_out: Iterable[nn.Module]) -> None:
-        for module, hook in self._hooks.items():
-            module._forward_hooks[self._key] = hook
-        for module in leave_out:
-            del module._forward_hooks[self._key]
-
-    def remove(self) -> None:
-        for module in self._hooks:
-            module._forward_hooks.pop(self._key, None)
-
-
 def persistent_buffer_names(module: nn.Module) -> set[str]:
     return module._buffers.keys() - module._non_persistent_buffers_set
 
 
 # Autograd
-
-
-def gradient_hook(hook: Callable[[Tensor], None]) -> Callable[[Node], None]:
-    """Returns a function that gives a node `hook`, for the gradient of its first output.
-
-    It does what `register_hook` on that output does, but makes no dictionary and no handle each time.
-    """
-    holder = torch.zeros((), device="cpu")
-    assign(holder, "_backward_hooks", OrderedDict({0: hook}))
-    return methodcaller("_register_hook_dict", holder)
 
 
 def running_node() -> Node | None:
@@ -225,7 +193,19 @@ def compile_with_inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Cal
     return torch._inductor.compile(graph, inputs)
 
 
-# Mixed precision
+# Optimizers and mixed precision
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """A wrapper that never called `Optimizer.__init__` has none, or shows those of the optimizer inside it."""
+    return "_optimizer_step_post_hooks" in vars(optimizer)
+
+
+def first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
+    """`register_step_post_hook`, ahead of the hooks that the optimizer has already."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+    return handle
 
 
 def unscales_in_its_step(optimizer: Optimizer) -> bool:
@@ -267,6 +247,19 @@ def collectives_so_far() -> int | None:
         return sum(group._get_sequence_number_for_group() for group in _world.pg_map)  # type: ignore[attr-defined]
     except RuntimeError:
         return None
+
+
+def store() -> torch.distributed.Store:
+    """The key-value store through which the ranks met. It works whatever collective they are in."""
+    return _get_default_store()
+
+
+def abort_collectives() -> None:
+    """Break this rank's connections, so that the collectives in which the others wait for it fail."""
+    for group in list(_world.pg_map):
+        with suppress(RuntimeError):  # gloo ignores `abort`, and closes its connections when a wait runs out
+            group.recv_anysource([torch.zeros(1)], 2**30).wait(timedelta(milliseconds=1))
+        group.abort()
 
 
 def expect_backward(model: DistributedDataParallel, loss: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""Finding where bad numbers were born: hooks on blocks, and a tracer for single operations."""
+"""Where bad numbers were born, and why. `guard.py` puts together hooks on blocks, a tracer and bundles."""

@@ -1,4 +1,4 @@
-"""Finds the block in which a pass went wrong, from the evidence that the hooks on the blocks have kept."""
+"""Finds the block in which a pass went wrong, from the norms that the hooks on the blocks have taken."""
 
 import math
 from collections.abc import Sequence
@@ -7,46 +7,29 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from guardtrain.diagnosis.origin import Origin
-from guardtrain.numerics.norms import ABSURD, floats, is_readable, out_of_range, peak
+from guardtrain.core.origin import Origin
+from guardtrain.numerics.norms import ABSURD, out_of_range, peak
 
 _JUMP = 5.0
 """A finite reading is suspect at this many times its size in a recent healthy step."""
-
-
-class Place(NamedTuple):
-    """Where a hook met a tensor."""
-
-    side: Literal["output", "gradient", "weight"]
-    """A block's output, the gradient of that output, or the gradient of a weight."""
-    name: str
-    is_norm: bool = True
-    """Whether the hook kept the tensor's `size_of`, and not the tensor."""
+Side = Literal["output", "gradient", "weight"]
+"""A block's output, the gradient of that output, or the gradient of a weight."""
 
 
 class Reading(NamedTuple):
     micro_batch: int
-    side: str
+    side: Side
     name: str
     size: Tensor
 
 
-def size_of(place: Place, tensor: Tensor) -> Tensor:
+def size_of(side: Side, tensor: Tensor) -> Tensor:
     """An output gets one norm for each token of [sample, position, width], or else for each sample."""
     dims = None
-    if place.side == "output" and tensor.ndim > 1:
+    if side == "output" and tensor.ndim > 1:
         dims = [2] if tensor.ndim == 3 else [*range(1, tensor.ndim)]
     dtype = torch.float32 if tensor.dtype == torch.float16 else None
-    return torch.linalg.vector_norm(
-        tensor.detach() if tensor.requires_grad else tensor, dim=dims, dtype=dtype
-    )
-
-
-def read(micro_batch: int, place: Place, kept: Tensor) -> Reading | None:
-    """None if what was kept has no values to look at."""
-    if not (place.is_norm or (floats(kept) and is_readable(kept))):
-        return None
-    return Reading(micro_batch, place.side, place.name, kept if place.is_norm else size_of(place, kept))
+    return torch.linalg.vector_norm(tensor.detach(), dim=dims, dtype=dtype)
 
 
 def has_bad_output(readings: Sequence[Reading], healthy: Sequence[Reading]) -> bool:

@@ -14,7 +14,7 @@ import bisect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -28,7 +28,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from guardtrain.compat import pytorch
 from guardtrain.compat.pytorch import TorchDispatchMode, tree_leaves
-from guardtrain.diagnosis.origin import Origin
+from guardtrain.core.loop import Pass
+from guardtrain.core.origin import Origin
 from guardtrain.numerics.blocks import Hook, plain_name
 from guardtrain.numerics.norms import ABSURD, floats, is_readable, out_of_range, peak
 from guardtrain.numerics.shards import local
@@ -39,7 +40,7 @@ _PLUMBING = (
     *(f"guardtrain.{name}" for name in ("compat", "diagnosis", "numerics", "shield", "te_reference")),
 )
 """The modules that stand between a line of the user's and the operations that it causes."""
-_CALLERS = ("lightning.", "guardtrain.engine", "guardtrain.loops", "guardtrain.guards")
+_CALLERS = ("lightning.", "guardtrain.core", "guardtrain.loops", "guardtrain.guards", "guardtrain.remedies")
 """The modules that call the user's code. An operation of theirs has no line worth naming."""
 _UNWRITTEN = ("empty", "new_empty", "resize")
 _WORK = "Following an operation"
@@ -135,6 +136,11 @@ class Tracer(TorchDispatchMode):
     @property
     def origin(self) -> Origin | None:
         return self._in_result or self._in_gradient
+
+    def following(self, current: Pass) -> AbstractContextManager[None]:
+        """For `Passes.rerun`."""
+        current.after_forward.append(self.end)
+        return self.tracing(current.batch)
 
     @contextmanager
     def tracing(self, batch: Any) -> Iterator[None]:

@@ -156,8 +156,12 @@ class Fault(Callback):
     def _on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
         first = output[0] if isinstance(output, tuple) else output
         if self.target == "activation":
-            damaged = self._damage(first.clone()) if self._strikes() else None
-            return (damaged, *output[1:]) if damaged is not None and isinstance(output, tuple) else damaged
+            if not self._strikes():
+                return None
+            damaged = first.clone()
+            # Autograd would take an overwritten element for a constant, and stop its gradient. A device does not.
+            self._damage(damaged if self.kind == "scale" else damaged.detach())
+            return (damaged, *output[1:]) if isinstance(output, tuple) else damaged
         if first.requires_grad:
             first.register_hook(lambda grad: self._damage(grad.clone()) if self._strikes() else None)
         return None

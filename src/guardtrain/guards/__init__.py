@@ -1,1 +1,1 @@
-"""The public guards, one in each file or package. `base.py` makes them Lightning callbacks as well as watchers."""
+"""The guards, one in each file or package. They know no framework: `loops/callbacks.py` has their shells."""

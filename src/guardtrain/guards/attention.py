@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from guardtrain.engine.state import Model
+from guardtrain.core.state import Model
 from guardtrain.numerics.blocks import Hook, has_fused_path
 from guardtrain.parity.modes import AttentionWatch
 from guardtrain.shield import Shield

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -18,12 +18,11 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import nn
 
-from guardtrain.engine.findings import Divergence, Incident
-from guardtrain.engine.loop import Purpose
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Experiments, Reference
+from guardtrain.core.findings import Experiment, Finding, Incident
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.loop import Pass
+from guardtrain.core.measurement import Measurement
 from guardtrain.errors import InputError, choices
-from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
@@ -33,6 +32,19 @@ from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
 from guardtrain.records.event import Event
+
+Reference = tuple[nn.Module, WeightMap]
+"""A trusted implementation of a module, and the mapping from the module's weights to its own."""
+
+
+@dataclass
+class _Memory:
+    reported: list[str] = field(default_factory=list)
+    """The modules that have been reported, which happens once for each."""
+    only_rounding: list[str] = field(default_factory=list)
+    """Those of the reported modules that agree with their reference in fp32."""
+    last_agreed: dict[str, int] = field(default_factory=dict)
+    """For each module, the last step at which it agreed with its reference."""
 
 
 @options
@@ -97,31 +109,19 @@ class DivergenceProbe(Guard):
     halt: bool = False
 
     def __post_init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._reported: set[str] = set()
-        """The modules that have been reported, which happens once for each."""
-        self._only_rounding: set[str] = set()
-        """Those of the reported modules that agree with their reference in fp32."""
-        self._last_agreed: dict[str, int] = {}
-        """For each module, the last step at which it agreed with its reference."""
-
-    @property
-    def state_key(self) -> str:
-        return self._generate_state_key(modules=self.modules, device=self.device)
+        self.memory = _Memory()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        found = named_modules(self.run.model().module)
+        found = named_modules(self.run.model.module)
         for pattern in self._patterns:
             if not any(matches(pattern, name) for name in found if name):
                 shallow = [name for name in found if name and name.count(".") <= max(pattern.count("."), 1)]
                 raise InputError(
                     f"DivergenceProbe: no module matches {pattern!r}. {choices(pattern, shallow[:40])}"
                 )
-        self.model_changed()
-        allowed = self.run.model().hookable()
+        self._find_modules()
+        allowed = self.run.model.hookable()
         for name, module in self._live.items():
             if module not in allowed:
                 raise InputError(
@@ -142,7 +142,7 @@ class DivergenceProbe(Guard):
         self._verdicts: dict[str, Verdict] | None = None
         """This rank's worst verdict on each module in this step. None if the step is not probed."""
         self._verdicts_of_failure: list[dict[str, Verdict]] = []
-        """Each rank's verdicts on a step that has failed, for `investigate`."""
+        """Each rank's verdicts on a step that has failed, for `explain`."""
         self._is_first = True
         self._compared_in_fp32: set[str] = set()
         """The modules that have had their first, thorough comparison."""
@@ -156,16 +156,19 @@ class DivergenceProbe(Guard):
     def _patterns(self) -> Sequence[str]:
         return [self.modules] if isinstance(self.modules, str) else self.modules
 
-    def model_changed(self) -> None:
-        found = named_modules(self.run.model().module)
+    def _find_modules(self) -> None:
+        self._model = self.run.model
+        found = named_modules(self.run.model.module)
         self._live = {n: m for n, m in found.items() if n and any(matches(p, n) for p in self._patterns)}
         self._caches = {name: PairCache() for name in self._live}
         for name in self._live:
-            self.run.probed.setdefault(name, {"checked": 0, "missed": 0})
+            self.run.recorder.probed.setdefault(name, {"checked": 0, "missed": 0})
 
     @contextmanager
-    def watching(self, micro_batch: int, purpose: Purpose) -> Iterator[None]:
-        step = self.run.step()
+    def watching(self, current: Pass) -> Iterator[None]:
+        if self._model is not self.run.model:
+            self._find_modules()
+        step, micro_batch, purpose = self.run.step(), current.index, current.purpose
         is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
@@ -199,7 +202,7 @@ class DivergenceProbe(Guard):
         pair = Pair(live, self._reference_for(live), call, self._settings, self._caches[name], may_survey)
         is_testing_remedy = name in self._to_remedy
         is_explained = worst is not None and worst.cause is not None
-        is_known = is_explained or (name in self._reported and not is_testing_remedy)
+        is_known = is_explained or (name in self.memory.reported and not is_testing_remedy)
         thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_testing_remedy
         verdict = Comparison(pair, call, self._settings).verdict(thorough, explain=not is_known)
         if math.isnan(verdict.ratio):  # the two have no tensor in common
@@ -209,12 +212,16 @@ class DivergenceProbe(Guard):
         if worst is None or _severity(verdict) > _severity(worst):
             self._verdicts[name] = verdict
 
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+    def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
+        if not has_failed:  # or else `explain` follows, and knows what has failed
+            self._conclude(measurement.step, None)
+
+    def _conclude(self, step: int, incident: Incident | None) -> None:
         """Gather the ranks' verdicts, log the ratios, and report the modules that differ for the first time."""
         mine, self._verdicts, self._verdicts_of_failure = self._verdicts, None, []
         if mine is None or (incident and incident.finding.scope != "pass"):
             return
-        run, step = self.run, measurement.step
+        run = self.run
         if self._is_first:
             with run.shield("The probe's audit"):
                 self._add_audit(mine)
@@ -226,7 +233,7 @@ class DivergenceProbe(Guard):
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
             is_checked = bool(verdicts) and name not in unfinished
             if is_checked or incident is None:
-                run.probed[name]["checked" if is_checked else "missed"] += 1
+                run.recorder.probed[name]["checked" if is_checked else "missed"] += 1
             if is_checked and incident is None:
                 self._compared_in_fp32.add(name)
             if verdicts:
@@ -238,11 +245,11 @@ class DivergenceProbe(Guard):
                 )
             if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
                 diverged[name] = bad
-            elif is_checked and name not in self._reported:
-                self._last_agreed[name] = step
+            elif is_checked and name not in self.memory.reported:
+                self.memory.last_agreed[name] = step
         run.log({}, is_rare=self.every_n_steps > 1)
         self._is_first = self._is_first and incident is not None
-        if incident and incident.finding.kind != "spike":
+        if incident and incident.finding.is_bad_value:
             # The incident's own event tells of its non-finite values.
             diverged = {
                 n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())
@@ -258,19 +265,23 @@ class DivergenceProbe(Guard):
 
     def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
         for name, module in self._live.items():
-            if self.audit and name not in self._reported and (findings := self.audit(module)):
+            if self.audit and name not in self.memory.reported and (findings := self.audit(module)):
                 verdict = verdicts.setdefault(name, Verdict(math.nan))
                 verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
                 verdict.notes = [*(n for n in verdict.notes if not isinstance(n, DropoutNote)), *findings]
 
-    def investigate(self, incident: Incident, experiments: Experiments) -> Incident:
+    def explain(self, incident: Incident) -> Incident:
         """Add to a failed step's diagnosis whether the reference stayed finite where the live module did not."""
+        if not incident.has_failed or not incident.measurement.has_gradients:
+            return incident
+        if self._verdicts is not None:
+            self._conclude(incident.step, incident)
         block = block_of(incident.where or "", self._live)
         verdicts = [each[block] for each in self._verdicts_of_failure if block in each]
         failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
         if block is None or not failed:
             return incident
-        incident = incident.tried("reference", all(v.reference_is_sound for v in failed))
+        incident = incident.tried(Experiment.REFERENCE, all(v.reference_is_sound for v in failed))
         return replace(incident, has_true_reference=self._is_same_function(block, failed))
 
     def _is_same_function(self, name: str, failed: list[Verdict]) -> bool:
@@ -280,7 +291,9 @@ class DivergenceProbe(Guard):
         one of these: they agreed at an earlier probe, they agree in the forward pass or in fp32, or there is
         an audit.
         """
-        if self._reported - self._only_rounding or (self.audit and any(map(self.audit, self._live.values()))):
+        if {*self.memory.reported} - {*self.memory.only_rounding} or (
+            self.audit and any(map(self.audit, self._live.values()))
+        ):
             return False
         if any(
             v.differences or v.other_dropout or (v.cause == "implementation" and not v.live_is_unsound)
@@ -288,7 +301,7 @@ class DivergenceProbe(Guard):
         ):
             return False
         agrees_forward = all(v.cause == "precision" or v.direction == "backward" for v in failed)
-        return name in self._last_agreed or agrees_forward or self.audit is not None
+        return name in self.memory.last_agreed or agrees_forward or self.audit is not None
 
     def reference_of(self, name: str, module: nn.Module) -> Reference | None:
         """The reference and the mapping of weights, for the remedy that runs a module on its reference."""
@@ -301,10 +314,10 @@ class DivergenceProbe(Guard):
             return None  # a mapping found by experiment is trusted for comparing, not for training
         return reference, as_weight_map(self.mapping) or dict
 
-    def latest_divergence(self) -> Divergence | None:
-        """The first module reported in this step that still differs, as a finding for `Remedies` to cure.
+    def latest_divergence(self, measurement: Measurement) -> Incident | None:
+        """The first module reported in this step that still differs, as an incident for `Remedies` to cure.
 
-        It is called again after each replay with a remedy, and returns None once all of them agree.
+        It is called again after each rerun with a remedy, and returns None once all of them agree.
         """
         pending, mine, self._verdicts = self._to_remedy, self._verdicts, None
         if pending and mine is not None:
@@ -312,26 +325,27 @@ class DivergenceProbe(Guard):
             agreeing = {name for name, _ in seen} - {name for name, verdict in seen if verdict.cause}
             pending = {name: verdict for name, verdict in pending.items() if name not in agreeing}
         for name, verdict in pending.items():
-            message = f"{name} differs from its reference"
-            is_rounding = verdict.cause == "precision"
-            return Divergence(
-                message, "divergence", phase=verdict.direction, where=name, agrees_in_fp32=is_rounding
+            finding = Finding(
+                f"{name} differs from its reference", "divergence", "pass", verdict.direction, name
             )
+            incident = Incident(measurement.step, finding, measurement)
+            return incident.tried(Experiment.FP32, verdict.cause == "precision")
         return None
 
-    def after_cure(self, measurement: Measurement) -> None:
-        self._reported -= self._to_remedy.keys()
+    def cured(self) -> None:
+        """A remedy has made this step's modules agree, so a later difference is news again."""
+        self.memory.reported = [name for name in self.memory.reported if name not in self._to_remedy]
 
-    def after_update(self) -> None:
-        self._to_remedy, self._verdicts = {}, None
+    def after_update(self, measurement: Measurement) -> None:
+        self._to_remedy, self._verdicts, self._verdicts_of_failure = {}, None, []
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
-        fresh = {name: bad for name, bad in diverged.items() if name not in self._reported}
+        fresh = {name: bad for name, bad in diverged.items() if name not in self.memory.reported}
         if not fresh:
             return
         name, bad = next(iter(fresh.items()))
         verdict = next(iter(bad.values()))
-        agreed = self._last_agreed.get(name)
+        agreed = self.memory.last_agreed.get(name)
         event = Event(
             step=step,
             kind="divergence",
@@ -362,21 +376,16 @@ class DivergenceProbe(Guard):
             harmful = {"implementation", "precision"} if self.halt else {"implementation"}
             self._to_remedy = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
         if self.halt:
-            self.run.halt(event)
+            self.run.halt.ask(event)
         else:
-            self._only_rounding |= {n for n in fresh if "implementation" not in causes[n]}
-            self._reported |= {n for n in fresh if causes[n] != {"transient"}}
+            self.memory.only_rounding += [n for n in fresh if "implementation" not in causes[n]]
+            self.memory.reported += [n for n in fresh if causes[n] != {"transient"}]
             self.run.report(event)
 
-    def state_dict(self) -> dict[str, Any]:
-        names = {"reported": sorted(self._reported), "only_rounding": sorted(self._only_rounding)}
-        return names | {"last_agreed": dict(self._last_agreed)}
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._last_agreed = dict(state_dict["last_agreed"])
-        self._only_rounding = set(state_dict.get("only_rounding", ()))
-        # After a resume, a probe with `halt` must halt again if the module still differs.
-        self._reported = set() if self.halt else set(state_dict["reported"])
+        super().load_state_dict(state_dict)
+        if self.halt:  # after a resume, it must halt again if the module still differs
+            self.memory.reported = []
 
 
 def _severity(verdict: Verdict) -> tuple[bool, float]:

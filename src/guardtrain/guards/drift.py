@@ -2,8 +2,10 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,11 +13,10 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from guardtrain.engine.findings import Incident
-from guardtrain.engine.loop import Purpose
-from guardtrain.engine.measurement import Measurement
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.loop import Pass
+from guardtrain.core.measurement import Measurement
 from guardtrain.guards.attention import AttentionLogits
-from guardtrain.guards.base import Guard, options
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook
 from guardtrain.numerics.norms import floats, is_dense, norms, sample
@@ -23,8 +24,17 @@ from guardtrain.records.event import Event, Phase
 
 _UPDATES = 8
 """How many sampled updates show their usual size."""
+_WORK = "Sampling drift"
 
 _Warning = tuple[str, Phase, str | None, str]  # topic, phase, where, message
+
+
+@dataclass
+class _Memory:
+    warned: list[str] = field(default_factory=list)
+    first_logit: float | None = None
+    updates: list[list[float]] = field(default_factory=list)
+    """The size of each of the last sampled updates, and the norm of its gradient."""
 
 
 @options
@@ -57,13 +67,7 @@ class DriftGuard(Guard):
     max_elements: PositiveInt = 2**31
 
     def __post_init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._warned: set[str] = set()
-        self._first_logit: float | None = None
-        self._updates: list[list[float]] = []
-        """The size of each of the last sampled updates, and the norm of its gradient."""
+        self.memory = _Memory()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -74,17 +78,17 @@ class DriftGuard(Guard):
         self._had_gradient: dict[str, Tensor] = {}
         """For the 16-bit weights, which elements of that sample had a gradient."""
         self._sampled: Measurement | None = None
-        self._is_sampling = False
         yield
 
-    def watching(self, micro_batch: int, purpose: Purpose) -> AbstractContextManager[None]:
-        is_due = purpose == "training" and micro_batch == 0 and self.run.step() % self.every_n_steps == 0
+    def watching(self, current: Pass) -> AbstractContextManager[None]:
+        is_due = (
+            current.purpose == "training" and current.index == 0 and self.run.step() % self.every_n_steps == 0
+        )
         return self._sampling() if is_due else nullcontext()
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
-        self._is_sampling = True
-        model, shielded = self.run.model(), partial(self.run.shield.wrap, "A hook that samples drift")
+        model, shielded = self.run.model, partial(self.run.shield.wrap, "A hook that samples drift")
         allowed = model.hookable()
         with ExitStack() as stack:
             for name, block in model.blocks.items():
@@ -103,49 +107,59 @@ class DriftGuard(Guard):
                 largest = part.where(part > torch.finfo(part.dtype).min, 0).abs().amax()
                 self._outputs.append((name, part.dtype, part.numel(), largest))
 
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        if not self._is_sampling:
+    def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
+        if measurement.step % self.every_n_steps:
             return
-        self._is_sampling = False
-        if incident is None:
-            warnings = list(self._check_replicas())
-            with self.run.shield("Sampling drift"):  # it may fail on this rank alone
-                warnings = [*self._check_logits(), *self._check_outputs(), *warnings]
-            self._report(measurement.step, warnings)
+        if not has_failed:
+            self._check_replicas(measurement.step)
+            self._report(measurement.step, lambda: [*self._check_logits(), *self._check_outputs()])
             self._sampled = measurement
-            self._sample_weights()
+            with self.run.shield(_WORK):
+                self._sample_weights()
         self._logits, self._outputs = AttentionLogits(self.run.shield), []
 
     def _sample_weights(self) -> None:
-        for name, weight in self.run.model().parameters.items():
+        for name, weight in self.run.model.parameters.items():
             if (grad := weight.grad) is not None and is_dense(grad) and weight.is_floating_point():
                 self._before[name] = _sample(weight).clone()
                 if weight.element_size() == 2:
                     self._had_gradient[name] = _sample(grad) != 0
 
-    def after_update(self) -> None:
-        if (sampled := self._sampled) is None:
+    def after_update(self, measurement: Measurement) -> None:
+        sampled, self._sampled = self._sampled, None
+        if sampled is None:
             return
-        before, had_gradient, parameters = self._before, self._had_gradient, self.run.model().parameters
-        self._before, self._had_gradient, self._sampled = {}, {}, None
-        changes = {
-            name: new - old.to(new.device)
-            for name, old in before.items()
-            if name in parameters and (new := _sample(parameters[name])).shape == old.shape
-        }
-        narrow = {name: wanted for name, wanted in had_gradient.items() if name in changes}
-        self._report(sampled.step, [*self._check_size(changes, sampled), *self._check_lost(changes, narrow)])
+        before, had_gradient, parameters = self._before, self._had_gradient, self.run.model.parameters
+        self._before, self._had_gradient = {}, {}
+        changes: dict[str, Tensor] = {}
 
-    def _check_size(self, changes: dict[str, Tensor], sampled: Measurement) -> Iterator[_Warning]:
-        """An optimizer's update can run away before the loss or the gradient shows it."""
-        mine = dict(zip(changes, norms(list(changes.values()), self.run.device).tolist(), strict=True))
-        everyone = shards.gather((mine, sum(map(Tensor.numel, changes.values()))))
+        def measure() -> tuple[dict[str, float], int]:
+            for name, old in before.items():
+                if name in parameters and (new := _sample(parameters[name])).shape == old.shape:
+                    changes[name] = new - old.to(new.device)
+            sizes = norms(list(changes.values()), self.run.device).tolist()
+            return dict(zip(changes, sizes, strict=True)), sum(map(Tensor.numel, changes.values()))
+
+        of_size = list(self._check_size(list(self.run.gather(_WORK, measure).values()), sampled))
+        narrow = {name: wanted for name, wanted in had_gradient.items() if name in changes}
+        self._report(sampled.step, lambda: [*of_size, *self._check_lost(changes, narrow)])
+
+    def _check_size(
+        self, everyone: list[tuple[dict[str, float], int]], sampled: Measurement
+    ) -> Iterator[_Warning]:
+        """An optimizer's update can run away before the loss or the gradient shows it.
+
+        `everyone` has, for each rank, the norms of its sampled changes and the number of their elements.
+        """
         sizes = [(size, name) for each, _ in everyone for name, size in each.items()]
         size = math.hypot(*(size for size, _ in sizes)) / math.sqrt(sum(count for _, count in everyone) or 1)
         if not 0 < size < math.inf:  # it was left out, or is for the detectors
             return
         self.run.log({"drift/update_size": size})
-        earlier, self._updates = self._updates, [*self._updates[1 - _UPDATES :], [size, sampled.grad_norm]]
+        earlier, self.memory.updates = (
+            self.memory.updates,
+            [*self.memory.updates[1 - _UPDATES :], [size, sampled.grad_norm]],
+        )
         if len(earlier) < 2:
             return
         usual, usual_gradient = map(statistics.median_high, zip(*earlier, strict=True))
@@ -178,7 +192,9 @@ class DriftGuard(Guard):
             return
         logit, block = largest
         self.run.log({"drift/attention_logit": logit})
-        first = self._first_logit = logit if self._first_logit is None else self._first_logit
+        first = self.memory.first_logit = (
+            logit if self.memory.first_logit is None else self.memory.first_logit
+        )
         if logit > max(self.attention_logit, 2 * first):
             yield "logits", "forward", block, (
                 f"Attention logits in {block or 'the model'} have grown from {first:.3g} to {logit:.3g}. "
@@ -196,33 +212,42 @@ class DriftGuard(Guard):
                     "silently at such sizes. Use a smaller micro-batch, or compute it in chunks."
                 )  # fmt: skip
 
-    def _check_replicas(self) -> Iterator[_Warning]:
-        parameters, world = self.run.model().parameters, shards.world_size()
-        replicated = {n: p for n, p in parameters.items() if shards.shard_count(p) < world}
-        if not replicated:
+    def _check_replicas(self, step: int) -> None:
+        run = self.run
+        copied = [name for name, weight in run.state.weights.items() if weight.copies > 1]
+        if not copied:
             return
-        parts = [shards.local(p).detach() for p in replicated.values()]
-        sums = zip(norms(parts, self.run.device).tolist(), (part.sum().item() for part in parts), strict=True)
-        mine = [
-            (shards.offset(p), part.numel(), total)
-            for p, part, total in zip(replicated.values(), parts, sums, strict=True)
-        ]
-        everyone = shards.gather(mine)
-        for index, name in enumerate(replicated):
-            first = next(each[index] for each in everyone if each[index][:2] == mine[index][:2])
-            if first != mine[index]:
-                yield "replicas", "optimizer", name, (
-                    f"Data-parallel replicas of {name} no longer agree. Something changes it, or its "
-                    "gradient, differently on each rank."
-                )  # fmt: skip
-                return
 
-    def _report(self, step: int, mine: list[_Warning]) -> None:
-        by_rank = shards.gather(mine)
-        for topic, phase, where, message in (warning for each in by_rank for warning in each):
-            if topic not in self._warned:
-                self._warned.add(topic)
-                ranks = [rank for rank, each in enumerate(by_rank) if any(w[0] == topic for w in each)]
+        def checksums() -> dict[tuple[Any, ...], tuple[float, float]]:
+            """By the name and the place of each part."""
+            weights = {name: run.model.parameters[name] for name in copied if name in run.model.parameters}
+            parts = [shards.local(weight).detach() for weight in weights.values()]
+            return {
+                (name, shards.offset(weight), part.shape): (norm, part.sum().item())
+                for (name, weight), part, norm in zip(
+                    weights.items(), parts, norms(parts, run.device).tolist(), strict=True
+                )
+                if math.isfinite(norm)
+            }
+
+        by_rank = run.gather(_WORK, checksums)
+        first = ChainMap(*by_rank.values())
+        differing = [key[0] for key, sums in by_rank.get(shards.rank(), {}).items() if sums != first[key]]
+        message = (
+            "Data-parallel replicas of {} no longer agree. Something changes it, or its gradient, differently on "
+            "each rank."
+        )
+        self._report(
+            step, lambda: [("replicas", "optimizer", name, message.format(name)) for name in differing[:1]]
+        )
+
+    def _report(self, step: int, find: Callable[[], list[_Warning]]) -> None:
+        """`find` gives this rank's warnings."""
+        by_rank = self.run.gather(_WORK, find)
+        for topic, phase, where, message in (warning for each in by_rank.values() for warning in each):
+            if topic not in self.memory.warned:
+                self.memory.warned.append(topic)
+                ranks = [rank for rank, each in by_rank.items() if any(w[0] == topic for w in each)]
                 self.run.report(
                     Event(
                         step=step,
@@ -234,17 +259,6 @@ class DriftGuard(Guard):
                         details={"topic": topic},
                     )
                 )
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "warned": sorted(self._warned),
-            "first_logit": self._first_logit,
-            "updates": list(self._updates),
-        }
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._warned, self._first_logit = set(state_dict["warned"]), state_dict["first_logit"]
-        self._updates = list(state_dict.get("updates", []))
 
 
 def _sample(tensor: Tensor) -> Tensor:

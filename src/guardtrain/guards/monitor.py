@@ -5,9 +5,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from guardtrain.engine.findings import Incident
-from guardtrain.engine.measurement import Measurement
-from guardtrain.guards.base import Guard
+from guardtrain.core.guard import Guard
+from guardtrain.core.measurement import Measurement
 from guardtrain.numerics.blocks import block_of
 
 
@@ -24,37 +23,39 @@ class GradNormMonitor(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self.model_changed()
         self._clock = time.perf_counter()
+        self._logged: Measurement | None = None
+        self._weights: object = None
+        self._members: dict[str, list[str]] = {}
+        """The weights under each key."""
         yield
 
-    def model_changed(self) -> None:
-        model = self.run.model()
-        self._members: dict[str, list[str]] = {}
-        for name in model.parameters:
-            self._members.setdefault(f"grad_norm/{block_of(name, model.blocks) or name}", []).append(name)
-
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        self._log_results(measurement)
-        if isinstance(rate := self.run.learning_rate(), int | float):
-            self.run.log({"train/lr": rate})
+    def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
+        self.accept(measurement)
+        rates = [group.get("lr") for group in self.run.state.groups()[:1]]
+        if rates and isinstance(rates[0], int | float):
+            self.run.log({"train/lr": rates[0]})
         before, self._clock = self._clock, time.perf_counter()
         self.run.log({"train/step_seconds": self._clock - before})
 
-    def after_cure(self, measurement: Measurement) -> None:
-        self._log_results(measurement)
-
-    def _log_results(self, measurement: Measurement) -> None:
-        row, norms = {}, measurement.grad_norms
-        if measurement.loss is not None:
-            row["train/loss"] = measurement.loss
+    def accept(self, measurement: Measurement) -> None:
+        """If a remedy has cured the step, its results take the place of those that failed."""
+        if measurement is self._logged:
+            return
+        if self._weights is not self.run.state.weights:
+            self._weights, self._members = self.run.state.weights, {}
+            for name in self.run.state.weights:
+                block = block_of(name, self.run.model.blocks) or name
+                self._members.setdefault(f"grad_norm/{block}", []).append(name)
+        row = {} if measurement.loss is None else {"train/loss": measurement.loss}
         row["grad_norm/total"] = measurement.grad_norm
         for key, names in self._members.items():
-            row[key] = math.hypot(*map(norms.__getitem__, names))
+            row[key] = math.hypot(*map(measurement.grad_norms.__getitem__, names))
         self.run.log(row)
+        self._logged = measurement
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         """The loop sends these to its loggers itself."""
         if metrics:
-            self.run.log_validation(metrics)
+            self.run.recorder.write_row(self.run.step(), {**metrics, "phase": "validation"})
         self._clock = time.perf_counter()

@@ -1,12 +1,13 @@
-"""The options of recovery. The decisions are made in `engine/policy.py`, and carried out in `engine/rollback.py`."""
+"""The options of recovery. `core/policy.py` makes the decisions, and `core/incidents.py` carries them out."""
 
+import math
 from typing import Any
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from guardtrain.engine.policy import Policy
-from guardtrain.engine.rollback import SavedStates
-from guardtrain.guards.base import Guard, options
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.policy import Policy
+from guardtrain.core.snapshots import SnapshotPlan
 
 
 @options
@@ -30,9 +31,9 @@ class Recovery(Guard):
         L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(recovery)).fit(model, loader)
 
     Args:
-        replay: Whether the guards may run your training step again, for retries and experiments. Turn it off
-            if the step has side effects that must not repeat, such as stepping an environment. A bad step is
-            then skipped without a retry, and its diagnosis says less.
+        replay: Whether the guards may run a training step again after it has failed, for retries and
+            experiments. Turn it off if the step has side effects that must never repeat, such as stepping an
+            environment. A bad step is then skipped without a retry, and its diagnosis says less.
         window: The three budgets count the actions of this many recent steps. The window stands still while
             steps keep failing, so a dead run does halt.
         max_retries: After this many retries in the window, a failing step is skipped without a retry.
@@ -64,15 +65,21 @@ class Recovery(Guard):
     needs_recovery = True
 
     def __post_init__(self) -> None:
+        self.spare_bytes = math.inf
+        """A cap on the default of `snapshot_budget_gb`, from a trainer that knows what else its run will need."""
         self.forget()
 
     def forget(self) -> None:
         budgets = {"retry": self.max_retries, "skip": self.max_skips, "rollback": self.max_rollbacks}
-        self.policy = Policy(self.window, budgets, self.skips_in_a_row, self.snapshot_every_n_steps)
-        self.saved = SavedStates(self.policy, self.snapshot_budget_gb)
+        self.policy = Policy(self.window, budgets, self.skips_in_a_row)
+
+    @property
+    def snapshot_plan(self) -> SnapshotPlan:
+        return SnapshotPlan(self.snapshot_every_n_steps, self.snapshot_budget_gb, self.spare_bytes)
 
     def bytes_held(self) -> int:
-        return sum(slot.bytes_held() for slot in self.saved.slots)
+        snapshots = self.run.snapshots if hasattr(self, "run") else None
+        return snapshots.bytes_held() if snapshots else 0
 
     def state_dict(self) -> dict[str, Any]:
         return self.policy.state_dict()

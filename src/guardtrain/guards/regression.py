@@ -1,75 +1,117 @@
-"""Tells a model that has got worse from data that has got harder, and rolls back only where that is shown to help.
+"""Follows the loss over many steps, and says when it has risen and stayed up. It goes by the numbers alone.
 
-A higher loss proves nothing, since the data may have changed. So the guard makes up to three experiments:
-
-1. Is the model worse on old data too? It keeps a *canary*, one batch from when the loss was at its best, and
-   runs it again.
-2. Do earlier weights do better on the current batch? A model that forgets an old task, or chases a moving
-   target, fails the first test and is healthy.
-3. Does the gradient point back to those weights? If it points away, the loss is rising by design, as it does
-   in value learning.
-
-There are two paths through this file. A *leap* is a run of losses far above the median before it, and leads
-to `_find_damage`. A median that stays above its best leads to `_judge_level`, which only reports. A healthy
-run may also be worse for a while, as after a warm restart or with a new head, and a rollback cannot be
-undone. So a rollback takes a leap and a sign that no schedule gives: a weight whose norm has jumped, or a
-loss far above that of the untrained model.
-
-The statistics of the loss curve are in `numerics/curves.py`.
+A higher loss proves nothing, since the data may have changed. So by itself it only makes the run `suspect`. The
+weights can implicate the model: if a norm jumped as the loss leapt, the run is rolled back, and if they have grown
+while the loss is far above the untrained model's, it is `degraded`. Validation can confirm a rise too.
 """
 
-import copy
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Annotated, Any
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveFloat
 
-from guardtrain.engine.findings import Damage, Finding, Incident
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Earlier, Trials
-from guardtrain.guards.base import Detector, options
-from guardtrain.numerics.curves import REGRESSION_RISE, REGRESSION_WINDOW, RegressionTest
+from guardtrain.core.findings import Finding
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.measurement import Measurement
+from guardtrain.numerics.curves import REGRESSION_RISE, REGRESSION_WINDOW, SOLVED, Curve, margin
+from guardtrain.numerics.validation import losses_in
+from guardtrain.records import older
 from guardtrain.records.event import Event
 
-_PATIENCE = 4
-"""How many steps of a leap pass between two looks for damage, and how many batches a level is judged on."""
-_SHARE = 1 / 3
-"""An experiment confirms a rise in the loss if it reproduces at least this share of it."""
-_JUMP, _FROZEN_JUMP = 2.0, 10.0
-"""The factors by which a norm must grow to count as a jump: that of a trained weight, and that of a frozen
-weight or a buffer. Those get more room, since they may be replaced on purpose."""
-_BUFFERS = "the buffers"
-"""The name under which all buffers are listed beside the weights."""
+KEY, _RUIN = "regression", "ruin"
+"""Its open findings: a loss that has stayed up, and one far above the untrained model's."""
+_SHORT_WAIT, _LONG_WAIT = 4, 16
+"""For how many steps a leap must last before a rollback."""
+_JUMP, _EXPLOSION, _STILL = 2.0, 5.0, 1.25
+"""Factors by which a weight's norm may grow."""
+_SETTLED = 5
+"""After this many windows, a rise is not gone back from any more."""
 _FREE_REPORTS = 2
 """After this many reports, a regression is logged only if it is twice as large as any before."""
-_SAVED = ("start", "before_pruning", "reported", "next_look")
+
+Norms = Mapping[str, float]
+
+
+class Growth(NamedTuple):
+    """The weight whose norm has grown most between two steps."""
+
+    factor: float = 1.0
+    name: str = ""
+    before: float = 0.0
+    after: float = 0.0
+
+
+def growth(before: Norms, after: Norms) -> Growth:
+    """A norm is taken as at least half of the median one, since small weights such as new biases grow fast."""
+    names = [name for name in after if name in before]
+    floor = statistics.median([before[name] for name in names] or [0]) / 2 or 1.0
+    factors = (
+        Growth(after[name] / max(before[name], floor), name, before[name], after[name]) for name in names
+    )
+    return max(factors, default=Growth())
 
 
 @dataclass(frozen=True)
-class _Canary:
-    """A batch from when the model was at its best, with the loss that it had then."""
+class Leap:
+    """The evidence about a run of losses far above the median before it."""
 
-    batch: Sequence[Any]
-    loss: float
-    step: int
+    steps: int
+    at_onset: Growth
+    """From the step before it to its first step."""
+    by_first_update: Growth
+    since_first_update: Growth
+    is_worse_than_untrained: bool
+
+
+def damage_in(leap: Leap) -> Growth | None:
+    """The jump that a rollback should undo, if there is one.
+
+    One that came before the first high loss cannot be the data's doing. One that the first high step made can be
+    an outlier's. But a model that follows new data also grows, and goes on growing, so that takes more.
+    """
+    if leap.at_onset.factor >= _JUMP:
+        return leap.at_onset if leap.steps >= _SHORT_WAIT else None
+    is_one_off = leap.by_first_update.factor >= _JUMP and leap.since_first_update.factor < _STILL
+    return (
+        leap.by_first_update
+        if is_one_off and leap.steps >= _LONG_WAIT and leap.is_worse_than_untrained
+        else None
+    )
+
+
+def has_regressed(curve: Curve) -> bool:
+    """Near zero any new data multiplies a loss, so there it must have lost half of its progress.
+
+    One that began at zero and has never fallen, as that of a policy gradient, does not measure the model at all.
+    """
+    if not curve.is_worse or not (curve.first or curve.progress):
+        return False
+    is_near_zero = 0 <= curve.best < SOLVED * (curve.first or 0)
+    return not is_near_zero or curve.median - curve.best > curve.progress / 2
+
+
+@dataclass
+class _Memory:
+    reported: list[float] = field(default_factory=list)
+    """The size of each rise that has been logged."""
+    validated: dict[str, float] = field(default_factory=dict)
+    """The lowest of each validation loss from before the present rise."""
 
 
 @options
-class RegressionGuard(Detector):
-    """Reports a model that has got worse and stayed so, suddenly or over hundreds of steps, and says since when.
+class RegressionGuard(Guard):
+    """Reports a loss that has risen and stayed up, suddenly or over hundreds of steps, and says since when.
 
-    A run can be ruined without a single NaN, and a higher loss may also just mean harder data. When the loss
-    stays above its best, this guard tells the two apart by experiment. It runs a batch that it kept from when
-    the loss was lowest, and runs the current batch on the weights of an earlier snapshot. If the data has
-    changed, the new loss is accepted and nothing is logged.
-
-    Otherwise it logs an event of the kind `regression`, whose field `since` is the step at which the rise
-    began. Until the loss is back, `health` in `summary.json` is `degraded`. Sudden damage, such as a weight
-    whose norm has jumped, is also rolled back.
+    A run can be ruined without a single NaN. This guard logs an event of the kind `regression`, whose field `since`
+    is the step at which the rise began. A higher loss may also just mean harder data, so until it is back, `health`
+    in `summary.json` is `suspect`. It is `degraded` if validation confirms the rise, or if the weights have grown
+    and the loss is far above that of the untrained model. If a weight's norm jumped just as the loss did, the run
+    is rolled back.
 
     Example:
         report_only = guardtrain.RegressionGuard(rise=0.3, roll_back=False)
@@ -86,330 +128,162 @@ class RegressionGuard(Detector):
         - A slow climb is only reported, because the same settings would climb again. `Remedies` can go back
           with a lower learning rate.
         - A lower loss is taken to be better, and a model that never improved has no best to fall from.
-        - With `Recovery(replay=False)`, and just after a resume, there is no kept batch. Damage is then
-          judged from the weights' norms, and only a large rise is reported.
     """
 
     rise: PositiveFloat = REGRESSION_RISE
-    window: Annotated[int, Field(gt=_PATIENCE)] = REGRESSION_WINDOW
+    window: Annotated[int, Field(gt=_SHORT_WAIT)] = REGRESSION_WINDOW
     roll_back: bool = True
+
+    needs_recovery = True
 
     def __post_init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self._curve = RegressionTest(self.rise, self.window)
-        self._start: float | None = None
-        """The loss of the untrained model, or the highest level that was found to be due to the data."""
-        self._before_pruning: float | None = None
-        """The best loss from before the model was pruned or shrunk, if it was."""
-        self._reported: list[float] = []
-        """The size of each rise that has been logged."""
-        self._next_look = 0
-        """The level is not judged again before this step, since each judgement takes extra passes."""
+        self.memory, self._curve = _Memory(), Curve(self.rise, self.window)
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._canary: _Canary | None = None
-        self._before_leap: Measurement | None = None
-        """The last step that was not part of a leap."""
-        self._leap: tuple[Measurement, Measurement] | None = None
-        """The step before the latest leap, and its first step."""
-        self._comparisons: list[Earlier] = []
-        """How earlier weights did on the last few batches, while a level is being judged."""
-        try:
-            yield
-        finally:
-            self._canary = None
+        self._well: Measurement | None = None
+        self._recent: deque[Measurement] = deque(maxlen=self.window + 1)
+        """The latest steps, as far as they led to each other with no rollback or resume in between."""
+        self._damage: Finding | None = None
+        yield
 
-    def check(self, measurement: Measurement) -> None:
-        """No single step shows a regression, so the work is done in `review`."""
+    def accept(self, measurement: Measurement) -> None:
+        curve, health, step, loss = self._curve, self.run.health, measurement.step, measurement.loss
+        if loss is None or not math.isfinite(loss):
+            return
+        curve.add(step, loss)
+        self._recent.append(measurement)
+        before_leap = self._recent[-curve.leaps - 1].step if len(self._recent) > curve.leaps else None
 
-    def rewind(self) -> None:
-        if getattr(self, "_before_leap", None):  # or else the run is only starting
-            self._curve.forget_since(self._curve.since, self.run.step())
-            self._leap, self._comparisons, self._next_look = None, [], 0
-
-    def rolled_back(self, step: int) -> None:
-        """Mark the run as well at once, since it may end before another step can show that."""
-        health = self.run.health
-        if health.was_well_before(step):
-            health.set("regression", None)
-            health.set("leap", None)
-
-    def started_over(self) -> None:
-        self._curve.reset()
-        self._canary = self._before_leap = self._before_pruning = None
-
-    def model_changed(self) -> None:
-        """The user has changed the model's structure, as pruning does. The old losses and the canary no
-        longer apply."""
-        if not self._has_open_regression:
-            self._curve.reset()
-        self._canary = self._before_leap = self._leap = None
-
-    def explain_surprise(self, incident: Incident, trials: Trials) -> Incident:
-        """Add to a spike's event whether the model still does well on the canary."""
-        rise = max((incident.measurement.loss or 0) - self._curve.median, self._curve.margin / _SHARE)
-        is_worse = self._canary_is_worse(trials, rise + self._curve.median - self._curve.best)
-        return incident if is_worse is None else incident.tried("canary", not is_worse)
-
-    def review(self, measurement: Measurement, trials: Trials) -> Finding | None:
-        curve, step, loss = self._curve, measurement.step, measurement.loss
-        assert loss is not None
-        curve.accept(step, loss)
-        self._start = loss if self._start is None else self._start
-        if curve.leaps == 1:
-            self._leap = (self._before_leap, measurement) if self._before_leap else None
-        if not curve.leaps:
-            self._before_leap = measurement
-            self.run.health.set("leap", None)
-        elif loss > self._ruined_loss and not self.run.health.ailments:
-            self._mark_if_ruined(measurement, trials)
-
+        is_settled = step > curve.since + _SETTLED * self.window
         if curve.is_well:
-            if trials.batch and (curve.is_at_best or self._canary is None):
-                self._canary = _Canary(trials.batch, loss, step)
-            self._mark_well(step, trials)
-            return None
-        trials.hold(self._last_well)
-        if (
-            curve.leaps
-            and curve.leaps % _PATIENCE == 0
-            and (damage := self._find_damage(measurement, trials))
-        ):
-            return damage
-        # A loss that stays just above its best is never reported, but has to become the new level some time.
-        has_settled = step > curve.since + 5 * self.window and not curve.leaps
-        if (curve.is_worse or has_settled) and step >= self._next_look:
-            self._judge_level(measurement, trials)
-        return None
+            health.close(KEY)
+        elif KEY not in health.findings and has_regressed(curve):
+            message = f"The loss has risen from its best of {curve.best:.3g} to {curve.median:.3g}"
+            self._report(f"{message} since step {curve.since}.", curve.since, curve.median)
+        if curve.is_well or (is_settled and not curve.leaps and KEY not in health.findings):
+            health.well_at, self._well = step, measurement
 
-    @property
-    def _has_open_regression(self) -> bool:
-        return "regression" in self.run.health.ailments
+        if self.run.snapshots:  # keep something to go back to
+            self.run.snapshots.held = before_leap if is_settled and not health.is_harmed else health.well_at
+        if before_leap is not None and curve.leaps and curve.leaps % _SHORT_WAIT == 0:
+            self._judge_leap()
 
-    @property
-    def _last_well(self) -> int:
-        return max(self._curve.since - 1, 0)
+    def check(self, measurement: Measurement) -> Finding | None:
+        """Damage is bad state, so it is given to the look after the update."""
+        return None if measurement.has_gradients else self._damage
 
-    def _mark_well(self, step: int, trials: Trials) -> None:
-        self.run.health.set("regression", None)
-        self.run.health.well_at, self._next_look, self._comparisons = step, 0, []
-        trials.hold(None)
+    def _growth(self, before: Measurement, after: Measurement) -> Growth:
+        return growth(self.run.trained_norms(before), self.run.trained_norms(after))
 
-    def _canary_is_worse(self, trials: Trials, rise: float) -> bool | None:
-        """Whether the canary's loss confirms a `rise` of the training loss. None if it cannot be run.
-
-        A canary that is now far worse than for an untrained model counts as worse, however large the rise.
-        """
-        again = self._canary and trials.run(self._canary.batch)
-        if not self._canary or not again or again.loss is None:
-            return None
-        is_ruined = self._canary.loss < self._ruined_loss < again.loss
-        return is_ruined or not again.loss - self._canary.loss <= _SHARE * rise
-
-    # Sudden damage
-
-    def _mark_if_ruined(self, now: Measurement, trials: Trials) -> None:
-        """It is too soon to roll back. But the run may end here, and must not then read as a success."""
-        if not self._canary_is_worse(trials, math.inf):
+    def _judge_ruin(self, now: Measurement) -> None:
+        """It waits for no second step, because the run may end here, and must not then read as a success."""
+        curve, health, loss = self._curve, self.run.health, self._curve.history[-1]
+        was_harm = _RUIN in health.findings and health.findings[_RUIN].is_harm
+        if not curve.is_far_above_first(max(loss, curve.median) if curve.leaps or was_harm else curve.median):
+            health.close(_RUIN)
             return
-        # A loss that has never fallen may be rising by design, unless this run has been harmed before.
-        if not (self._has_learned or self._reported):
-            earlier = trials.earlier(self._last_well, now, everything=False)
-            if not (earlier and _moved_against_gradient(earlier)):
-                return
-        self.run.health.set(
-            "leap", f"it has been worse than an untrained model since step {self._curve.since}"
-        )
+        # A loss that has never fallen may be rising by design, with its weights. That is slow, and no explosion.
+        has_grown = bool(curve.progress and self._well and self._growth(self._well, now).factor >= _JUMP)
+        has_exploded = self._growth(self._recent[0], now).factor >= _EXPLOSION
+        since = self._first_step_not_well
+        text = f"its loss has been far above the untrained model's since step {since}"
+        health.open(_RUIN, text, was_harm or has_grown or has_exploded, since)
 
-    def _find_damage(self, now: Measurement, trials: Trials) -> Damage | None:
-        """Return `Damage` if the present leap should be rolled back. Damage that cannot be is reported instead."""
-        if self._leap is None or self._start is None:
-            return None
-        curve, (before, first) = self._curve, self._leap
-        level = min(list(curve.history)[-_PATIENCE:])
-        may_go_back = (
-            self.roll_back and now.step >= self.window
-        )  # the first steps are noisy, and worth little
-        if (jump := _jump(before, first)) is None:
-            # No norm jumped as the leap began. So ordinary updates did this, and get time to undo it.
-            jump, has_waited = _jump(before, now), curve.leaps > self.window - 2 * _PATIENCE
-            may_go_back &= has_waited and self._has_learned and (bool(jump) or not self._has_shrunk())
-            halfway = (self._start + curve.best) / 2  # to the loss of the untrained model
-            if level <= (halfway if jump else self._ruined_loss):
-                return None
-        jumped, norm = jump or (None, 0.0)
-        rise = level - curve.leapt_from
-        if (canary_is_worse := self._canary_is_worse(trials, rise)) is False:
-            return None
-        earlier = trials.earlier(before.step, now, everything=jumped is not None)
-        if earlier and not earlier.gain > _SHARE * rise:
-            return None
-        if jumped is None and not (earlier and _moved_against_gradient(earlier)):
-            return None
-
-        message = f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed there."
-        if jumped is not None:
-            message += f" The norm of {jumped} jumped from {_norms(before)[jumped]:.3g} to {norm:.3g}."
-        message += _evidence(self._canary if canary_is_worse else None, earlier)
-        if not (may_go_back and trials.can_go_back(before.step)):
-            self._report(now.step, first.step, level, message, is_measured=True)
-            return None
-        details = {"since": first.step}
-        return Damage(
-            message,
-            "regression",
-            "state",
-            where=None if jumped == _BUFFERS else jumped,
-            details=details,
-            sound_step=before.step,
-        )
-
-    # A level that stays above the best
-
-    def _judge_level(self, now: Measurement, trials: Trials) -> None:
-        """Either accept the present loss as the new level, or report it as a regression."""
-        curve = self._curve
-        assert self._start is not None and now.loss is not None
-        since, level = curve.since, curve.median
-        canary_is_worse = True if self._comparisons else self._canary_is_worse(trials, level - curve.best)
-        if earlier := trials.earlier(self._last_well, now, everything=False) if canary_is_worse else None:
-            self._comparisons.append(earlier)
-            if len(self._comparisons) < _PATIENCE:  # one batch is too noisy to show a slow climb
-                return
-            gain, slope = (
-                statistics.fmean(getattr(each, name) for each in self._comparisons)
-                for name in ("gain", "slope")
+    def _judge_leap(self) -> None:
+        curve, snapshots = self._curve, self.run.snapshots
+        before, first, second, *_, now = list(self._recent)[-curve.leaps - 1 :]
+        level = min(list(curve.history)[-_SHORT_WAIT:])
+        jump = damage_in(
+            Leap(
+                steps=curve.leaps,
+                at_onset=self._growth(before, first),
+                by_first_update=self._growth(first, second),
+                since_first_update=self._growth(second, now),
+                is_worse_than_untrained=bool(curve.progress) and curve.is_far_above_first(level),
             )
-            earlier = Earlier(gain, slope, earlier.was_pruned)
-        self._comparisons, self._next_look = [], now.step + max(now.step - since, self.window)
-
-        if canary_is_worse is None:
-            is_new_level = level < (self._start + self._lowest) / 2 and not self._has_open_regression
-        else:
-            is_new_level = not canary_is_worse or (earlier is not None and self._is_by_design(earlier))
-        if is_new_level:
-            is_smaller = earlier is not None and (earlier.was_pruned or self._has_shrunk())
-            self._before_pruning = self._lowest if is_smaller else None
-            curve.take_as_new_level()
-            self._start = max(self._start, level)
-            self._canary = _Canary(trials.batch, now.loss, now.step) if trials.batch else None
-            self._mark_well(now.step, trials)
-        if is_new_level or not curve.is_worse:
-            return
-        message = f"The loss has risen from its best of {curve.best:.3g} to {level:.3g} since step {since}."
-        if canary_is_worse:
-            message += _evidence(self._canary, earlier)
-        else:
-            message += " No earlier batch could be run again, so the data may be the cause."
-        self._report(now.step, since, level, message, is_measured=bool(canary_is_worse))
-
-    def _is_by_design(self, earlier: Earlier) -> bool:
-        """Whether a model that is worse on the canary is still doing what it was asked to."""
-        assert self._start is not None
-        level, rise = self._curve.median, self._curve.median - self._curve.best
-        has_lost_progress = self._has_learned and level - self._lowest > _SHARE * (self._start - self._lowest)
-        if earlier.was_pruned or self._has_shrunk():
-            return not has_lost_progress
-        if self._has_open_regression:
-            # The gradient of a ruined model means little, so it takes more to close a regression.
-            is_following = earlier.slope < -earlier.gain and not (self._has_learned or self._curve.leaps)
-            return earlier.gain < 0 or is_following
-        if earlier.gain < _SHARE / 2 * rise:
-            return True
-        return earlier.slope < (-_SHARE if has_lost_progress else _SHARE) * earlier.gain
-
-    @property
-    def _lowest(self) -> float:
-        """The best loss, counting that from before pruning. Otherwise a model could be pruned away bit by bit."""
-        return (
-            self._curve.best if self._before_pruning is None else min(self._curve.best, self._before_pruning)
         )
-
-    @property
-    def _has_learned(self) -> bool:
-        """Whether the loss has ever fallen. If not, it may not measure the model's quality at all."""
-        return self._start is not None and self._start - self._lowest > self._curve.margin
-
-    @property
-    def _ruined_loss(self) -> float:
-        """A loss far above that of the untrained model."""
-        assert self._start is not None
-        return self._start + max(abs(self._start), self._start - self._curve.best)
-
-    def _has_shrunk(self) -> bool:
-        """Whether the weights got smaller just before the leap. Pruning and resets do that, and a bad update
-        does not."""
-        if self._leap is None or self._leap[1].step < self._curve.since:
-            return False
-        before, after = (math.hypot(*_norms(each).values()) for each in self._leap)
-        return after < 0.99 * before
-
-    def _report(self, step: int, since: int, level: float, message: str, is_measured: bool) -> None:
-        was_open, rise = self._has_open_regression, level - self._curve.best
-        self.run.health.set("regression", f"its loss has been far above its best since step {since}")
-        if was_open or (len(self._reported) >= _FREE_REPORTS and rise < 2 * max(self._reported)):
+        if jump is None:
             return
-        self._reported.append(rise)
-        best_at = min(since, self._canary.step + 1) if self._canary else since
+        message = (
+            f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed there. "
+            f"The norm of {jump.name} jumped from {jump.before:.3g} to {jump.after:.3g}."
+        )
+        # The first steps are noisy, and worth little.
+        if self.roll_back and now.step >= self.window and snapshots and snapshots.steps(before.step):
+            details = {"since": first.step}
+            self._damage = Finding(
+                message, "regression", "state", where=jump.name, details=details, sound_step=before.step
+            )
+        elif KEY not in self.run.health.findings:
+            self._report(message, first.step, level)
+
+    @property
+    def _first_step_not_well(self) -> int:
+        return (self.run.health.well_at or 0) + 1
+
+    def _report(self, message: str, since: int, level: float) -> None:
+        text = f"its loss has been far above its best since step {since}"
+        self.run.health.open(KEY, text, is_harm=False, since=self._first_step_not_well)
+        rise, reported = level - self._curve.best, self.memory.reported
+        if len(reported) >= _FREE_REPORTS and rise < 2 * max(reported):
+            return
+        reported.append(rise)
         advice = (
-            f" If this is not intended and does not pass, resume from a checkpoint before step {best_at}. "
+            f" If the data has not got harder and this does not pass, resume from a checkpoint before step {since}. "
             "A learning rate that is too high is the usual cause."
         )
+        details = {"since": since, "best": self._curve.best, "level": level}
         self.run.report(
             Event(
-                step=step,
+                step=self.run.step(),
                 kind="regression",
-                cause="state" if is_measured else "unknown",
+                cause="unknown",
                 message=message + advice,
-                details={"since": since, "best": self._curve.best, "level": level},
+                details=details,
             )
         )
 
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        """The validation data stays the same, so a rise that shows there too is the model's."""
+        losses, best, finding = losses_in(metrics), self.memory.validated, self.run.health.findings.get(KEY)
+        if finding is None:
+            best |= {name: min(loss, best.get(name, loss)) for name, loss in losses.items()}
+        elif losses:
+            curve = self._curve
+            is_confirmed = any(
+                loss > best[name] + margin(best[name], self.rise, progress=curve.progress)
+                if name in best
+                else curve.is_far_above_first(min(loss, curve.median))
+                for name, loss in losses.items()
+            )
+            self.run.health.open(KEY, finding.text, is_confirmed, finding.since)
+
+    def after_update(self, measurement: Measurement) -> None:
+        self._damage = None
+        if self._recent:
+            self._judge_ruin(measurement)
+
+    def rolled_back(self, step: int) -> None:
+        """A loss that leaps at once on the restored weights is the data's, so no step comes before it."""
+        self._curve.forget_since(self._curve.since, self.run.step())
+        self._recent.clear()
+        self._damage = None
+
+    def adapt(self) -> None:
+        self._recent.clear()
+        self._well = None
+        if KEY not in self.run.health.findings:
+            self._curve.reset()
+            self.memory.validated = {}
+
     def state_dict(self) -> dict[str, Any]:
-        """The canary is left out, because it is the user's data."""
-        if not self._curve.history:
-            return {}
-        own = {name: copy.copy(getattr(self, f"_{name}")) for name in _SAVED}
-        return own | {"curve": self._curve.state_dict()}
+        return asdict(self.memory) | {"curve": self._curve.state_dict()} if self._curve.history else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._curve.load_state_dict(state_dict["curve"])
-        vars(self).update({f"_{name}": copy.copy(state_dict[name]) for name in _SAVED})
-
-
-def _norms(measurement: Measurement) -> Mapping[str, float]:
-    return {**measurement.weight_norms, _BUFFERS: max(measurement.by_rank["buffers"])}
-
-
-def _jump(before: Measurement, after: Measurement) -> tuple[str, float] | None:
-    """The weight whose norm has jumped most, and its new norm. None if none has.
-
-    A norm is taken as at least half of the median one, since small weights such as new biases grow fast.
-    """
-    old, new = _norms(before), _norms(after)
-    floor = statistics.median(before.weight_norms.values()) / 2 or 1.0
-    factors = {
-        name: norm / max(old[name], floor) / (_JUMP if before.grad_norms.get(name) else _FROZEN_JUMP)
-        for name, norm in new.items()
-        if name in old and (old[name] or name != _BUFFERS)
-    }
-    name = max(factors, key=factors.__getitem__)
-    return (name, new[name]) if factors[name] >= 1 else None
-
-
-def _moved_against_gradient(earlier: Earlier) -> bool:
-    """Whether the earlier weights do better, and the gradient points back to them.
-
-    If it points on, the model is following it, and the loss rises by design, as that of value learning does.
-    """
-    return not earlier.was_pruned and earlier.slope > _SHARE * earlier.gain > 0
-
-
-def _evidence(canary: _Canary | None, earlier: Earlier | None) -> str:
-    text = f" The model is also worse on a batch kept from step {canary.step}." if canary else ""
-    return text + (
-        f" Earlier weights do better on the current batch, by {earlier.gain:.3g}." if earlier else ""
-    )
+        state = dict(older.regression_guard(state_dict))
+        self._curve.load_state_dict(state.pop("curve"))
+        super().load_state_dict(state)

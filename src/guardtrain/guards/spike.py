@@ -1,25 +1,24 @@
 """Finds a loss or a gradient norm far above its recent level. The test itself is in `numerics/curves.py`."""
 
+import math
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
-from guardtrain.engine.findings import Finding, Surprise
-from guardtrain.engine.measurement import Measurement
-from guardtrain.guards.base import Detector, options
-from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, SPIKE_WINDOW, SPREADS, WARMUP, SpikeTest
+from guardtrain.core.findings import Finding
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.measurement import Measurement
+from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, SPIKE_WINDOW, SPREADS, WARMUP, Recent
 
 
 @options
-class SpikeGuard(Detector):
-    """Finds a step whose loss or gradient norm is far above its rolling median, and tells a fault from a hard batch.
+class SpikeGuard(Guard):
+    """Logs a step whose loss or gradient norm is far above its rolling median.
 
-    The step is run again. If the spike is gone, it was a fault such as a flipped bit, and the retry takes the
-    step's place. If it repeats, the batch is hard, and the step is applied. It is not skipped, because what
-    is skipped is never learned: a rare kind of data would stay a spike for ever. Lasting harm is left to
-    `RegressionGuard`, which is added to any run that has this guard.
+    The step is applied. It is not skipped, because what is skipped is never learned: a rare kind of data would
+    stay a spike for ever. Lasting harm is left to `RegressionGuard`, which is added to any run that has this guard.
 
-    Its events have the kind `spike`. The first three hard batches are logged, and `hard_batches` in
+    Its events have the kind `spike`. The first three are logged, and `hard_batches` in
     `summary.json` counts all of them.
 
     Example:
@@ -34,12 +33,11 @@ class SpikeGuard(Detector):
             upper quartile of the changes from one step to the next.
         window: The number of recent applied steps from which the median and the noise are taken.
         warmup: No step is judged until this many have been applied.
-        skip: Skip a spike that repeats, instead of applying it. If spikes keep coming and the weights are not
-            to blame, they are taken as the new level.
+        skip: Treat a spike as a failure: run the step again, and skip it if the spike repeats. If spikes keep
+            coming and the weights are not to blame, they are taken as the new level.
 
     Limits:
         - A slow climb moves the median along with it, and is no spike. `RegressionGuard` finds that.
-        - With `Recovery(replay=False)`, a fault cannot be told from a hard batch.
     """
 
     loss_rise: PositiveFloat = LOSS_RISE
@@ -49,42 +47,51 @@ class SpikeGuard(Detector):
     warmup: PositiveInt = WARMUP
     skip: bool = False
 
+    needs_recovery = True
+
     def __post_init__(self) -> None:
-        self._tests = {
-            name: SpikeTest(rise, self.spreads, self.window, self.warmup)
-            for name, rise in (("loss", self.loss_rise), ("gradient norm", self.grad_norm_rise))
-        }
+        self._curves = {"loss": Recent(self.window), "gradient norm": Recent(self.window)}
 
     def check(self, measurement: Measurement) -> Finding | None:
         for name, value in _values(measurement).items():
-            test = self._tests[name]
-            if test.is_spike(value):
+            if self._is_spike(name, value):
                 sizes = measurement.by_rank["loss" if name == "loss" else "gradients"]
-                return (Finding if self.skip else Surprise)(
-                    f"The {name} is {value:.3g} against a usual {test.median:.3g}",
+                return Finding(
+                    f"The {name} is {value:.3g} against a usual {self._curves[name].median:.3g}",
+                    kind="spike",
+                    scope="pass" if self.skip else "log",
                     phase="forward" if name == "loss" else "backward",
-                    ranks=[rank for rank, size in enumerate(sizes) if test.is_spike(size)] or None,
+                    ranks=[rank for rank, size in enumerate(sizes) if self._is_spike(name, size)] or None,
                     may_be_new_normal=self.skip,
                 )
         return None
 
+    def _is_spike(self, name: str, value: float) -> bool:
+        rise = self.loss_rise if name == "loss" else self.grad_norm_rise
+        return self._curves[name].is_spike(value, rise, self.spreads, self.warmup)
+
     def accept(self, measurement: Measurement) -> None:
         for name, value in _values(measurement).items():
-            self._tests[name].accept(value)
+            self._curves[name].append(value)
 
     def adapt(self) -> None:
-        for test in self._tests.values():
-            test.reset()
+        for curve in self._curves.values():
+            curve.fill()
+
+    def forget(self) -> None:
+        self.adapt()
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: list(test.history) for name, test in self._tests.items()}
+        return {name: list(curve.history) for name, curve in self._curves.items()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name, test in self._tests.items():
-            test.reset(state_dict[name])
+        for name, curve in self._curves.items():
+            curve.fill(state_dict[name])
 
 
 def _values(measurement: Measurement) -> dict[str, float]:
-    if measurement.loss is None:
+    """A step with neither a loss nor a gradient has trained on nothing."""
+    if measurement.loss is None and not measurement.grad_norm:
         return {}
-    return {"loss": measurement.loss, "gradient norm": measurement.grad_norm}
+    values = {"loss": measurement.loss, "gradient norm": measurement.grad_norm}
+    return {name: value for name, value in values.items() if value is not None and math.isfinite(value)}

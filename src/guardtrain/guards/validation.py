@@ -3,27 +3,29 @@
 The tests on the loss are in `numerics/validation.py`.
 """
 
-import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from guardtrain.diagnosis.origin import Origin
+from guardtrain.core import ranks
+from guardtrain.core.events import name_of_origin, place
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.measurement import Measurement
+from guardtrain.core.origin import Origin
+from guardtrain.core.passes import MicroBatch
 from guardtrain.diagnosis.tracing import Tracer
-from guardtrain.engine.events import name_of_origin, place
-from guardtrain.engine.findings import Incident
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import ValidationBatch
-from guardtrain.guards.base import Guard, options
-from guardtrain.numerics import shards
+from guardtrain.numerics import rng, shards
 from guardtrain.numerics.norms import floats, peak, spell
-from guardtrain.numerics.validation import ValidationLosses
+from guardtrain.numerics.validation import ValidationLosses, losses_in
 from guardtrain.records.event import Cause, Event
+
+Validate = Callable[..., tuple[Any, Mapping[str, Any]]]
+"""Runs a validation batch. It returns the step's output, and all that it returned or logged by name."""
 
 
 @dataclass
@@ -63,91 +65,94 @@ class ValidationGuard(Guard):
     """
 
     def __post_init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._losses = ValidationLosses()
+        self.memory = ValidationLosses()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._batch: ValidationBatch | None = None
+        self._batch: tuple[MicroBatch, Validate] | None = None
         """The batch to run again: this rank's first bad one, or else its last."""
         self._failure: _Failure | None = None
         self._bad_batches = 0
         yield
 
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
-        if incident is None and measurement.loss is not None:
-            self._losses.trained(measurement.loss)
+    def accept(self, measurement: Measurement) -> None:
+        if measurement.loss is not None and math.isfinite(measurement.loss):
+            self.memory.trained(measurement.loss)
 
-    def started_over(self) -> None:
+    def adapt(self) -> None:
         self.forget()
 
-    def after_validation_batch(self, batch: ValidationBatch, results: Mapping[str, Any]) -> None:
-        bad = _non_finite(results)
-        self._bad_batches += bool(bad)
-        if self._failure is None:
-            self._batch = batch
-            if bad:
-                name, tensor = next(iter(bad.items()))
-                self._failure = _Failure(batch.index, batch.dataloader, name, peak(shards.local(tensor)))
+    def watch_batch(self, validate: Validate, args: tuple[Any, ...], index: int, dataloader: int) -> Any:
+        """The adapter calls this in place of `validate(*args)`, and gets its output."""
+        recorded = MicroBatch.record(args if self.run.may_rerun else (), self.run.device)
+        output, results = validate(*args)
+        with self.run.shield(type(self).__name__):
+            bad = _non_finite(results)
+            self._bad_batches += bool(bad)
+            if self._failure is None:
+                self._batch = recorded, validate
+                for name, tensor in list(bad.items())[:1]:
+                    self._failure = _Failure(index, dataloader, name, peak(shards.local(tensor)))
+        return output
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         self._report_nan()
-        of_first_rank = shards.gather(metrics)[0]  # a metric that is not synced differs between ranks
-        for name, loss in of_first_rank.items():
-            if "loss" in name.lower() and math.isfinite(loss):
-                is_part = name.rpartition("/")[0] in of_first_rank  # as val/loss/code is of val/loss
-                self._judge_loss(name, loss, is_part)
-
-    def _judge_loss(self, name: str, loss: float, is_part: bool) -> None:
-        step = self.run.step()
-        verdict = self._losses.validated(name, step, loss, is_part)
-        self.run.health.set(name, verdict.ailment)
-        if verdict.news:
-            details = {"metric": name, "since": verdict.since}
-            self.run.report(
-                Event(step=step, kind="regression", phase="validation", message=verdict.news, details=details)
-            )
-
-    def state_dict(self) -> dict[str, Any]:
-        return asdict(self._losses)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._losses = ValidationLosses(**copy.deepcopy(state_dict))
+        step, health = self.run.step(), self.run.health
+        losses = losses_in(metrics)
+        for name, loss in losses.items():
+            is_part = name.rpartition("/")[0] in losses  # as val/loss/code is of val/loss
+            verdict = self.memory.validated(name, step, loss, is_part)
+            if verdict.is_worse:
+                text = f"{name} is far above its best of step {verdict.since}"
+                health.open(name, text, is_harm=True, since=verdict.since + 1)
+            else:
+                health.close(name)
+            if verdict.news:
+                details = {"metric": name, "since": verdict.since}
+                self.run.report(
+                    Event(
+                        step=step,
+                        kind="regression",
+                        phase="validation",
+                        message=verdict.news,
+                        details=details,
+                    )
+                )
 
     def _report_nan(self) -> None:
         """If any rank has met a bad batch in this round, trace it and log one event."""
         batch, failure, bad_batches = self._batch, self._failure, self._bad_batches
         self._batch, self._failure, self._bad_batches = None, None, 0
-        counts = shards.gather((bad_batches, bool(batch and batch.again)))
-        if not any(count for count, _ in counts):
+        counts, have_batch = zip(*shards.gather((bad_batches, batch is not None)), strict=True)
+        if not any(counts):
             return
         repeats = None
-        if batch and all(can_replay for _, can_replay in counts):
-            with self.run.shield("Tracing a validation batch"):
-                repeats = self._trace(batch, failure)
+        if batch and all(have_batch) and self.run.may_rerun:
+            with ranks.together(self.run.shield, "Tracing a validation batch"):
+                repeats = self._trace(*batch, failure)
         failures = {rank: each for rank, each in enumerate(shards.gather((failure, repeats))) if each[0]}
         first, repeats = next(iter(failures.values()))
         assert first is not None
-        self._report_failure(first, list(failures), sum(count for count, _ in counts), repeats)
+        self._report_failure(first, list(failures), sum(counts), repeats)
 
-    def _trace(self, batch: ValidationBatch, failure: _Failure | None) -> bool:
+    def _trace(self, recorded: MicroBatch, validate: Validate, failure: _Failure | None) -> bool:
         """Run the first bad batch again under the tracer, and return whether it fails again.
 
         A rank that had no bad batch runs its last one, since the pass may hold collectives.
         """
-        assert batch.again is not None
-        tracer = Tracer(self.run.model().module, self.run.shield)
-        with batch.again() as (inputs, run), tracer.tracing(inputs):
-            bad = _non_finite(run())
-            tracer.end(list(bad.values()))
+        run, args = self.run, recorded.fresh_args()
+        tracer = Tracer(run.model.module, run.shield)
+        with rng.forked(run.device), run.loop.rerunning("validation"), torch.no_grad():
+            rng.restore(recorded.rng, run.device)
+            with tracer.tracing(args[0]):
+                bad = _non_finite(validate(*args)[1])
+                tracer.end(list(bad.values()))
         if failure:
             failure.origin = tracer.origin
         return bool(bad)
 
     def _report_failure(
-        self, failure: _Failure, ranks: list[int], bad_batches: int, repeats: bool | None
+        self, failure: _Failure, bad_ranks: list[int], bad_batches: int, repeats: bool | None
     ) -> None:
         origin = failure.origin
         details = {"batch": failure.batch, "dataloader": failure.dataloader, "bad_batches": bad_batches}
@@ -155,12 +160,14 @@ class ValidationGuard(Guard):
         message = f"{spell(failure.value)} in {failure.name} at validation batch {failure.batch}"
         if origin:
             message += f", starting in {name_of_origin(origin, 'the validation step')}"
-        message += f"{place(None, ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
+        message += (
+            f"{place(None, bad_ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
+        )
         if origin and origin.phase == "forward":
             message += " To check the device, run: guardtrain doctor"
         cause: Cause = "batch" if origin and origin.phase == "data" else "unknown"
         if repeats is False:  # the second run was uncompiled
-            compiled = self.run.model().is_compiled()
+            compiled = self.run.model.is_compiled()
             cause = "implementation" if compiled else "transient"
             message += " Passes uncompiled." if compiled else " Passes when run again."
         self.run.report(
@@ -169,7 +176,7 @@ class ValidationGuard(Guard):
                 kind="nonfinite",
                 phase="validation",
                 where=origin.where if origin else None,
-                ranks=ranks,
+                ranks=bad_ranks,
                 cause=cause,
                 message=message,
                 details=details | traced,

@@ -2,9 +2,10 @@
 
 Its callbacks see no batches, and the last one before an update runs after clipping. So while `train` runs, the
 adapter also stands in front of three methods of this one trainer: `training_step`, whose last micro-batch is
-where a step is judged, `compute_loss` and `prediction_step`. Whatever a subclass does in them is replayed too.
+where the gradients are measured, `compute_loss` and `prediction_step`. Whatever a subclass does in them is rerun too.
 """
 
+import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
@@ -19,15 +20,16 @@ from torch.optim import Optimizer
 
 from guardtrain.compat import huggingface, pytorch
 from guardtrain.compat.patching import existing, replaced, wrapped
-from guardtrain.engine.loop import Coverage, Forward, Loop
-from guardtrain.engine.optimizers import loading_state_only
-from guardtrain.engine.step import Engine
+from guardtrain.core.loop import Coverage, Forward, Loop
+from guardtrain.core.optimizers import loading_state_only
+from guardtrain.core.step import Engine
 from guardtrain.errors import InputError
 from guardtrain.files import atomic
-from guardtrain.loops.session import GuardList, if_enabled
+from guardtrain.guards.validation import ValidationGuard
+from guardtrain.loops.callbacks import default_guards
+from guardtrain.loops.session import GuardList, first_of, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
-from guardtrain.numerics.norms import ABSURD
 from guardtrain.records.views import SharedWandbView
 
 T = TypeVar("T")
@@ -66,11 +68,8 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
         )
     if own.is_in_train:
         raise InputError("This trainer is training already. Call guard_hf_trainer before trainer.train().")
-    setattr(
-        own,
-        huggingface.TRAINING_LOOP,
-        update_wrapper(partial(_train, own, original, GuardList(guards)), original),
-    )
+    listed = GuardList(default_guards() if guards is None else guards)
+    setattr(own, huggingface.TRAINING_LOOP, update_wrapper(partial(_train, own, original, listed), original))
     return trainer
 
 
@@ -102,7 +101,7 @@ class HuggingFaceLoop(Loop):
 
     def __init__(self, trainer: Any, guards: GuardList, resumed_from: str | None) -> None:
         self._trainer, self._list, self._resumed_from = trainer, guards, resumed_from
-        self.session = guards.new_session(trainer.model)
+        self.session = guards.new_session()
         self._skipping = ExitStack()
 
     # The Trainer drives the engine
@@ -121,8 +120,8 @@ class HuggingFaceLoop(Loop):
         if self._resumed_from:
             self._resume(Path(self._resumed_from))
         self._forward: Forward | None = None
-        self._returned: list[Tensor] = []
-        """The losses that the Trainer has been given for this step's micro-batches."""
+        self._logged_before: Tensor | None = None
+        """The sum of the losses that the Trainer will log, as this step began. None between steps."""
         self._usual_loss, self._validation_batches = 0.0, 0
         self._plain_training_step = trainer.training_step
         views, interval = SharedWandbView.of_active_run(), int(state.logging_steps or 0)
@@ -130,12 +129,14 @@ class HuggingFaceLoop(Loop):
             self, self._list.guards, args.output_dir, views, interval, trainer.is_world_process_zero()
         )
         self._list.plant_faults(session, self, lambda: self._forward is not None or self._is_preparing)
-        self._is_preparing = False
+        self._is_preparing = self._is_finished = False
         session.until_the_end(self._skipping)
         session.until_the_end(wrapped(trainer, "training_step", self._training_step))
         session.until_the_end(wrapped(trainer, "compute_loss", self._compute_loss))
-        if self.engine.watchers.having("after_validation_batch"):
-            session.until_the_end(wrapped(trainer, "prediction_step", self._prediction_step))
+        if validation := first_of(ValidationGuard, self._list.guards):
+            session.until_the_end(
+                wrapped(trainer, "prediction_step", partial(self._prediction_step, validation))
+            )
 
     def _resume(self, folder: Path) -> None:
         self._latest = self.step(), folder
@@ -144,8 +145,9 @@ class HuggingFaceLoop(Loop):
 
     def _training_step(self, original: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
         engine, passes = self.engine, self.engine.passes
-        if not self._returned:
+        if self._logged_before is None:
             engine.begin_step()
+            self._logged_before = huggingface.summed_loss(self._trainer).clone()
         self._is_preparing = True
         for fault in self._list.faults:
             fault.before_pass(inputs)
@@ -155,20 +157,23 @@ class HuggingFaceLoop(Loop):
         passes.add_loss(loss * self._trainer.current_gradient_accumulation_steps)
         passes.end()
         if not self._trainer.accelerator.sync_gradients:
-            # The Trainer adds this to the loss that it logs, before we know what becomes of the step.
-            self._returned.append(loss.where(loss.abs() < ABSURD, 0) if passes.recovers else loss)
-            return self._returned[-1]
-        earlier, self._returned = self._returned, []
-        result = engine.judge()
-        if result.ok and result.loss is not None:
+            return loss
+        logged_before, self._logged_before, self._is_finished = self._logged_before, None, False
+        result = engine.before_update()
+        is_cured = result.ok and result.event is not None and result.event["action"] != "log"
+        if result.ok and result.loss is not None and math.isfinite(result.loss):
             self._usual_loss = result.loss
         if not result.ok:
             engine.leave_out()
             self._skipping.enter_context(replaced(self._trainer.optimizer, "step", self._skip_update))
-        if result.ok and (result.event is None or result.event["action"] == "log"):
+        if self._is_finished and not is_cured:  # the callbacks have had this step's gradients already
+            handler = self._trainer.callback_handler
+            self._skipping.enter_context(replaced(handler, "on_pre_optimizer_step", lambda *call: call[-1]))
+        if result.ok and not is_cured:
             return loss
         # The Trainer logs the retry's loss, or for a step that was left out, the last good one.
-        return torch.full_like(loss, self._usual_loss) - sum(earlier)
+        huggingface.summed_loss(self._trainer).copy_(logged_before)
+        return torch.full_like(loss, self._usual_loss)
 
     def _run(self, forward: Forward, model: Any, *args: Any) -> Tensor:
         self._forward, self._computed_loss = forward, False
@@ -202,21 +207,27 @@ class HuggingFaceLoop(Loop):
         self._skipping.close()
         self.engine.end_step()
         if control.should_save or control.should_evaluate:
-            self.engine.secure_state()
+            self.engine.check_state()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """A save or an evaluation may follow, or the end of training."""
-        self.engine.secure_state()
+        self.engine.check_state()
 
     def _prediction_step(
-        self, original: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+        self,
+        guard: ValidationGuard,
+        original: Callable[..., Any],
+        model: Any,
+        inputs: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         def run(inputs: Any) -> tuple[Any, Mapping[str, Any]]:
             output = original(model, inputs, *args, **kwargs)
             return output, {"the loss": output[0], "the predictions": output[1]}
 
         self._validation_batches += 1
-        return self.engine.passes.validate((inputs,), self._validation_batches - 1, 0, run)
+        return guard.watch_batch(run, (inputs,), self._validation_batches - 1, 0)
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Mapping[str, Any], **_: Any) -> None:
         if self.session.engine is None:  # another callback evaluates in its `on_train_begin`
@@ -227,9 +238,7 @@ class HuggingFaceLoop(Loop):
             for name, value in metrics.items()
             if name.startswith("eval_") and isinstance(value, float)
         }
-        self.engine.watchers.call(
-            "after_validation", {f"val/{name[5:]}": value for name, value in numbers.items()}
-        )
+        self.engine.after_validation({f"val/{name[5:]}": value for name, value in numbers.items()})
 
     def on_save(self, *_: Any, **__: Any) -> None:
         self._add_own_state(self._checkpoint_folder())
@@ -259,6 +268,14 @@ class HuggingFaceLoop(Loop):
 
     def clear_gradients(self) -> None:
         self.model.zero_grad()
+
+    def finish_gradients(self) -> bool:
+        trainer, self._is_finished = self._trainer, True
+        huggingface.clip_gradients(trainer)
+        trainer.control = trainer.callback_handler.on_pre_optimizer_step(
+            trainer.args, trainer.state, trainer.control
+        )
+        return True
 
     def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
         trainer = self._trainer

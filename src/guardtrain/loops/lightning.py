@@ -5,7 +5,8 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch.optim import Optimizer
 
-from guardtrain.guards.base import Guard
+from guardtrain.core.guard import Guard
+from guardtrain.core.recorder import Recorder
 from guardtrain.loops.lightning_logs import validation_metrics
 from guardtrain.loops.lightning_loop import LightningLoop
 from guardtrain.loops.session import Session
@@ -14,22 +15,20 @@ from guardtrain.loops.session import Session
 class Supervisor(Callback):
     """Carries the guards' shared state through checkpoints, and hands Lightning's hooks to the running fit."""
 
-    def __init__(self, clips_by_measured_norm: bool = False) -> None:
-        """Clipping by the measured norm is quicker, and rounds differently, so only our own trainer asks for it."""
-        self._clips_by_measured_norm = clips_by_measured_norm
-        self.session = Session()
+    def __init__(self, recorder: Recorder | None = None) -> None:
+        """An application that keeps the run folder itself, as our trainer does, brings its own `recorder`."""
+        self.session = Session(recorder)
         self.recorder = self.session.recorder
         self._fit: LightningLoop | None = None
 
     @staticmethod
-    def join(trainer: Trainer, after: Guard) -> None:
+    def join(trainer: Trainer, after: Callback) -> None:
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if not any(isinstance(callback, Supervisor) for callback in callbacks):
             callbacks.insert(callbacks.index(after) + 1, Supervisor())
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":
-            self.session.before_loading(pl_module)
             for callback in trainer.callbacks:  # type: ignore[attr-defined]
                 if isinstance(callback, Guard) and trainer.global_step == 0:
                     callback.start_afresh()
@@ -40,11 +39,7 @@ class Supervisor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is None:
             self._fit = LightningLoop(trainer, self)
-            self._fit.start(self.session, self._clips_by_measured_norm)
-
-    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if self._fit and not pl_module.automatic_optimization:
-            self._fit.begin_batch()
+            self._fit.start(self.session)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -54,7 +49,7 @@ class Supervisor(Callback):
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
         if self._fit:
-            self._fit.judge()
+            self._fit.before_update()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self._fit:
@@ -62,7 +57,7 @@ class Supervisor(Callback):
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            self.secure_state()
+            self.check_state()
 
     def on_validation_batch_start(
         self,
@@ -80,14 +75,14 @@ class Supervisor(Callback):
             metrics = {}
             with self.recorder.shield("Reading the validation metrics"):
                 metrics = {} if trainer.sanity_checking else validation_metrics(trainer)
-            self._fit.engine.watchers.call("after_validation", metrics)
+            self._fit.engine.after_validation(metrics)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.secure_state()
+        self.check_state()
 
-    def secure_state(self) -> None:
+    def check_state(self) -> None:
         if self._fit:
-            self._fit.engine.secure_state()
+            self._fit.engine.check_state()
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._fit = None

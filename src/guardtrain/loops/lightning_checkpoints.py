@@ -9,8 +9,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from guardtrain.engine.optimizers import loading_state_only, own_states, with_inner
-from guardtrain.engine.recorder import Recorder
+from guardtrain.core.optimizers import loading_state_only, own_states, with_inner
+from guardtrain.core.recorder import Recorder
 
 _REMEMBERED = 8
 

@@ -1,24 +1,26 @@
-"""Keeps replays and failed passes out of what a LightningModule collects.
+"""Keeps reruns and failed passes out of what a LightningModule collects.
 
-A step leaves values in three places: `self.log`, torchmetrics, and the module's own lists. A replay must leave
+A step leaves values in three places: `self.log`, torchmetrics, and the module's own lists. A rerun must leave
 all of them as they were. And one NaN from a failed pass would make a whole epoch's mean NaN, on which
 `EarlyStopping` ends the run that was just saved. So a value that such a pass has spoiled is replaced by the
 retry's if that passed, and is otherwise taken back to what it was before the step.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 from torchmetrics import Metric
 
 from guardtrain.compat import lightning
 from guardtrain.compat.pytorch import tree_leaves
-from guardtrain.engine.state import Model
+from guardtrain.core.state import Model
 from guardtrain.numerics.norms import ABSURD, all_sound
+from guardtrain.records.views import View, WandbView
 
 _SUFFIXES = re.compile(r"(_epoch)?(/dataloader_idx_\d+)?$")  # which Lightning adds to a logged name
 _Values = dict[str, Any]
@@ -103,7 +105,7 @@ class LoggedValues:
 
     @contextmanager
     def hidden(self, purpose: str, model: Model) -> Iterator[None]:
-        """Surrounds a replay. A retry starts from the mark, and what it collects is put by for `mend`."""
+        """Surrounds a rerun. A retry starts from the mark, and what it collects is put by for `mend`."""
         present = [(each, each.read()) for each in self._fields(model)]
         sums = lightning.accumulators(self._trainer)
         hook = "validation_step" if purpose == "validation" else "training_step"
@@ -149,6 +151,10 @@ class LoggedValues:
                 del latest[name]
                 latest.update({name: before[name]} if name in before else {})
         self._retried, self._sums_retried = {}, {}
+
+
+def views_of(loggers: Iterable[Any]) -> list[View]:
+    return [(WandbView if isinstance(logger, WandbLogger) else View)(logger) for logger in loggers]
 
 
 def validation_metrics(trainer: Trainer) -> dict[str, float]:

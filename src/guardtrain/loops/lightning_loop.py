@@ -7,15 +7,14 @@ do what they do:
 - `strategy.training_step` and `validation_step`, to see the exact arguments and random state of a pass;
 - `strategy.optimizer_step`, to leave it before any update. That is a true skip for any optimizer, and clipping
   and the module's own hooks never meet missing gradients;
-- the precision plugin's clipping by norm, so that the gradients are not read twice;
+- the precision plugin's hooks and clipping, to run them early for gradients that they may mend;
 - the reader of a batch's logged values, to take out a failed pass's NaN after the last hook that can log;
 - `trainer.save_checkpoint`, to check the state before anyone saves it.
 """
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from itertools import product
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,31 +24,24 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from guardtrain.compat import lightning, pytorch
-from guardtrain.compat.patching import inherits, replaced, wrapped
-from guardtrain.engine.loop import Checkpoints, Coverage, Forward, Loop
-from guardtrain.engine.passes import loss_of
-from guardtrain.engine.step import Engine
-from guardtrain.engine.watcher import Watcher
-from guardtrain.guards.base import Guard
+from guardtrain.compat.patching import existing, replaced, wrapped
+from guardtrain.core.guard import Guard
+from guardtrain.core.loop import Checkpoints, Coverage, Forward, Loop
+from guardtrain.core.passes import loss_of
+from guardtrain.core.step import Engine
+from guardtrain.guards.validation import ValidationGuard
 from guardtrain.loops.lightning_checkpoints import LightningCheckpoints
-from guardtrain.loops.lightning_clipping import Clipping
-from guardtrain.loops.lightning_logs import LoggedValues
+from guardtrain.loops.lightning_logs import LoggedValues, views_of
 from guardtrain.loops.requeue import DeferredRequeue
-from guardtrain.loops.session import Session, if_enabled, views_of
-
-_HOOKS_OF_A_STEP = (
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_train_batch_end",
-)
-"""Lightning spends time on every hook that is callable, so a guard's unused ones are None during a fit."""
+from guardtrain.loops.session import Session, first_of, if_enabled
 
 
 class _LeaveStep(Exception):
     """Unwinds out of `optimizer.step`, before its update."""
+
+
+class _AlreadyFinished(Exception):
+    """Unwinds out of the hooks before the update, because `finish_gradients` has run the rest of them."""
 
 
 class LightningLoop(Loop):
@@ -61,8 +53,9 @@ class LightningLoop(Loop):
     def __init__(self, trainer: Trainer, supervisor: Callback) -> None:
         self._trainer, self._strategy = trainer, trainer.strategy
         self._callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        self._earlier = self._callbacks[: self._callbacks.index(supervisor)]
-        """The callbacks whose `on_before_optimizer_step` has run by the time that a step is judged."""
+        place = self._callbacks.index(supervisor)
+        self._earlier, self._later = self._callbacks[:place], self._callbacks[place + 1 :]
+        """The callbacks whose `on_before_optimizer_step` runs before the gradients are measured, and after."""
         self.model, self.outermost = (
             trainer.lightning_module,
             trainer.strategy.model or trainer.lightning_module,
@@ -73,20 +66,20 @@ class LightningLoop(Loop):
         # A fused optimizer unscales inside its step. For the others, Lightning has done so before.
         self.gradients_are_scaled = any(map(pytorch.unscales_in_its_step, trainer.optimizers))
         self._plain_training_step = self._strategy.training_step
+        self._plain_after_closure = existing(trainer.precision_plugin, lightning.AFTER_CLOSURE)
         self._logs = LoggedValues(trainer)
-        self._clipping = Clipping(trainer, self._callbacks[len(self._earlier) + 1 :])
-        self._has_weight_average = any(re.search("EMA|Averag", type(c).__name__) for c in self._callbacks)
-        self._requeues = DeferredRequeue.where_needed(trainer) if self.coverage.judges_steps else []
-        self._is_between_steps, self._batch_has_run, self._is_left_out = True, False, False
-        self._replayed_output: Any = None
+        self._requeues = DeferredRequeue.where_needed(trainer) if self.coverage.sees_gradients else []
+        self._is_between_steps, self._batch_has_run, self._is_finished = True, False, False
+        self._has_spoiled_logs = False
+        self._retried_output: Any = None
         self._cured_outputs: dict[str, Any] | None = None
         self.validation_position = (0, 0)
 
-    def start(self, session: Session, clips_by_measured_norm: bool) -> None:
+    def start(self, session: Session) -> None:
         trainer = self._trainer
         self._saves = LightningCheckpoints(trainer, session.recorder)
         self.checkpoints = next((c for c in self._callbacks if isinstance(c, Checkpoints)), self._saves)
-        guards: list[Watcher] = [callback for callback in self._callbacks if isinstance(callback, Guard)]
+        guards: list[Guard] = [callback for callback in self._callbacks if isinstance(callback, Guard)]
         self.engine = session.start(
             self,
             [*guards, *self._requeues],
@@ -97,64 +90,68 @@ class LightningLoop(Loop):
         )
         self._logged: dict[str, Any] = {}
         self._log = torch.compiler.disable(self._note_logged)
-        session.until_the_end(wrapped(lightning.batch_runner(trainer), "run", self._run_batch))
-        session.until_the_end(wrapped(trainer, "save_checkpoint", self._save_checkpoint))
-        session.until_the_end(
-            wrapped(lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks)
-        )
-        for guard, hook in product(guards, _HOOKS_OF_A_STEP):
-            if inherits(guard, hook, Callback):
-                session.until_the_end(replaced(guard, hook, None))
-        if self.coverage.judges_steps:
-            session.until_the_end(wrapped(self._strategy, "training_step", self._training_step))
-            session.until_the_end(wrapped(self._strategy, "optimizer_step", self._optimizer_step))
-        if (clipping := self._clipping).follows_measurement:
-            clip = clipping.by_measured_norm if clips_by_measured_norm else clipping.only_if_needed
-            session.until_the_end(wrapped(trainer.precision_plugin, "clip_grad_by_norm", clip))
-        if self.engine.watchers.having("after_validation_batch"):
-            session.until_the_end(wrapped(self._strategy, "validation_step", self._validation_step))
+        wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
+            (lightning.batch_runner(trainer), "run", self._run_batch),
+            (lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks),
+            (trainer, "save_checkpoint", self._save_checkpoint),
+        ]
+        if self.coverage.sees_gradients:
+            wrappers += [
+                (self._strategy, "training_step", self._training_step),
+                (self._strategy, "optimizer_step", self._optimizer_step),
+                (trainer.precision_plugin, lightning.AFTER_CLOSURE, self._after_closure),
+            ]
+        if validation := first_of(ValidationGuard, guards):
+            wrappers.append((self._strategy, "validation_step", partial(self._validation_step, validation)))
+        for owner, name, wrapper in wrappers:
+            session.until_the_end(wrapped(owner, name, wrapper))
 
     # Lightning drives the engine
 
-    def begin_batch(self) -> None:
-        self._batch_has_run, self._cured_outputs = False, None
+    def _run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
+        engine, self._batch_has_run, self._cured_outputs = self.engine, False, None
         if self._is_between_steps:
             self._is_between_steps = False
-            self.engine.begin_step()
-            if self.engine.passes.recovers:
-                self._logs.mark(self.engine.state.model)
-
-    def _run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
-        self.begin_batch()
+            engine.begin_step()
+            if engine.run.snapshots:
+                self._logs.mark(engine.state.model)
         outputs = original(*args)
+        if not self._is_accumulating():
+            engine.finish_update()  # before any callback's `on_train_batch_end`
         return self._cured_outputs or outputs
+
+    def _is_accumulating(self) -> bool:
+        return self._trainer.lightning_module.automatic_optimization and self.step() == self.engine.step
 
     def _training_step(self, original: Callable[..., Any], *args: Any) -> Any:
         if self._batch_has_run:
-            # A second run of the closure adds to the earlier micro-batches' gradients, which no replay would.
-            self.engine.repeat_step(can_replay=self._trainer.accumulate_grad_batches == 1)
+            # A second run of the closure adds to the earlier micro-batches' gradients, which no rerun would.
+            self.engine.repeat_step(is_repeatable=self._trainer.accumulate_grad_batches == 1)
         self._batch_has_run, passes = True, self.engine.passes
-        self._clipping.measured = None
         passes.begin(args)
         output = passes.forward(lambda: original(*args))
         passes.add_loss(loss_of(output))
         return output
 
-    def judge(self) -> None:
-        if not self.coverage.judges_steps:
+    def _after_closure(self, original: Callable[..., None], *args: Any) -> None:
+        with suppress(_AlreadyFinished):
+            original(*args)
+
+    def before_update(self) -> None:
+        if not self.coverage.sees_gradients:
             return
-        has_raised, result = self.engine.passes.exception is not None, self.engine.judge()
-        action = result.event and result.event["action"]
-        is_cured = action == "retry" or (action == "remedy" and result.ok)
-        self._is_left_out = not result.ok
+        self._is_finished = False
+        has_raised, result = self.engine.passes.exception is not None, self.engine.before_update()
+        is_cured = result.ok and result.event is not None and result.event["action"] != "log"
         if is_cured or not result.ok:
             self._mend_logs(is_cured, has_raised)
-        if is_cured and loss_of(self._replayed_output) is not None:
-            self._cured_outputs = lightning.batch_outputs(self._trainer, self._replayed_output)
-        self._replayed_output = None
+        if is_cured and loss_of(self._retried_output) is not None:
+            self._cured_outputs = lightning.batch_outputs(self._trainer, self._retried_output)
+        self._retried_output = None
         if not result.ok:
             raise _LeaveStep
-        self._clipping.measured = self.engine.applied
+        if self._is_finished:
+            raise _AlreadyFinished
 
     def _optimizer_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -162,31 +159,29 @@ class LightningLoop(Loop):
         except _LeaveStep:
             pass
         else:
-            if self._has_weight_average:
-                self.engine.secure_state()  # an average would take in a bad update before the next step sees it
+            self.engine.finish_update()  # if no hook has, then still before the module's own `optimizer_step` goes on
             return result
         return self.engine.leave_out()
 
     def end_batch(self) -> None:
         engine = self.engine
         engine.passes.end()
-        if self._trainer.lightning_module.automatic_optimization and self.step() == engine.step:
-            return  # it is accumulating
-        self._is_between_steps = True
-        if not engine.end_step():
-            self._is_left_out = engine.last_failed_step == engine.step
-            if self.coverage.judges_steps:
-                engine.recorder.notice(
-                    "A step ended without a call of optimizer.step(closure) on the optimizer that Lightning "
-                    "passed. After such steps the guards check the state, and do not see the loss or gradients."
-                )
+        if self._is_accumulating():
+            return
+        self._is_between_steps, self._has_spoiled_logs = True, engine.is_left_out
+        engine.end_step()
+        if self.coverage.sees_gradients and not engine.saw_gradients:
+            engine.recorder.notice(
+                "A step ended without a call of optimizer.step(closure) on the optimizer that Lightning "
+                "passed. After such steps the guards check the state, and do not see the loss or gradients."
+            )
         for requeue in self._requeues:
             requeue.carry_out()
 
     def _after_batch_hooks(self, original: Callable[[], None]) -> None:
         """Once more, because `on_train_batch_end` may have logged the outputs of the failed pass."""
-        if self._is_left_out:
-            self._is_left_out = False
+        if self._has_spoiled_logs:
+            self._has_spoiled_logs = False
             self._mend_logs(is_cured=False, has_raised=False)
         original()
 
@@ -194,7 +189,7 @@ class LightningLoop(Loop):
         with self.engine.recorder.shield("Mending the logged values"):
             self._logs.mend(is_cured, has_raised)
 
-    def _validation_step(self, original: Callable[..., Any], *args: Any) -> Any:
+    def _validation_step(self, guard: ValidationGuard, original: Callable[..., Any], *args: Any) -> Any:
         def run(*args: Any) -> tuple[Any, Mapping[str, Any]]:
             self._logged, self._plain_log = {}, self._trainer.lightning_module.log
             lightning.set_logged_batch(self._trainer, args[0])
@@ -203,7 +198,7 @@ class LightningLoop(Loop):
             results, self._logged = self._logged | {"the output": output}, {}
             return output, results
 
-        return self.engine.passes.validate(args, *self.validation_position, run)
+        return guard.watch_batch(run, args, *self.validation_position)
 
     def _note_logged(self, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         self._logged[name] = lightning.value_for_batch(value)
@@ -212,7 +207,7 @@ class LightningLoop(Loop):
     def _save_checkpoint(
         self, original: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any
     ) -> None:
-        self.engine.secure_state()
+        self.engine.check_state()
         empty = [optimizer for optimizer in self.optimizers() if not optimizer.state]
         original(filepath, *args, **kwargs)
         for optimizer in empty:
@@ -234,8 +229,15 @@ class LightningLoop(Loop):
             trainer.current_epoch, lightning.batch_index(trainer), trainer.optimizers[0]
         )
 
-    def replaying(self, purpose: str) -> AbstractContextManager[object]:
-        self._purpose = purpose
+    def finish_gradients(self) -> bool:
+        trainer = self._trainer
+        with replaced(trainer, "callbacks", self._later):
+            self._plain_after_closure(trainer.lightning_module, trainer.optimizers[0])
+        self._is_finished = True
+        return True
+
+    def rerunning(self, purpose: str) -> AbstractContextManager[object]:
+        self._purpose, self._is_finished = purpose, False
         return self._logs.hidden(purpose, self.engine.state.model)
 
     def run_micro_batch(
@@ -249,16 +251,15 @@ class LightningLoop(Loop):
             if (loss := loss_of(output)) is not None:
                 strategy.backward(loss / trainer.accumulate_grad_batches, trainer.optimizers[0])
         if self._purpose == "retry":
-            self._replayed_output = output
+            self._retried_output = output
         return loss
 
-    def finish_replay(self, has_gradients: bool) -> None:
+    def finish_rerun(self, has_gradients: bool) -> None:
         trainer = self._trainer
         if self.scaler is not None and has_gradients and not self.gradients_are_scaled:
             self.scaler.unscale_(trainer.optimizers[0])
-        for callback in self._earlier if self._purpose != "trial" else ():
-            if callable(callback.on_before_optimizer_step):
-                callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
+        for callback in self._earlier:
+            callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
 
 
 def _coverage(trainer: Trainer) -> Coverage:
@@ -270,15 +271,15 @@ def _coverage(trainer: Trainer) -> Coverage:
     closure_based = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers)
     if closure_based or not module.automatic_optimization:
         return Coverage(
-            judges_steps=False,
-            replays=False,
-            notice=f"With {'LBFGS' if closure_based else 'manual optimisation'} the guards check weights, "
-            "optimizer state and buffers after each batch, roll back, halt, and watch validation. They do "
+            sees_gradients=False,
+            reruns=False,
+            notice=f"With {'LBFGS' if closure_based else 'manual optimisation'} the guards check weights "
+            "and optimizer state after each batch, roll back, halt, and watch validation. They do "
             "not see the loss or gradients, so there are no retries, skips, spike tests or probes.",
         )
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         return Coverage(
-            replays=False,
+            reruns=False,
             notice="training_step takes dataloader_iter, so a step cannot be run again. The guards skip, "
             "roll back and halt, but do not retry or run experiments.",
         )

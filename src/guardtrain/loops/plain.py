@@ -16,15 +16,17 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from guardtrain.compat.lightning import fabric_strategy, optimizer_without_fabric, without_fabric
-from guardtrain.engine.findings import StepResult
-from guardtrain.engine.loop import Coverage, Forward, Loop
-from guardtrain.engine.optimizers import with_inner
-from guardtrain.engine.raising import holds_nan
-from guardtrain.engine.step import Engine
+from guardtrain.core.findings import StepResult
+from guardtrain.core.loop import Coverage, Forward, Loop
+from guardtrain.core.optimizers import with_inner
+from guardtrain.core.raising import holds_nan
+from guardtrain.core.step import Engine
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
+from guardtrain.loops.callbacks import default_guards
+from guardtrain.loops.lightning_logs import views_of
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
-from guardtrain.loops.session import GuardList, if_enabled, views_of
+from guardtrain.loops.session import GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, unwrapped
 from guardtrain.records.views import SharedWandbView, View, WandbView
@@ -33,9 +35,9 @@ from guardtrain.records.views import SharedWandbView, View, WandbView
 class GuardedLoop:
     """Runs the forward and backward passes of your own loop, and says whether to apply the update.
 
-    A bad step is retried, skipped or rolled back before `forward_backward` returns. If nothing helps, the model
-    and the optimizer are saved under `output_dir`, and `GuardHalt` is raised. With several ranks, all of them
-    make the same calls. Call `check_state` before you save or evaluate, and put `state_dict()` in your checkpoints.
+    A bad step is retried, skipped or rolled back before `forward_backward` returns, and a bad update is rolled back
+    before `optimizer.step` does. If nothing helps, the model and the optimizer are saved under `output_dir`, and
+    `GuardHalt` is raised. With several ranks, all of them make the same calls. Put `state_dict()` in your checkpoints.
 
     Example:
         optimizer = torch.optim.AdamW(model.parameters())
@@ -74,9 +76,9 @@ class GuardedLoop:
         loggers: Sequence[Any] | None = None,
         log_every_n_steps: int = 50,
     ) -> None:
-        self._list = GuardList(guards)
+        self._list = GuardList(default_guards() if guards is None else guards)
         self._loop = PlainLoop(model, optimizer, loss_fn, scaler, backward, self._list.faults)
-        self._session = self._list.new_session(self._loop.model)
+        self._session = self._list.new_session()
         self._loop.checkpoints = HaltCheckpoint(self._loop, self._session.recorder, self._state)
         self._output_dir, self._loggers, self._interval = os.fspath(output_dir), loggers, log_every_n_steps
         self._is_entered = self._step_is_open = self._is_running_step = False
@@ -128,7 +130,7 @@ class GuardedLoop:
                 engine.passes.add_loss(
                     loop.run_micro_batch((batch,), index, len(micro_batches), engine.passes.forward)
                 )
-            result = engine.judge()
+            result = engine.before_update()
         except BaseException:
             engine.abandon_step()  # the caller may go on, as with a smaller batch after running out of memory
             raise
@@ -141,11 +143,11 @@ class GuardedLoop:
         return result
 
     def check_state(self) -> None:
-        """Check what the last update left, and roll back if it is bad. Call it before you save or evaluate.
+        """Check the weights, and roll back if they are bad. Call it if your own code has changed them since the update.
 
         All ranks call it together. It is also called when the `with` block ends.
         """
-        self._between_steps().secure_state()
+        self._between_steps().check_state()
 
     def state_dict(self) -> dict[str, Any]:
         """The step, the budgets and the detectors' history, for your own checkpoint.
@@ -155,7 +157,7 @@ class GuardedLoop:
         if engine := self._session.engine:
             if shards.world_size() == 1:
                 self.check_state()
-            elif holds_nan(list(engine.state.model.parameters.values())):
+            elif holds_nan([part.tensor for part in engine.state.parts("weights")]):
                 engine.recorder.notice(
                     "The weights hold NaN. Call loop.check_state() on all ranks before saving."
                 )
@@ -249,7 +251,6 @@ class PlainLoop(Loop):
         self.device = next(present, self._optimizers[0].param_groups[0]["params"][0]).device
         if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
             self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
-        self.checks_before_saves = shards.world_size() == 1  # often one rank alone calls `state_dict`
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
         )
@@ -295,10 +296,6 @@ class PlainLoop(Loop):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._optimizers
-
-    def clear_gradients(self) -> None:
-        for optimizer in self._optimizers:
-            optimizer.zero_grad()
 
     def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
         with self._ddp.no_sync() if self._ddp and index < count - 1 else nullcontext():

@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from guardtrain.compat.pytorch import tree_map_only
-from guardtrain.engine.loop import Loop
-from guardtrain.engine.recorder import Recorder
+from guardtrain.core.loop import Loop
+from guardtrain.core.recorder import Recorder
 from guardtrain.files import atomic
 from guardtrain.numerics import shards
 

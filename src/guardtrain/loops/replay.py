@@ -1,6 +1,6 @@
 """Reproduces an incident from its bundle, in one process, and diagnoses it again with the same guards.
 
-This happens after the run, from files. It is not the replay inside a run, by which `engine/passes.py` repeats
+This happens after the run, from files. It is not the rerun inside a run, by which `core/passes.py` repeats
 a step that has just failed. It starts an ordinary engine under Lightning or the plain loop, loads the
 bundle's state into it, and runs the detection and the investigation, but takes no action.
 """
@@ -20,16 +20,14 @@ from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signatu
 from torch import Tensor, nn
 
 from guardtrain.compat.lightning import fast_forward
-from guardtrain.engine.bundles import load_state
-from guardtrain.engine.detection import detect
-from guardtrain.engine.events import build_event
-from guardtrain.engine.findings import Incident, Outcome
-from guardtrain.engine.passes import MicroBatch
-from guardtrain.engine.step import Engine
+from guardtrain.core.events import build_event
+from guardtrain.core.findings import Incident
+from guardtrain.core.passes import MicroBatch
+from guardtrain.core.policy import Decision
+from guardtrain.core.step import Engine
+from guardtrain.diagnosis.bundles import load_state
 from guardtrain.errors import InputError
-from guardtrain.guards.blowup import BlowupGuard
-from guardtrain.guards.diagnosis import Diagnosis
-from guardtrain.guards.spike import SpikeGuard
+from guardtrain.loops.callbacks import BlowupGuard, Diagnosis, SpikeGuard
 from guardtrain.loops.huggingface import loss_function
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.loops.plain import PlainLoop
@@ -87,7 +85,7 @@ def replay(
     """
     stored = _Bundle(bundle)
     given = {type(callback).__name__ for callback in callbacks}
-    if missing := [name for name in stored.manifest.get("needs_detectors", ()) if name not in given]:
+    if missing := [name for name in stored.manifest["needs_detectors"] if name not in given]:
         warnings.warn(
             f"A detector of your own stopped this step, and the replay lacks {', '.join(missing)}, so a pass "
             "proves nothing. Give it in callbacks=[...], or to the command as guards.extra=[{_target_:...}].",
@@ -143,22 +141,27 @@ class _Bundle:
             for key in ("passes", "last_good_passes")
         )
         if passes.current and passes.last_good:  # shows the guards what a healthy step looks like
-            engine.watchers.call("after_passes", passes.replay(passes.last_good, "training"), None)
-        measurement = passes.replay(passes.current, "training") if passes.current else passes.measure_state()
-        if (finding := detect(engine.watchers.detectors, measurement)) is None:
+            passes.run_again(passes.last_good, "training")
+            healthy = passes.measure(with_state=True)
+            engine.guards.each(lambda guard: guard.after_passes(healthy, False))
+        if passes.current:
+            passes.run_again(passes.current, "training")
+        measurement = passes.measure(with_state=True) if passes.current else passes.measure_state()
+        incident = engine.guards.check(engine.step, measurement)
+        if incident is None:
             return None
-        incident = self._with_original_ranks(engine.investigate(finding, measurement), len(passes.current))
-        return build_event(incident, Outcome("log")).record()
+        incident = engine.handler.diagnose(engine.handler.examine(incident))
+        return build_event(self._with_original_ranks(incident, len(passes.current)), Decision("log")).record()
 
     def _load(self, engine: Engine) -> None:
         load_state(
             engine.state, self._parts, self.event, getattr(engine.loop.model, "translate_weights", dict)
         )
         engine.begin_step()
-        engine.state.buffers.save()
-        for guard in engine.watchers.all:
-            if (saved := self.manifest["guards"].get(type(guard).__name__)) and saved["state"]:
-                guard.load_state_dict(saved["state"])  # type: ignore[attr-defined]
+        for guard in engine.guards.all:
+            saved = self.manifest["guards"].get(type(guard).__name__)
+            if type(guard).__name__ in _DETECTORS and saved and saved["state"]:
+                guard.load_state_dict(saved["state"])
         if (scaler := engine.loop.scaler) and self.manifest["grad_scale"]:
             scaler.load_state_dict(scaler.state_dict() | {"scale": self.manifest["grad_scale"]})
 
@@ -181,7 +184,7 @@ class _DiagnoseInsteadOfTraining(Callback):
         self._stored, self._supervisor = stored, supervisor
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        is_from_lightning = self._stored.manifest.get("loop", "lightning") == "lightning"
+        is_from_lightning = self._stored.manifest["loop"] == "lightning"
         index = [0] * is_param_in_hook_signature(pl_module.training_step, "batch_idx", min_args=2)
 
         def prepare(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -255,7 +258,7 @@ def _in_a_plain_loop(
     device = optimizer.param_groups[0]["params"][0].device
     scaler = torch.amp.GradScaler(device.type) if scale else None
     loop = PlainLoop(model, optimizer, compute, scaler, Tensor.backward, guards.faults)
-    session = guards.new_session(loop.model)
+    session = guards.new_session()
     session.trains = False
     loop.look_at_model()
     loop.steps, loop.checkpoints = stored.event["step"], HaltCheckpoint(loop, session.recorder, dict)

@@ -14,12 +14,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from guardtrain.compat.lightning import cluster_environment
-from guardtrain.engine.findings import Incident
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Watcher
+from guardtrain.core.guard import Guard
+from guardtrain.core.measurement import Measurement
 
 
-class DeferredRequeue(Watcher):
+class DeferredRequeue(Guard):
     """The signal travels with the step's measurement, so one rank's is enough for all."""
 
     def __init__(self, trainer: Trainer, number: int, handler: Callable[..., Any]) -> None:
@@ -56,7 +55,7 @@ class DeferredRequeue(Watcher):
     def signals(self, pl_module: LightningModule) -> Mapping[str, float]:
         return {"requeue": float(self._is_received)}
 
-    def after_passes(self, measurement: Measurement, incident: Incident | None) -> None:
+    def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
         self._is_agreed = measurement.signals["requeue"] > 0
 
     def carry_out(self) -> None:

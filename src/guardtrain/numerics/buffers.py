@@ -44,9 +44,27 @@ class Buffers:
             (f"{plain_name(name)}.".lstrip("."), module) for name, module in model.named_modules()
         ]
         self._registries = [pytorch.own_buffers(module) for _, module in self._modules]
+        self._norms = [pair for pair in self._modules if isinstance(pair[1], pytorch.NormWithStatistics)]
         self._fp8_modules = [
             (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
         ]
+
+    def statistics(self) -> dict[str, Tensor]:
+        """Those that a library keeps for its own computation: norm layers' running statistics, and FP8 scales."""
+        tensors = {
+            prefix + name: buffer
+            for prefix, module in self._norms
+            for name, buffer in pytorch.own_buffers(module).items()
+            if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
+        }
+        return {name: tensor for name, tensor in tensors.items() if not is_opaque(tensor)} | self._fp8_state()
+
+    def _fp8_state(self) -> dict[str, Tensor]:
+        return {
+            prefix + name: tensor
+            for prefix, module in self._fp8_modules
+            for name, tensor in fp8_state(module).items()
+        }
 
     def live(self) -> dict[str, Tensor]:
         tensors = {
@@ -55,9 +73,7 @@ class Buffers:
             for name, buffer in pytorch.own_buffers(module).items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and not is_opaque(buffer)
         }
-        for prefix, module in self._fp8_modules:
-            tensors |= {prefix + name: tensor for name, tensor in fp8_state(module).items()}
-        return tensors
+        return tensors | self._fp8_state()
 
     @torch.no_grad()
     def save(self) -> None:

@@ -23,8 +23,3 @@ def nodes_of(loss: Tensor) -> Iterator[Node]:
             seen.add(node)
             yield node
             waiting += [earlier for earlier, _ in node.next_functions]
-
-
-def leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    """The tensors whose `grad` a backward pass adds to."""
-    return (node.variable for node in nodes_of(loss) if hasattr(node, "variable"))

@@ -2,10 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import compress
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,8 +18,6 @@ ABSURD = 1e12
 LISTED = 8
 """How many rows, samples or positions a diagnosis lists."""
 
-_SMALL, _MANY = 2048, 16
-"""Tensors of one shape are read as one, if there are this many of at most this size."""
 _ORDINARY = (torch.float32, torch.bfloat16, torch.float16)
 _OPAQUE_KINDS: dict[tuple[type, torch.dtype], bool] = {
     (kind, dtype): False for kind in (Tensor, nn.Parameter) for dtype in (*_ORDINARY, torch.int64, torch.bool)
@@ -34,79 +30,33 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type not in ("cpu", "mps")
 
 
-class Sweep:
-    """Takes the norms of a list of tensors that stays much the same from step to step.
-
-    Calling torch costs ten times as much as reading a small tensor, and even asking for its shape adds up. So the
-    tensors are sorted once into groups that one call can read. They are sorted again when they have changed.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._is_asynchronous = device, is_asynchronous(device)
-        self._sizes: list[int] = []
-        self._groups: list[tuple[Callable[[list[Tensor]], Tensor], list[int]]] = []
-        self._places: Tensor | None = None
-        """Where each tensor's norm is among a zero and those of the groups, unless they are in order."""
-        self._zero = torch.zeros(1, device=device)
-
-    @torch.no_grad()
-    def norms(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The L2 norm of each tensor, as one fp32 vector on the device, with no wait for the device.
-
-        Squares overflow above 1.8e19, so an infinite norm means values that are infinite or merely huge.
-        """
-        if not tensors:
-            return torch.zeros(0, device=self._device)
-        sizes, self._sizes = self._sizes, list(map(Tensor.numel, tensors))
-        if sizes == self._sizes:
-            with suppress(RuntimeError):  # a tensor has a new dtype, layout or device
-                return self._read(tensors)
-        self._sort(tensors)
-        return self._read(tensors)
-
-    def _read(self, tensors: Sequence[Tensor]) -> Tensor:
-        parts = [self._to_device(read([tensors[i] for i in members])) for read, members in self._groups]
-        return (
-            parts[0]
-            if self._places is None
-            else torch.cat([self._zero, *parts]).index_select(0, self._places)
-        )
-
-    def _to_device(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._device, non_blocking=self._is_asynchronous)
-
-    def _sort(self, tensors: Sequence[Tensor]) -> None:
-        alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for index, t in compress(enumerate(tensors), self._sizes):  # an empty one needs no reading
-            is_ordinary = t.dtype in _ORDINARY and type(t) in (Tensor, nn.Parameter) and not t.is_sparse
-            alike[t.device, t.dtype, t.shape if is_ordinary else None].append(index)
-        self._groups = []
-        rest: dict[tuple[Any, ...], list[int]] = defaultdict(list)
-        for (device, dtype, shape), members in alike.items():
-            if shape is not None and shape.numel() <= _SMALL and len(members) >= _MANY:
-                self._groups.append((partial(_norms_as_rows, shape), members))
-            else:
-                rest[_norms_of_any_kind if shape is None else _norms_in_fp32, device, dtype] += members
-        self._groups += [(read, sorted(members)) for (read, _, _), members in rest.items()]
-        self._places, order = None, [index for _, members in self._groups for index in members]
-        if len(self._groups) != 1 or len(order) < len(tensors):
-            places = np.zeros(len(tensors), np.int64)
-            places[order] = np.arange(1, len(order) + 1)
-            self._places = self._to_device(torch.from_numpy(places))
-
-
+@torch.no_grad()
 def norms(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """`Sweep.norms`, for a list that is read only once."""
-    return Sweep(device).norms(tensors)
+    """The L2 norm of each tensor, as one fp32 vector on `device`, with no wait for it.
+
+    Squares overflow above 1.8e19, so an infinite norm means values that are infinite or merely huge.
+    """
+    if not tensors:
+        return torch.zeros(0, device=device)
+    alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for index, kind in enumerate(map(attrgetter("__class__", "dtype", "layout", "device"), tensors)):
+        alike[kind].append(index)
+    parts = []
+    for (kind, dtype, layout, _), members in alike.items():
+        group = [tensors[index] for index in members]
+        if kind in (Tensor, nn.Parameter) and dtype in _ORDINARY and layout == torch.strided:
+            parts.append(send(torch.stack(pytorch.foreach_norm(group, torch.float32)), device))
+        else:
+            parts.append(send(_norms_of_any_kind(group), device))
+    if len(parts) == 1:
+        return parts[0]
+    places = np.concatenate(list(alike.values())).argsort()
+    return torch.cat(parts).index_select(0, send(torch.from_numpy(places), device))
 
 
-def _norms_as_rows(shape: torch.Size, tensors: list[Tensor]) -> Tensor:
-    rows = (torch.cat(tensors) if shape else torch.stack(tensors)).reshape(len(tensors), shape.numel())
-    return torch.linalg.vector_norm(rows, dim=1, dtype=torch.float32)
-
-
-def _norms_in_fp32(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(pytorch.foreach_norm(tensors, torch.float32))
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Unlike a plain `to`, it does not wait for the device."""
+    return tensor.to(device, non_blocking=is_asynchronous(device))
 
 
 def _norms_of_any_kind(tensors: list[Tensor]) -> Tensor:

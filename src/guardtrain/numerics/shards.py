@@ -2,6 +2,7 @@
 
 import math
 import socket
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -54,12 +55,17 @@ def reshard(model: nn.Module) -> None:
 
 
 def abandon_pass(module: nn.Module) -> None:
-    """Let FSDP start afresh after a pass that raised. Older versions of torch have no way to."""
-    if hasattr(module, "reset_iter_state"):
-        module.reset_iter_state()  # type: ignore[operator]
+    """Let FSDP start afresh after a pass that raised."""
+    for unit in outermost_sharded(module):
+        unit.reset_iter_state()
+
+
+def outermost_sharded(module: nn.Module) -> Iterator[Any]:
+    if isinstance(module, FSDPModule):
+        yield module
     else:
         for child in module.children():
-            abandon_pass(child)
+            yield from outermost_sharded(child)
 
 
 def rank() -> int:

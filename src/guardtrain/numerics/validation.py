@@ -4,19 +4,23 @@ They are too few for a rolling median, and each is already a mean, so each is ju
 share of a loss means nothing, so a gap must also be large beside the progress that the run has made.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-_RISE = 0.5
-_RECENT = 20
+from guardtrain.numerics.curves import REGRESSION_WINDOW, VALIDATION_RISE, margin
 
 
 @dataclass(frozen=True)
 class Verdict:
-    ailment: str | None
-    """What is wrong with the model, for as long as it is."""
+    is_worse: bool
+    since: int
     news: str | None = None
     """A message, the first time that there is something of its kind to say."""
-    since: int | None = None
+
+
+def losses_in(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if "loss" in name.lower() and math.isfinite(value)}
 
 
 @dataclass
@@ -31,7 +35,7 @@ class ValidationLosses:
     def trained(self, loss: float) -> None:
         self.start = loss if self.start is None else self.start
         self.recent.append(loss)
-        del self.recent[:-_RECENT]
+        del self.recent[:-REGRESSION_WINDOW]
 
     def validated(self, name: str, step: int, loss: float, is_part: bool = False) -> Verdict:
         """`loss` must be finite. That of a part of the data is not compared with training's, which is of the whole."""
@@ -39,16 +43,20 @@ class ValidationLosses:
             self.best[name], self.best_step[name] = loss, step
         best, since = self.best[name], self.best_step[name]
         progress = 0.0 if self.start is None else max(self.start - min(self.recent), 0.0)
-        if loss - best > max(_RISE * abs(best), progress / 10):
+        if loss - best > 2 * margin(best, VALIDATION_RISE, progress=progress):
             news = (
                 f"{name} has risen from its best of {best:.3g} at step {since} to {loss:.3g}. The model has "
                 f"overfitted or got worse. A checkpoint from near step {since} is the one to keep."
             )
-            return Verdict(f"{name} is far above its best of step {since}", self._once("best", news), since)
-        nearest = min(max(loss, min(self.recent)), max(self.recent)) if len(self.recent) == _RECENT else loss
+            return Verdict(True, since, self._once("best", news))
+        nearest = (
+            min(max(loss, min(self.recent)), max(self.recent))
+            if len(self.recent) == REGRESSION_WINDOW
+            else loss
+        )
         # Dropout, augmentation and penalties make the loss in training the higher one by design.
-        least_gap = _RISE * abs(nearest) if loss > nearest else 3 * abs(loss)
-        if not is_part and abs(loss - nearest) > max(least_gap, _RISE * progress):
+        least_gap = abs(nearest) / 2 if loss > nearest else 3 * abs(loss)
+        if not is_part and abs(loss - nearest) > max(least_gap, progress / 2):
             hint = (
                 "look for overfitting, and for layers or inputs that differ in eval mode."
                 if loss > nearest
@@ -56,8 +64,8 @@ class ValidationLosses:
             )
             news = f"{name} is {loss:.3g}, far from the loss of {nearest:.3g} in training."
             news += f" If the two are computed alike, {hint}"
-            return Verdict(None, self._once("training", news), step)
-        return Verdict(None)
+            return Verdict(False, step, self._once("training", news))
+        return Verdict(False, step)
 
     def _once(self, kind: str, news: str) -> str | None:
         if kind in self.said:

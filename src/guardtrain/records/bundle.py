@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from guardtrain.errors import InputError
 from guardtrain.files import file_digest
+from guardtrain.records import older
 from guardtrain.records.journal import Record, read_document, write_document
 
 MANIFEST = "incident.json"
@@ -54,7 +55,7 @@ def read_manifest(folder: Path) -> Record:
     manifest = read_document(folder / MANIFEST)
     if missing := {"event", "world_size", "precision", "has_state", "guards"} - manifest.keys():
         raise InputError(f"{folder / MANIFEST} is damaged: it lacks {', '.join(sorted(missing))}.")
-    return manifest
+    return older.bundle_manifest(manifest)
 
 
 def _pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

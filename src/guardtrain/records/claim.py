@@ -10,6 +10,7 @@ import uuid
 from dataclasses import dataclass
 
 from guardtrain.errors import cause_of
+from guardtrain.records import older
 from guardtrain.records.destination import Destination
 
 
@@ -23,12 +24,12 @@ class Claim:
 
 
 def claim(home: Destination, run_id: str | None, resumes: bool) -> Claim:
-    """`run_id` is the one in the checkpoint that the run `resumes` from. Early releases gave their runs none."""
+    """`run_id` is the one in the checkpoint that the run `resumes` from."""
     new_id, reason = uuid.uuid4().hex, None
     try:
         if home.glance().holds_foreign_files():
             home, reason = home.inside("guardtrain"), "The log directory has other files with our names"
-        home.folder.hide_private_parts()
+        older.hide_private_parts(home.folder)
         elsewhere = f"{home.address_of()} holds another run"
 
         for place in [home, *home.later_runs()] if resumes else ():

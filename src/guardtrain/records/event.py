@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence", "regression", "setup"]
+Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence", "regression", "setup", "custom"]
 Phase = Literal["init", "data", "forward", "loss", "backward", "optimizer", "validation"]
 Cause = Literal["transient", "batch", "state", "precision", "implementation", "unknown"]
 Action = Literal["log", "retry", "skip", "rollback", "remedy", "halt"]
@@ -81,8 +81,6 @@ def without_quotations(record: dict[str, Any]) -> dict[str, Any]:
 
 def label(record: dict[str, Any]) -> str:
     """One word or two for an event record: what was done, or else what was seen."""
-    if (record["kind"], record["action"], record.get("cause")) == ("spike", "log", "batch"):
-        return "hard batch"
     if "undone" in record:
         return "undone"
     return DONE.get(record["action"], record["kind"])

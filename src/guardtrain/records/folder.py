@@ -12,7 +12,7 @@ import yaml
 from guardtrain import limits
 from guardtrain.errors import InputError
 from guardtrain.files import new_folder, write_text
-from guardtrain.records.event import COUNTERS, without_quotations
+from guardtrain.records.event import COUNTERS
 from guardtrain.records.journal import (
     FORMAT_VERSION,
     Journal,
@@ -49,20 +49,6 @@ class RunFolder:
     def private(self, name: str) -> Path:
         """The Trainer uploads no path that begins with an underscore."""
         return self.path / ("_" * self.is_published + name)
-
-    def hide_private_parts(self) -> None:
-        """In a published folder, early releases left bundles, snapshots and the text of exceptions in view."""
-        plain = RunFolder(self.path)
-        if not (self.is_published and self.is_run()) or "run_id" in self.read_summary():
-            return
-        for old, new in ((plain.incidents, self.incidents), (plain.snapshots, self.snapshots)):
-            if old.is_dir() and not new.exists():
-                old.rename(new)
-        for path in filter(Path.exists, (self.events.path, self.events.superseded_path)):
-            text = "".join(encode(without_quotations(event)) for event in Journal(path))
-            if not (whole := self.private(path.name)).exists():
-                shutil.copyfile(path, whole)
-            write_text(path, re.sub(r"\bincidents/(?=\d)", f"{self.incidents.name}/", text))
 
     def records(self) -> list[Path]:
         """The small files that the guards keep up to date."""

@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydantic_core import to_json
-
 from guardtrain import limits
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, write_text
@@ -78,17 +76,8 @@ class Journal:
         self._waiting = bytearray()
 
     def append(self, record: Record) -> None:
-        self._write(encode(record).encode())
-
-    def append_numbers(self, record: Record) -> None:
-        """The same for a row of metrics. With thousands of them, `json` would take a share of the step's time."""
-        self._write(
-            to_json({"format_version": FORMAT_VERSION, **record}, inf_nan_mode="null", fallback=str) + b"\n"
-        )
-
-    def _write(self, line: bytes) -> None:
         if len(self._waiting) < _MOST_BYTES_WAITING:
-            self._waiting += line
+            self._waiting += encode(record).encode()
         self.flush()
 
     def flush(self) -> None:

@@ -35,7 +35,6 @@ _SYMBOLS = {
     "drift": "circle-open",
     "regression": "square",
     "setup": "star",
-    "hard batch": "triangle-up-open",
 }
 """These share the colour of everything that is only logged."""
 _POINTS = 120_000

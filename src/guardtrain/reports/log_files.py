@@ -17,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from guardtrain import limits
-from guardtrain.data.text import open_bytes, open_text
 from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import check_version
+from guardtrain.text import open_bytes, open_text
 
 _FORMATS = "scan reads CSV with a header, JSON Lines, trainer_state.json and run folders."
 _EMPTY = {"", "none", "null", "na", "n/a", "#n/a", "<na>", "-"}

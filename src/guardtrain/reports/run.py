@@ -134,8 +134,8 @@ class Run:
         return value if value is not None and math.isfinite(value) else None
 
     def lost_at(self) -> int | None:
-        """The first step whose loss was not finite and whose update no guard left out."""
-        if "train/loss" not in self.series:
+        """The first step whose loss was not finite, unless a guard left it out or found its gradients sound."""
+        if "train/loss" not in self.series or self.summary.get("nonfinite_applied"):
             return None
         loss, handled = self.series["train/loss"], {e["step"] for e in self.events if e["action"] != "log"}
         return next(
@@ -188,7 +188,8 @@ class Run:
             clauses.append(f"{counted(warnings, 'warning', 'warnings')} logged")
         uneventful = " with no events" if self.is_guarded else " with the guards off"
         ending = f": {'; '.join(clauses)}" if clauses else uneventful
-        return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}."
+        doubt = f" It is suspect: {self.summary['ailments'][0]}." if self.health == "suspect" else ""
+        return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}.{doubt}"
 
     @property
     def remedies(self) -> list[Record]:
@@ -221,6 +222,8 @@ class Run:
             facts["setup findings"] = few(topics)
         if summary.get("hard_batches"):
             facts["hard batches"] = f"{summary['hard_batches']:,} applied"
+        if summary.get("nonfinite_applied"):
+            facts["NaN losses"] = f"{summary['nonfinite_applied']:,} applied, with sound gradients"
         was_probed = any(key.startswith("divergence/") for key in self.series)
         step = summary["first_divergence_step"]
         facts["divergence"] = f"step {step}" if step is not None else "none" if was_probed else "not probed"

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from guardtrain.files import write_text
-from guardtrain.numerics.curves import GRAD_NORM_RISE, WARMUP, RegressionTest, SpikeTest
+from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, WARMUP
 from guardtrain.records.event import Event
 from guardtrain.records.journal import FORMAT_VERSION, Record
 from guardtrain.reports.log import Curve, Log
@@ -102,10 +102,10 @@ def _count(curve: Curve) -> int:
 
 def scan(log: Log) -> Scan:
     """Find the spikes, regressions and non-finite values in a log."""
-    regressions = find_regressions(log.loss, RegressionTest())
+    regressions = find_regressions(log.loss)
     # Only the spikes of its climb belong to a regression. Later ones stand out from the new level too.
     climbs = [each.first for each in regressions], [each.climbs_until for each in regressions]
-    spikes = _fold(find_spikes(log.loss, SpikeTest()), regressions, *climbs)
+    spikes = _fold(find_spikes(log.loss, LOSS_RISE), regressions, *climbs)
     nonfinite = find_nonfinite(log.loss)
     found = [*regressions, *spikes, *nonfinite]
 
@@ -118,10 +118,7 @@ def scan(log: Log) -> Scan:
         return lesser
 
     for curve in log.curves[1:]:
-        if curve is log.grad_norm:
-            rises = find_spikes(curve, SpikeTest(GRAD_NORM_RISE))
-        else:
-            rises = find_validation_rises(curve)
+        rises = find_spikes(curve, GRAD_NORM_RISE) if curve is log.grad_norm else find_validation_rises(curve)
         found += apart_from([each for each in rises if each.kind == "regression"], regressions)
         found += apart_from([each for each in rises if each.kind == "spike"], spikes, nonfinite, regressions)
         found += apart_from(find_nonfinite(curve), nonfinite)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from guardtrain.numerics.curves import REGRESSION_RISE, SPREADS, RegressionTest, SpikeTest
+from guardtrain.numerics import curves
 from guardtrain.reports.log import Curve
 
 
@@ -52,30 +52,32 @@ def find_nonfinite(curve: Curve) -> list[Stretch]:
     return found
 
 
-def find_spikes(curve: Curve, test: SpikeTest) -> list[Stretch]:
+def find_spikes(curve: Curve, rise: float) -> list[Stretch]:
     """A spike lasts until the curve is down again, so one that hovers round the threshold is still one."""
     found: list[Stretch] = []
     spike: Stretch | None = None
+    test = curves.Recent(curves.SPIKE_WINDOW)
     for step, value in _finite(curve):
-        if test.is_spike(value):
+        if test.is_spike(value, rise):
             if spike is None:
                 spike = Stretch("spike", curve.name, step, step, step, value, step, test.median)
                 found.append(spike)
             spike.extend(step, value)
         elif spike is not None:
-            if value - spike.level <= test.rise * abs(spike.level):
+            if value - spike.level <= rise * abs(spike.level):
                 spike.back_at, spike = step, None
             elif value <= test.median:  # the median has caught up, so this is the new level
                 spike = None
-        test.accept(value)
+        test.append(value)
     return found
 
 
-def find_regressions(curve: Curve, test: RegressionTest) -> list[Stretch]:
+def find_regressions(curve: Curve) -> list[Stretch]:
+    test = curves.Curve()
     found: list[Stretch] = []
     regression, top, rows_since_top = None, 0.0, 0
     for step, value in _finite(curve):
-        test.accept(step, value)
+        test.add(step, value)
         if regression is None:
             if test.is_worse:
                 regression = _regression(curve, test.since, step, test.best)
@@ -114,7 +116,7 @@ def find_validation_rises(curve: Curve) -> list[Stretch]:
     best, since, rise = start, None, None
     for step, value in _finite(curve):
         best = min(best, value)
-        margin = max(REGRESSION_RISE * abs(best), SPREADS * noise, (start - best) / 20)
+        margin = curves.margin(best, curves.REGRESSION_RISE, curves.SPREADS / 2 * noise, start - best)
         if value <= best + margin / 2:
             if rise is not None:
                 rise.back_at = step

@@ -66,8 +66,6 @@ def _in_blocks(te: Any, x: Tensor, quantizer: Any, out: Any) -> Any:
     if out is not None:
         return _refill(out, fields)
     fields["is_2D_scaled"] = quantizer.block_scaling_dim == 2
-    if formats := getattr(te, "Float8BlockScaleTensorFormat", None):  # older releases have two layouts
-        fields["data_format"] = formats.GEMM_READY
     return _build(te.Float8BlockwiseQTensorStorage, te.Float8BlockwiseQTensor, x, quantizer, fields)
 
 

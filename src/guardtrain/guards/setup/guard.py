@@ -1,41 +1,46 @@
 """Runs the checks of the set-up, each when it can tell, and logs what they find."""
 
-import statistics
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import Field
 from torch import Tensor
 
-from guardtrain.engine.loop import Purpose
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Trials
-from guardtrain.guards.base import Guard, options
-from guardtrain.guards.setup import predictions, resume, settings
-from guardtrain.guards.setup.mistake import Mistake
-from guardtrain.guards.setup.stale import stale_weights, unread_weights
+from guardtrain.core.guard import Guard, options
+from guardtrain.core.loop import Pass
+from guardtrain.core.measurement import Measurement
+from guardtrain.guards.setup import resume, settings
+from guardtrain.guards.setup.stale import stale_weights
 from guardtrain.guards.setup.weights import FewRows, Progress
 from guardtrain.numerics import shards
 from guardtrain.records.event import Event
+from guardtrain.records.mistake import Mistake
 
 _AWAKE = 20
 """After this many steps, layers that start at zero have come to life."""
-_FIRST_TRIALS = 50
-"""Checks that take extra passes in a healthy run wait for this step, which is sampled for drift anyway."""
+_WORK = "Checking the set-up"
+
+
+@dataclass
+class _Memory:
+    logged: list[str] = field(default_factory=list)
+    checksums: dict[str, Any] | None = None
+    """Those of a checkpoint that has been loaded, until they are compared."""
 
 
 @options
 class SetupGuard(Guard):
-    """Logs mistakes that harm a run without any NaN, each once and with its fix. It never changes the run.
+    """Logs mistakes that harm a run without any NaN, each once and with its fix. It only watches the run.
 
-    It finds a first loss far above that of guessing, a language model that can see later tokens, weights that
-    get no gradient or never move, stale weights in the forward pass, a gradient that comes from a few rows,
-    hyperparameters out of range, and state that a resume has lost. Its events have the kind `setup`. Where a
-    check cannot tell, it stays silent. Some checks run a step again, once, near the start of the run.
+    It finds weights that no optimizer holds or that never move, stale weights in the forward pass, a gradient that
+    comes from a few rows, hyperparameters out of range, and state that a resume has lost. Its events have the kind
+    `setup`. Where a check cannot tell, it stays silent. For the mistakes that it takes an experiment to find, call
+    `guardtrain.audit` before the run.
 
     Example:
-        setup = guardtrain.SetupGuard(ignore=["later tokens"])  # the model is meant to be bidirectional
+        setup = guardtrain.SetupGuard(ignore=["not optimized"])  # some weights are left out on purpose
         L.Trainer(max_steps=10, callbacks=guardtrain.default_guards(setup)).fit(model, loader)
 
     Args:
@@ -45,90 +50,78 @@ class SetupGuard(Guard):
     ignore: list[str] = Field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.forget()
-
-    def forget(self) -> None:
-        self._logged: set[str] = set()
-        self._saved: dict[str, Any] | None = None
-        """The checksums of a checkpoint that has been loaded, until they are compared."""
+        self.memory = _Memory()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._age, self._next_leak_test = 0, _FIRST_TRIALS
+        self._age, self._few_rows = 0, FewRows()
         self._stale: Mistake | None = None
-        self._rates: list[float] = []
-        self._few_rows = FewRows()
-        self._losses: list[float] = []
-        self.model_changed()
-        saved, self._saved = self._saved, None
-        if any(shards.gather(saved is not None)):
-            found: list[Mistake] = []
-            with self.run.shield("Comparing the resumed state"):
-                found = list(resume.differences(saved, self._checksums())) if saved else []
-            self._report_from_any_rank(found)
-        yield
-        self.model_changed()
-
-    def model_changed(self) -> None:
+        self._weights: object = None
+        """The ranks' list of weights for which the attributes below were made."""
         self._progress: Progress | None = None
-        self._progress_starts = self._age
         self._small_eps: list[tuple[Mistake, list[Tensor]]] = []
+        self._rates: list[float] = []
+        self._since, self._wait = 0, _AWAKE
+        saved, self.memory.checksums = self.memory.checksums, None
+        self._report_from_any_rank(
+            lambda: resume.differences(saved, resume.checksums(self.run.state)) if saved else ()
+        )
+        try:
+            yield
+        finally:
+            self._progress, self._small_eps = None, []
 
-    def before_backward(self, loss: Tensor, purpose: Purpose) -> None:
-        if purpose == "training" and self._age <= 1 and not self._stale:
-            self._stale = stale_weights(loss, self.run.step(), self.run.model().parameters)
+    def watching(self, current: Pass) -> AbstractContextManager[None]:
+        if current.purpose == "training" and self._age <= 1:
+            current.after_forward.append(self._look_for_stale_weights)
+        return nullcontext()
 
-    def review(self, measurement: Measurement, trials: Trials) -> None:
-        age, model, optimizers = self._age, self.run.model(), self.run.optimizers()
+    def _look_for_stale_weights(self, loss: Any, is_whole: bool) -> None:
+        if is_whole and loss is not None and not self._stale:
+            self._stale = stale_weights(loss, self.run.step(), self.run.model.parameters)
+
+    def accept(self, measurement: Measurement) -> None:
+        run, age = self.run, self._age
         self._age += 1
-        self._report(settings.out_of_range(optimizers))
-        self._report([self._few_rows.check(measurement, model.parameters)])
-        if age == self._progress_starts:
-            self._small_eps = list(settings.too_small(optimizers))
+        if self._weights is not run.state.weights:
+            self._weights, self._since, self._wait = run.state.weights, age, _AWAKE
+            self._small_eps = list(settings.too_small(run.optimizers))
+            self._progress = Progress(run.model, measurement)
+        self._report(settings.out_of_range(run.optimizers))
+        self._report([self._few_rows.check(measurement, run)])
         self._report(found for found, weights in self._small_eps if any(w.requires_grad for w in weights))
         if age == 0:
-            self._report(settings.of_modules(model.module))
+            self._report(settings.of_modules(run.model.module))
         elif age == 1:
-            self._report_from_any_rank([self._stale])
-        if measurement.step == 0 and measurement.loss is not None:
-            self._report_from_any_rank([predictions.first_loss(measurement.loss, trials)])
-        if age == self._next_leak_test:
-            has_fp8 = any(vars(each).get("fp8") for each in model.module.modules())
-            leak, is_settled = predictions.later_tokens(trials, has_fp8)
-            self._next_leak_test = -1 if is_settled else 2 * age
-            self._report_from_any_rank([leak])
-        if measurement.step < _FIRST_TRIALS and measurement.loss is not None:
-            self._losses.append(measurement.loss)
-        elif measurement.step == len(self._losses) == _FIRST_TRIALS and _is_flat(self._losses):
-            self._report([unread_weights(measurement, model.parameters, trials)])
-        if age == self._progress_starts:
-            self._progress = Progress(model, measurement)
+            self._report_from_any_rank(lambda: [self._stale])
         if self._progress:
-            self._follow(self._progress, age - self._progress_starts, measurement, trials)
+            self._follow(self._progress, age - self._since, measurement)
 
-    def _follow(self, progress: Progress, age: int, measurement: Measurement, trials: Trials) -> None:
-        optimizers, before, self._rates = self.run.optimizers(), self._rates, self._read_rates()
+    def _follow(self, progress: Progress, age: int, measurement: Measurement) -> None:
+        """Updates may be lost during a warm-up. So while the rate rises, the look is put off for as long again."""
+        optimizers, before = self.run.optimizers, self._rates
+        rates = (group.get("lr") for each in optimizers for group in each.param_groups)
+        self._rates = [rate for rate in rates if isinstance(rate, float)]  # a tensor would cost a wait
         progress.note(measurement)
-        if age == _AWAKE:
-            self._report([progress.without_gradient(optimizers, trials)])
-        is_warming_up = any(new > old for new, old in zip(self._rates, before, strict=False))
-        if age >= _AWAKE and not is_warming_up:
-            self._progress = None
-            if "updates" not in self.run.topics and progress.may_be_stuck(measurement, optimizers):
-                self._report_from_any_rank(progress.without_updates(optimizers))
+        if age < self._wait:
+            return
+        if any(shards.gather(any(new > old for new, old in zip(self._rates, before, strict=False)))):
+            self._wait *= 2
+            return
+        self._progress = None
+        are_stuck = self.run.gather(_WORK, lambda: progress.may_be_stuck(measurement, optimizers))
+        if any(are_stuck.values()) and "updates" not in self.run.recorder.topics:
+            surveys = self.run.gather(_WORK, lambda: progress.survey(optimizers)).values()
+            self._report_from_any_rank(lambda: progress.without_updates(optimizers, surveys))
 
-    def _read_rates(self) -> list[float]:
-        """A rate that is a tensor would cost a wait for the device."""
-        rates = (group.get("lr") for each in self.run.optimizers() for group in each.param_groups)
-        return [rate for rate in rates if isinstance(rate, float)]
-
-    def _report_from_any_rank(self, mine: Iterable[Mistake | None]) -> None:
-        self._report(mistake for each in shards.gather(list(mine)) for mistake in each)
+    def _report_from_any_rank(self, find: Callable[[], Iterable[Mistake | None]]) -> None:
+        for mistakes in self.run.gather(_WORK, lambda: list(find())).values():
+            self._report(mistakes)
 
     def _report(self, mistakes: Iterable[Mistake | None]) -> None:
         for mistake in mistakes:
-            if mistake and mistake.topic not in self._logged and mistake.topic not in self.ignore:
-                self._logged.add(mistake.topic)
+            if mistake and mistake.topic not in self.memory.logged and mistake.topic not in self.ignore:
+                self.memory.logged.append(mistake.topic)
                 self.run.report(
                     Event(
                         step=self.run.step(),
@@ -140,24 +133,15 @@ class SetupGuard(Guard):
                     )
                 )
 
-    def _checksums(self) -> dict[str, Any]:
-        return resume.checksums(self.run.model(), self.run.optimizers())
-
     def state_dict(self) -> dict[str, Any]:
         """It may be called after the run has ended, as by `Trainer.save_checkpoint`."""
-        checksums = self._saved
-        if checksums is None and hasattr(self, "run"):
+        state = super().state_dict()
+        if state["checksums"] is None and hasattr(self, "run"):
             with self.run.shield("Summing the state for a checkpoint"):
-                checksums = self._checksums()
-        return {"logged": sorted(self._logged), "checksums": checksums}
+                state["checksums"] = resume.checksums(self.run.state)
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
         # What a resume loses is news each time.
-        self._logged = {topic for topic in state_dict["logged"] if not topic.startswith("resumed")}
-        self._saved = state_dict["checksums"]
-
-
-def _is_flat(losses: list[float]) -> bool:
-    """Whether a positive loss, the only kind that is sure to fall, has the same mean in both halves."""
-    first, second = map(statistics.fmean, (losses[: len(losses) // 2], losses[len(losses) // 2 :]))
-    return min(losses) > 0 and abs(second - first) < 3 * statistics.stdev(losses) / (len(losses) / 4) ** 0.5
+        self.memory.logged = [topic for topic in self.memory.logged if not topic.startswith("resumed")]

@@ -1,37 +1,35 @@
 """Whether a resume has brought back what was saved. A checkpoint holds checksums of the state beside the state."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
-from guardtrain.engine.optimizers import own_states
-from guardtrain.engine.state import Model
-from guardtrain.guards.setup.mistake import Mistake, some
+from guardtrain.core.state import State
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import is_dense, is_readable, sample
+from guardtrain.records.mistake import Mistake, some
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def checksums(model: Model, optimizers: Sequence[Optimizer]) -> dict[str, Any]:
+def checksums(state: State) -> dict[str, Any]:
     """Of this rank's part alone, because often only one rank saves."""
-    states = {id(key): state for each in own_states(optimizers).values() for key, state in each.items()}
-    found: dict[str, Any] = {}
-    for name, weight in (_saved_buffers(model.module) | dict(model.parameters)).items():
-        if _can_read(weight):
-            state = states.get(id(weight))
-            tensors = {str(k): v for k, v in state.items() if _can_read(v)} if isinstance(state, dict) else {}
-            found[name] = {
-                "kind": f"{weight.dtype} {list(shards.local(weight).shape)}",
-                "weight": _checksum(weight),
-                # A step count may come back as another type of number.
-                "state": {key: _checksum(v) if v.ndim else f"{v.item():g}" for key, v in tensors.items()},
-            }
+    found: dict[str, Any] = {
+        name: {
+            "kind": f"{weight.dtype} {list(shards.local(weight).shape)}",
+            "weight": _checksum(weight),
+            "state": {},
+        }
+        for name, weight in (_saved_buffers(state.model.module) | dict(state.model.parameters)).items()
+        if _can_read(weight)
+    }
+    for name, tensor, entry in state.parts("optimizer"):
+        if name in found and _can_read(tensor):  # a step count may come back as another type of number
+            found[name]["state"][entry] = _checksum(tensor) if tensor.ndim else f"{tensor.item():g}"
     return {"rank": [shards.rank(), shards.world_size()], "weights": found}
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guardtrain.engine.optimizers import is_foreign
-from guardtrain.guards.setup.mistake import Mistake
+from guardtrain.core.optimizers import is_foreign
 from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import is_opaque
+from guardtrain.records.mistake import Mistake
 
 _UPPER_BOUNDS = {"lr": torch.inf, "eps": torch.inf, "weight_decay": torch.inf, "betas": 1.0, "momentum": 1.0}
 _ROUNDING = 1e-15

@@ -4,17 +4,14 @@ Gradients still flow through such a copy, so the run looks normal and only learn
 node in the autograd graph, and so a node that was marked in one step shows up again in the next.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from guardtrain.engine.measurement import Measurement
-from guardtrain.engine.watcher import Trials
-from guardtrain.guards.setup.mistake import Mistake, some
 from guardtrain.numerics.graphs import is_view, nodes_of
+from guardtrain.records.mistake import Mistake, some
 
 _MARK = "guardtrain_step"
 
@@ -35,29 +32,6 @@ def stale_weights(loss: Tensor, step: int, weights: Mapping[str, Tensor]) -> Mis
         "else that is computed from weights must be computed again in each step."
     )
     return Mistake("stale weights", "forward", ordered[0], message)
-
-
-def unread_weights(now: Measurement, weights: Mapping[str, Tensor], trials: Trials) -> Mistake | None:
-    """Copies that are kept outside autograd leave no node. If all are stale, nudging the weights does nothing."""
-    names = [name for name, norm in now.grad_norms.items() if norm and weights[name].ndim > 1]
-    # Weights that have faded away have no effect either.
-    if sum(now.grad_norms[name] * now.weight_norms[name] for name in names) < 1e-3 * (now.loss or 0):
-        return None
-    if not names or not (plain := trials.run(trials.batch[:1])) or not plain.grad_norm:
-        return None
-    nudged = trials.run(trials.batch[:1], nudged=[weights[name] for name in names])
-    # A loss can be too coarse to show the change. The gradient then does.
-    if (
-        not nudged
-        or nudged.loss != plain.loss
-        or not math.isclose(nudged.grad_norm, plain.grad_norm, rel_tol=1e-6)
-    ):
-        return None
-    message = (
-        f"Changing {some(names)} does not change the loss, in spite of a gradient. The forward pass uses stale "
-        "copies. Refresh any cached or quantised copy after each update."
-    )
-    return Mistake("stale weights", "forward", names[0], message)
 
 
 def _first_seen(node: Any, step: int) -> int:

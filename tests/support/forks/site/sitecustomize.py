@@ -6,7 +6,7 @@ import sys
 _FORKED_MODULES = (
     "benchmarks.gpu",
     "benchmarks.gpu_parts",
-    "guardtrain.models.te_trial",
+    "guardtrain.trainer.models.te_trial",
     "guardtrain.cli.worker",
     "tests.support.ranks",
 )

@@ -1,0 +1,281 @@
+"""A copy of this rank's weights, optimizer state and buffers in host memory."""
+
+import copy
+import math
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from guardtrain.compat import pytorch
+from guardtrain.core import optimizers
+from guardtrain.core.state import Part, State
+from guardtrain.hardware import pinned_bytes
+from guardtrain.numerics.buffers import Saved
+from guardtrain.numerics.norms import ABSURD, floats, is_alike, is_asynchronous, is_dense, peak
+from guardtrain.numerics.shards import local, reshard
+
+_Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
+"""An optimizer's `state` and its extras, with a `_Stored` in the place of each tensor."""
+_WEIGHT, _STORED = "guardtrain.weight", "guardtrain.stored"
+"""In an exported layout, the first item of a tuple that stands for a live weight or for a `_Stored`."""
+
+
+@dataclass(slots=True)
+class _Stored:
+    """Stands for a tensor in the saved layout of an optimizer's state."""
+
+    index: int
+    device: torch.device
+    sharding: Any
+
+
+def _sharding(tensor: Any) -> Any:
+    if not isinstance(tensor, DTensor):
+        return None
+    return tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
+
+
+def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
+    size = tensor.numel() * tensor.element_size()  # a sparse weight has no `nbytes`
+    return pinned_bytes(size) if is_pinned else size
+
+
+def _badness(tensor: Tensor) -> tuple[bool, bool]:
+    value = peak(tensor)
+    return math.isnan(value), not abs(value) < ABSURD
+
+
+class Contents(NamedTuple):
+    """The live tensors that a snapshot copies: the weights, the optimizers' state and then the saved buffers."""
+
+    tensors: list[Tensor]
+    layouts: dict[Optimizer, _Layout]
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        tensors = [local(parameter) for parameter in state.model.parameters.values()]
+
+        def layout(value: Any) -> Any:
+            if id(value) in state.names:
+                return value
+            if isinstance(value, Tensor) and is_dense(value):
+                tensors.append(local(value))
+                return _Stored(len(tensors) - 1, value.device, _sharding(value))
+            if isinstance(value, dict):
+                return {key: layout(item) for key, item in value.items()}
+            if type(value) in (list, tuple):
+                return type(value)(layout(item) for item in value)
+            return copy.deepcopy(value)
+
+        states = optimizers.own_states(state.all_optimizers)
+        layouts = {
+            optimizer: (
+                layout(states.get(optimizer)),
+                layout(optimizers.extras(optimizer)),
+            )
+            for optimizer in state.all_optimizers
+        }
+        return cls(tensors + [saved.value for saved in state.buffers.saved.values()], layouts)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(_host_bytes(t, not t.is_cpu and is_asynchronous(t.device)) for t in self.tensors)
+
+
+class Snapshot:
+    """One slot. Its memory is allocated once, and again only if the state changes shape."""
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._host: list[Tensor] = []
+        self._parameters: list[Tensor] = []
+        self._layouts: dict[Optimizer, _Layout] = {}
+        self._saved_buffers: dict[str, Saved] = {}
+
+    def bytes_held(self) -> int:
+        return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
+
+    def reserve(self, contents: Contents) -> None:
+        """Allocate an empty slot, and touch its pages so that the memory is really there."""
+        if not self._parameters:
+            self._allocate(contents.tensors)
+
+    @torch.no_grad()
+    def take(self, contents: Contents) -> None:
+        """Copy the state, with the buffers as they were last saved.
+
+        On a GPU the copies are queued on the current stream: the host does not wait, and the update
+        that follows cannot overtake them.
+        """
+        tensors, self._layouts = contents
+        self._parameters = list(self._state.model.parameters.values())
+        self._allocate(tensors)
+        pytorch.foreach_copy(self._host, tensors, is_asynchronous(self._state.device))
+        saved = self._state.buffers.saved
+        values = self._host[len(self._host) - len(saved) :]
+        self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Hyperparameters are left as they are: the learning-rate schedule only goes forward.
+
+        So is a weight or an optimizer that is newer than the copy.
+        """
+        for parameter, host in self.weights():
+            local(parameter).copy_(host, non_blocking=is_asynchronous(parameter.device))
+        for optimizer, (state, others) in self._layouts.items():
+            if state is not None:
+                self._fill(state, optimizer.state)
+            for place, value in optimizers.extras(optimizer).items():
+                is_state = self._state.moving_numbers.is_state(optimizer, place, value)
+                if is_state or optimizers.own_tensors(value, self._state.names):
+                    holder = optimizers.holder_of(optimizer, place)
+                    if place in others:
+                        holder[place[1]] = self._fill(others[place], value)
+                    elif place[0] is not None:
+                        del holder[place[1]]  # it came with a later update
+        self._state.buffers.restore(self._saved_buffers)
+
+    def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each live weight with the copy of this rank's part."""
+        pairs = zip(self._parameters, self._host, strict=False)
+        return ((weight, host) for weight, host in pairs if local(weight).shape == host.shape)
+
+    def spoiled_since(self) -> list[Part]:
+        """The frozen weights and buffers that hold worse values now than they did here. A mask holds the same."""
+        state, copies = self._state, {id(weight): host for weight, host in self.weights()}
+        pairs = [(part, copies.get(id(part.tensor))) for part in state.parts("frozen")]
+        pairs += [
+            (Part(name, now.value), self._saved_buffers[name].value)
+            for name, now in state.buffers.saved.items()
+            if name in self._saved_buffers
+        ]
+        return [
+            now
+            for now, then in pairs
+            if then is not None and floats(then) and _badness(local(now.tensor)) > _badness(then)
+        ]
+
+    @contextmanager
+    def swapped_in(self, everything: bool) -> Iterator[None]:
+        """For a while, exchange each weight that has a gradient with its copy. That takes no second copy.
+
+        With `everything`, reruns also get the other weights and the buffers.
+        """
+        state, buffers = self._state, self._state.buffers.saved
+        pairs = [(w, host) for w, host in self.weights() if everything or w.grad is not None]
+
+        def swap(pairs: list[tuple[Tensor, Tensor]]) -> None:
+            reshard(state.model.module)
+            for weight, host in pairs:
+                live = local(weight).data
+                now = live.to("cpu", copy=True)
+                live.copy_(host)
+                host.copy_(now)
+
+        swap(pairs)
+        state.buffers.saved = self._saved_buffers if everything else buffers
+        try:
+            yield
+        finally:
+            state.buffers.saved = buffers
+            swap(pairs[::-1])  # in case two weights share their memory
+
+    def export(self) -> dict[str, Any]:
+        """The live state, not copied, in containers that another process can load without running code."""
+        state, (tensors, layouts) = self._state, Contents.of(self._state)
+
+        def encode(value: Any) -> Any:
+            if id(value) in state.names:
+                return _WEIGHT, state.names[id(value)]
+            if isinstance(value, _Stored):
+                return _STORED, value.index, value.device, value.sharding is not None
+            if isinstance(value, dict):
+                return {encode(key): encode(item) for key, item in value.items()}
+            return type(value)(map(encode, value)) if type(value) in (list, tuple) else value
+
+        return {
+            "weights": list(state.model.parameters),
+            "buffers": list(state.buffers.saved),
+            "layouts": encode(list(layouts.values())),
+            "tensors": [tensor.detach() for tensor in tensors],
+        }
+
+    def adopt(self, exported: dict[str, Any]) -> Self:
+        """Hold the tensors of an `export`, wherever they are."""
+        state = self._state
+        weights, live = state.model.parameters, state.buffers.live()
+
+        def decode(value: Any, owner: Any) -> Any:
+            match value:
+                case (str(tag), name) if tag == _WEIGHT:
+                    return weights[name]
+                case (str(tag), index, device, is_sharded) if tag == _STORED:
+                    return _Stored(index, device, _sharding(owner) if is_sharded else None)
+                case dict():
+                    keys = [decode(key, owner) for key in value]
+                    return {
+                        key: decode(item, key if isinstance(key, Tensor) else owner)
+                        for key, item in zip(keys, value.values(), strict=True)
+                    }
+            return type(value)(decode(v, owner) for v in value) if type(value) in (list, tuple) else value
+
+        gone = torch.zeros(0)
+        self._host, self._parameters = (
+            exported["tensors"],
+            [weights.get(n, gone) for n in exported["weights"]],
+        )
+        if {id(part.tensor) for part in state.parts("weights")} - {
+            id(weight) for weight, _ in self.weights()
+        }:
+            raise ValueError("it holds other weights than the model has now")
+        self._layouts = dict(zip(state.all_optimizers, decode(exported["layouts"], None), strict=True))
+        buffers = zip(reversed(exported["buffers"]), reversed(self._host), strict=False)
+        self._saved_buffers = {n: Saved(v, weakref.ref(live[n])) for n, v in buffers if n in live}
+        return self
+
+    def _allocate(self, tensors: list[Tensor]) -> None:
+        """An optimizer's state may grow, as rare weights get their first gradient. The memory that fits is kept."""
+        if len(tensors) != len(self._host) or not all(map(is_alike, tensors, self._host)):
+            fitting = [
+                host if is_alike(host, t) else None for host, t in zip(self._host, tensors, strict=False)
+            ]
+            self._host, self._saved_buffers = [], {}
+            self._host = [
+                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device))
+                if host is None
+                else host
+                for t, host in zip_longest(tensors, fitting)
+            ]
+
+    def _fill(self, layout: Any, live: Any) -> Any:
+        """The saved state, written into the live tensors wherever they still exist."""
+        if isinstance(layout, dict):
+            live = live if isinstance(live, dict) else {}
+            filled = {key: self._fill(item, live.get(key)) for key, item in layout.items()}
+            live.clear()
+            live.update(filled)
+            return live
+        if type(layout) in (list, tuple):
+            # Its tensors may be views of another, and must stay so.
+            items = live if type(live) is type(layout) and len(live) == len(layout) else [None] * len(layout)
+            return type(layout)(map(self._fill, layout, items))
+        if not isinstance(layout, _Stored):
+            return layout if isinstance(layout, nn.Parameter) else copy.deepcopy(layout)
+        host = self._host[layout.index]
+        if isinstance(live, Tensor) and local(live).shape == host.shape:
+            local(live).copy_(host, non_blocking=is_asynchronous(live.device))
+            return live
+        part = host.to(layout.device, copy=True)
+        if layout.sharding is None:
+            return part
+        mesh, placements, shape, stride = layout.sharding
+        return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)

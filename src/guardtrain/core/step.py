@@ -1,0 +1,299 @@
+"""The step that all guards share. It takes two looks, each with one collective and one read by the host:
+
+    begin_step      the user's forward and backward passes follow, each shown to `passes`
+    before_update   the loss and the gradients: may they be applied?
+    after_update    the state: has the update left it sound?
+    end_step
+
+An adapter in `loops` makes these calls. A healthy step is only observed, and `incidents.py` deals with any other.
+Every choice is made from numbers that all ranks share, so all ranks take the same path.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from guardtrain.compat import pytorch
+from guardtrain.core import ranks
+from guardtrain.core.detection import first_beyond, locate
+from guardtrain.core.events import build_event
+from guardtrain.core.findings import Incident, StepResult
+from guardtrain.core.guard import Guard, Guards, Run
+from guardtrain.core.halt import Halt
+from guardtrain.core.incidents import Diagnosing, Handler, Remedying
+from guardtrain.core.loop import Loop
+from guardtrain.core.measurement import Measurement
+from guardtrain.core.passes import Passes
+from guardtrain.core.policy import Decision, Policy
+from guardtrain.core.recorder import Recorder
+from guardtrain.core.snapshots import SnapshotPlan, Snapshots
+from guardtrain.core.state import State
+from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import Hook
+
+_OPTIMIZER_EVERY = 4
+"""The optimizer's state is twice the size of the weights, and can do harm only through them or through a copy. So
+it is read in one step out of this many, and before each snapshot and save."""
+
+
+@dataclass(frozen=True)
+class Remit:
+    """What may be done about a step that has failed."""
+
+    policy: Policy
+    snapshots: SnapshotPlan
+    diagnosis: Diagnosing | None
+    remedies: Remedying
+
+
+class Engine:
+    """One run of one loop. All ranks call its methods together."""
+
+    def __init__(
+        self, loop: Loop, guards: Sequence[Guard], recorder: Recorder, remit: Remit | None, may_rerun: bool
+    ) -> None:
+        """Without a `remit`, or in a loop where the guards cannot act, findings are only logged."""
+        diagnosis = remit.diagnosis if remit else None
+        remit = remit if loop.coverage.acts else None
+        self.loop, self.recorder, self.state = loop, recorder, State(loop)
+        self._policy = remit.policy if remit else None
+        self._remedies = remit.remedies if remit else None
+        self._snapshots = Snapshots(remit.snapshots, loop, self.state, recorder) if remit else None
+        self.halt = Halt(recorder, loop.checkpoints, self._is_sound)
+        may_rerun = may_rerun and loop.coverage.reruns
+        self.run = Run(loop, self.state, recorder, self.halt, self._snapshots, may_rerun, guards)
+        self.guards = Guards(self.run)
+        self.passes = Passes(self.run, self.guards, diagnosis.saw_bad_values if diagnosis else bool)
+        self.handler = Handler(self.run, self.guards, self.passes, self._policy, diagnosis, self._remedies)
+
+        self.step = loop.step()
+        """The step that began last. If the state is found bad between two steps, this one is blamed."""
+        self.saw_gradients = self.is_left_out = False
+        """Whether the step has had its look before the update, and whether its update is gone."""
+        self._is_in_step = self._awaits_update = False
+        self._left: Measurement | None = None
+        """The state that the step has left, once it has been looked at."""
+        self._generation = self.state.generation
+        self._updates = _Updates()
+
+    def before_update(self) -> StepResult:
+        """Say whether the gradients that are in place may be applied. If not, the adapter calls `leave_out`."""
+        self.passes.end()
+        self.saw_gradients, snapshots = True, self._snapshots
+
+        # Measure. The state has been looked at after the last update, so it is read again only if it is about to
+        # be copied, if a user's detector may want it, or if the step stands out.
+        is_wanted = self.guards.has_detector or bool(snapshots and snapshots.is_due(self.step))
+        measurement = self.passes.measure(with_state=is_wanted)
+        self._notice_new_weights()
+        incident = self.guards.check(self.step, measurement)
+        if (
+            incident
+            and not measurement.has_state
+            and (incident.has_failed or incident.finding.kind == "spike")
+        ):
+            measurement = self.passes.measure(with_state=True)
+            incident = self.guards.check(self.step, measurement)
+
+        # If a guard has found something, retry the step or find out why it fails.
+        if incident:
+            incident = self.handler.examine(incident)
+            measurement = incident.cured or measurement
+        has_failed = incident is not None and incident.has_failed
+        self.guards.each(lambda guard: guard.after_passes(measurement, has_failed))
+        event = None
+        if incident:
+            incident, event = self.handler.respond(self.handler.diagnose(incident))
+
+        # A run whose steps pass may still need a remedy, if the user has asked for those.
+        if self._remedies and not has_failed and not measurement.scaler_overflowed:
+            unstable = None
+            with ranks.together(self.run.shield, "Remedies"):
+                unstable = self._remedies.review(measurement, self.handler)
+            if unstable:
+                incident, event = self.handler.respond(unstable)
+
+        # Apply the step, or leave it out.
+        measurement = (incident and incident.cured) or measurement
+        has_failed = incident is not None and incident.has_failed
+        ok = not self.halt.is_asked and not (has_failed and self._policy)
+        if ok and not has_failed and not measurement.scaler_overflowed:
+            self.passes.last_good = self.passes.current
+            self.guards.accept(measurement)
+            self._passed(measurement)
+        self.is_left_out, self._awaits_update = not ok, ok and not measurement.scaler_overflowed
+        return StepResult(ok, measurement.loss, measurement.grad_norm, event.record() if event else None)
+
+    def after_update(self, is_before_save: bool = False) -> None:
+        """Look at the state, and roll back if it is bad, before anything else can take it in.
+
+        A hook on the optimizer calls this. If there is no such call, `end_step` makes up for it.
+        """
+        if self._remedies:
+            with self.run.shield("A remedy"):
+                self._remedies.finish_update()
+        self.passes.current = []
+        may_be_copied = is_before_save or not self.saw_gradients
+        measurement = self.passes.measure_state(
+            may_be_copied or not self._policy or self.step % _OPTIMIZER_EVERY == 0
+        )
+        self._notice_new_weights()
+        incident = self.guards.check(self.step, measurement)
+        if incident and incident.has_failed:
+            self.handler.respond(self.handler.diagnose(self.handler.examine(incident)))
+            self.is_left_out = self._policy is not None
+            self.halt.carry_out()
+            measurement = self.passes.measure_state()
+        elif not self.saw_gradients and self._is_in_step:
+            self.state.buffers.save()
+            self._passed(measurement)
+        self._left = measurement
+
+    def _passed(self, measurement: Measurement) -> None:
+        self.recorder.health.close("step")
+        if self._policy and self._snapshots:
+            self._policy.passed()
+            if measurement.has_state:
+                self._snapshots.keep(measurement.step)
+            self._snapshots.reserve()
+
+    def _notice_new_weights(self) -> None:
+        if self._generation != self.state.generation:
+            self._generation = self.state.generation
+            self.guards.each(lambda guard: guard.adapt())  # a new head brings a new level of loss
+
+    # What the adapter calls around the two looks
+
+    def begin_step(self) -> None:
+        """Call before a step's first micro-batch, while the optimizer has not touched the weights."""
+        self.step, self._left, self._is_in_step = self.loop.step(), None, True
+        self.saw_gradients = self.is_left_out = False
+        self.passes.begin_step()
+        self._updates.follow(self.state.optimizers, Hook(self._on_update))
+        if self._snapshots:
+            self._snapshots.begin_step()
+
+    def repeat_step(self, is_repeatable: bool) -> None:
+        """The optimizer evaluates the step a second time, perhaps at other weights, as SAM does."""
+        self.passes.begin_step(is_repeatable)
+        if self._snapshots:
+            self._snapshots.weights_may_have_moved()
+
+    def _on_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._awaits_update:
+            self._left = None
+            if self._updates.is_last(optimizer):
+                self.after_update()
+
+    def leave_out(self) -> None:
+        """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""
+        self.passes.drop_gradients()
+        self.halt.carry_out()
+
+    def finish_update(self) -> None:
+        """Call once no optimizer will step any more. It takes the second look, unless that has been taken."""
+        self.passes.end()
+        self._awaits_update = False
+        if self._left is None:
+            self.after_update()
+
+    def end_step(self) -> None:
+        self.finish_update()
+        left, self._is_in_step = self._left, False
+        assert left
+        self.recorder.finish_step(self.step)
+        self.guards.each(lambda guard: guard.after_update(left))
+
+    def abandon_step(self) -> None:
+        """An exception has cut the step short, and the loop may take it again."""
+        self.passes.end()
+        self._is_in_step = False
+
+    def check_state(self) -> None:
+        """Look at the state once more before a save or a validation, since the user's code may have written to it.
+
+        Between two micro-batches no update has come since the last look, and a rollback would tear the step.
+        """
+        is_mid_step = self._is_in_step and self._left is None
+        if self._policy and not is_mid_step and not self.halt.is_asked:
+            self.after_update(is_before_save=True)
+
+    def after_validation(self, metrics: Mapping[str, float]) -> None:
+        metrics = shards.gather(metrics)[0]  # a metric that is not synced differs between the ranks
+        self.guards.each(lambda guard: guard.after_validation(metrics))
+
+    # The start and the end of the run
+
+    @contextmanager
+    def running(self, trains: bool = True) -> Iterator[None]:
+        """Surrounds the run, and attaches the guards. If it `trains`, bad state is refused and good state kept."""
+        if self.loop.coverage.notice:
+            self.recorder.notice(self.loop.coverage.notice)
+        with ExitStack() as stack:
+            stack.callback(self.state.moving_numbers.release)
+            stack.callback(self._updates.release)
+            for guard in self.guards.all:
+                stack.enter_context(guard.joined(self.run))
+            stack.callback(self.passes.end)
+            measurement = self.passes.measure_state()
+            if self._snapshots and trains:
+                self._refuse_bad_start(measurement)
+                self.state.buffers.save()
+                self._snapshots.keep(self.step)
+            yield
+
+    def release(self, is_over: bool) -> None:
+        """`is_over` tells that the run has finished or halted, and was not merely cut short."""
+        self.passes.current, self.passes.last_good = [], []
+        if self._snapshots:
+            self._snapshots.release(is_over)
+
+    def _refuse_bad_start(self, measurement: Measurement) -> None:
+        incident = self.guards.check(self.step, measurement)
+        if incident and incident.has_failed:
+            finding = replace(locate(incident.finding, self.state), phase="init")
+            advice = (
+                "Resume from an earlier checkpoint."
+                if self.step
+                else "Check how it is initialised or loaded."
+            )
+            decision = Decision("halt", reason=f"It was there before the first step. {advice}")
+            self.halt.ask(build_event(Incident(self.step, finding, measurement), decision), save=False)
+            self.halt.carry_out()
+
+    def _is_sound(self) -> bool:
+        """NaN counts even in a run that has no guard for it."""
+        measurement = self.passes.measure_state()
+        return not first_beyond(measurement) and not self.guards.check(self.step, measurement)
+
+
+class _Updates:
+    """Hooks on the optimizers, which run before any of the user's. Of several, only the last to step matters."""
+
+    def __init__(self) -> None:
+        self._hooks = ExitStack()
+        self._optimizers: list[Optimizer] = []
+        self._stepped: list[Optimizer] = []
+        self._followed: list[Optimizer] = []
+        """Those after which another one stepped, the last time."""
+
+    def follow(self, optimizers: list[Optimizer], hook: Hook) -> None:
+        if self._stepped:
+            self._followed, self._stepped = self._stepped[:-1], []
+        if optimizers != self._optimizers:
+            self.release()
+            self._optimizers, self._followed = optimizers, optimizers[:-1]
+            for optimizer in filter(pytorch.has_step_hooks, optimizers):
+                self._hooks.enter_context(pytorch.first_after_step(optimizer, hook))
+
+    def is_last(self, optimizer: Optimizer) -> bool:
+        if optimizer not in self._stepped:
+            self._stepped.append(optimizer)
+        return optimizer not in self._followed
+
+    def release(self) -> None:
+        self._hooks.close()
+        self._optimizers = []

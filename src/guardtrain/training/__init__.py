@@ -1,7 +1,0 @@
-"""The Llama trainer. Start at `run.py`, which puts one rank's training together.
-
-- Before the workers start, without torch: `config`, `data_config`, `defaults`, `job`, `sources`, `memory`.
-- What trains: `module`, or `own_code` and its `contract`, with `optimizer`, `schedule`, `loader` and `parallel`.
-- The callbacks: `guarding`, `documents`, `pacing` and `checkpointer`.
-- After a run: `export` and `replay`.
-"""

@@ -1,0 +1,118 @@
+"""Each incident recipe, shortened, with the guards off and on."""
+
+import math
+
+from benchmarks.harness import SMALL, run
+from guardtrain.numerics.norms import all_sound
+from guardtrain.trainer.checkpoint_io import read_weights
+from guardtrain.trainer.replay import replay_bundle
+
+
+def fields(event, *keys):
+    return [event[key] for key in keys]
+
+
+def has_healthy_checkpoint(result):
+    return all_sound(read_weights(result.folder.path / result.events[-1]["checkpoint"]))
+
+
+def test_te_swap():
+    short = ("data.seq_len=32", "trainer.max_steps=150", "trainer.strategy=single")
+    (event,) = run("recipe=incident_te_swap", *short).events
+    assert fields(event, "step", "where", "cause", "action") == [0, "blocks.0", "implementation", "halt"]
+    assert all(
+        f"Set model.te_kwargs.{name}=" in event["message"] for name in ("hidden_dropout", "output_layernorm")
+    )
+    harmed = run("recipe=incident_te_swap", *short, "guards=off").last("val/loss")
+    sound = run("recipe=incident_te_swap", *short, "guards=off", "model.backend=native").last("val/loss")
+    assert harmed > 1.1 * sound
+
+
+class TestCompiledHead:
+    JOB = (
+        "recipe=incident_compiled_head",
+        "model.n_layers=1",
+        "trainer.max_steps=6",
+        "trainer.val_batches=1",
+        "guards.recovery.max_rollbacks=0",
+    )
+
+    def test_nan_garbage(self):
+        assert run(*self.JOB, "guards=off").lost_at() == 0
+        result = run(*self.JOB)
+        first = next(event for event in result.events if event["action"] == "skip")
+        assert fields(first, "step", "phase", "where", "cause") == [0, "forward", "head", "implementation"]
+        assert (first["experiments"]["uncompiled"], result.status) == ("passed", "halted")
+        bundle = result.folder.incidents / "0"
+        assert replay_bundle(bundle, [], trust=False)[1]["cause"] == "implementation"
+        assert replay_bundle(bundle, ["compile.head=false"], trust=False)[1] is None
+
+    def test_finite_garbage(self):
+        (event,) = run(*self.JOB, "compile.backend.garbage=3.0").events
+        assert fields(event, "step", "kind", "phase", "where", "cause") == [
+            0,
+            "divergence",
+            "forward",
+            "head",
+            "implementation",
+        ]
+
+    def test_half_the_batch_is_clean(self):
+        result = run(*self.JOB, "data.batch_size=4")
+        assert result.events == [] and len(result.series["divergence/head"].values) == 1
+
+
+def test_transient_norm():
+    job = (
+        "recipe=incident_transient_norm",
+        *SMALL,
+        "model.n_layers=3",
+        "trainer.max_steps=40",
+        "faults.0.probability=0.1",
+    )
+    guarded = run(*job)
+    assert len(guarded.events) > 1 and run(*job, "guards=off").lost_at() == guarded.events[0]["step"]
+    assert {tuple(fields(event, "action", "cause", "where")) for event in guarded.events} == {
+        ("retry", "transient", "blocks.2")
+    }
+    assert (
+        guarded.summary["weights_sha256"]
+        == run(*job[:-1], "faults=[]", "guards=off").summary["weights_sha256"]
+    )
+
+
+def test_rare_token():
+    job = ("recipe=incident_rare_token", "trainer.max_steps=600", "trainer.val_every_n_steps=1000")
+    # The built-in text differs between Pythons, and so do the seeds that fail.
+    seed, guarded = next(
+        (seed, result) for seed in range(1, 12) if (result := run(*job, f"seed={seed}")).status == "halted"
+    )
+    first = guarded.events[0]
+    assert (
+        fields(first, "kind", "phase", "where") == ["blowup", "optimizer", "embed.weight"]
+        and len(first["rows"]) == 1
+    )
+    assert has_healthy_checkpoint(guarded)
+    assert (
+        run(
+            *job, f"seed={seed}", "guards=off", "trainer.max_steps=800", "schedule.warmup_fraction=0.075"
+        ).lost_at()
+        > first["step"] + 10
+    )
+    assert run(*job, f"seed={seed}", "optimizer.eps=1e-8").events == []
+
+
+def test_bf16_cast():
+    job = (
+        "recipe=incident_bf16_cast",
+        "model.n_layers=1",
+        "trainer.max_steps=5",
+        "guards.recovery.max_rollbacks=0",
+    )
+    assert math.isnan(run(*job, "guards=off").last("val/loss"))
+    first, second, *_ = run(*job).events
+    assert (
+        fields(first, "step", "phase", "where") == [0, "validation", "blocks.0.attention.norm"]
+        and first["tokens"]
+    )
+    assert fields(second, "action", "where", "cause") == ["skip", "blocks.0.attention.norm", "precision"]
