@@ -81,6 +81,8 @@ class Loop(ABC):
     """Whether the framework may upload the folder that it gives for the records."""
     libraries: tuple[str, ...] = ("torch",)
     """Those whose private names the adapter relies on."""
+    checks_before_saves = True
+    """Whether the adapter gets to call `Engine.check_state` before the user's code saves."""
     loads_checkpoints = True
     """Whether a rollback can fall back on `checkpoints`."""
     replay_arguments = "module"

@@ -136,7 +136,7 @@ class Engine:
             with self.run.shield("A remedy"):
                 self._remedies.finish_update()
         self.passes.current = []
-        may_be_copied = is_before_save or not self.saw_gradients
+        may_be_copied = is_before_save or not (self.saw_gradients and self.loop.checks_before_saves)
         measurement = self.passes.measure_state(
             may_be_copied or not self._policy or self.step % _OPTIMIZER_EVERY == 0
         )

@@ -233,8 +233,7 @@ class RegressionGuard(Guard):
             return
         reported.append(rise)
         advice = (
-            f" If the data has not got harder and this does not pass, resume from a checkpoint before step {since}. "
-            "A learning rate that is too high is the usual cause."
+            f" Unless the data has got harder, resume from before step {since} with a lower learning rate."
         )
         details = {"since": since, "best": self._curve.best, "level": level}
         self.run.report(

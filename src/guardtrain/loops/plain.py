@@ -247,6 +247,7 @@ class PlainLoop(Loop):
         self.coverage = _coverage(self.outermost, self._optimizers, strategy)
 
     def look_at_model(self) -> None:
+        self.checks_before_saves = shards.world_size() == 1  # of several ranks, often only one saves
         present = (p for p in self.model.parameters() if not p.is_meta)  # some may be offloaded
         self.device = next(present, self._optimizers[0].param_groups[0]["params"][0]).device
         if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
