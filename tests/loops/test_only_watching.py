@@ -150,3 +150,21 @@ def test_a_finding_of_the_users_has_the_kind_custom_and_an_infinite_budget_is_no
     assert found == [("custom", "skip"), ("nonfinite", "rollback")]
     assert "watch_failures" not in run.summary and run.summary["hard_batches"] == 0
     assert (run.root / run.events[1]["bundle"]).is_dir()
+
+
+def test_a_save_between_the_passes_and_the_update_does_not_cost_that_update_its_look(tmp_path):
+    class Counting(guardtrain.GradNormMonitor):
+        def after_step(self, measurement):
+            steps.append(measurement.step)
+
+    model, steps = nn.Linear(2, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    guards = default_guards(Counting())
+    with guardtrain.GuardedLoop(model, optimizer, lambda x: model(x).sum(), tmp_path, guards=guards) as loop:
+        for step in range(3):
+            assert loop.forward_backward(torch.ones(2))
+            loop.state_dict()
+            model.bias.grad *= math.nan if step == 1 else 1
+            optimizer.step()
+            assert model.bias.isfinite()
+    assert steps == [0, 1, 2]

@@ -60,6 +60,7 @@ def first_beyond(measurement: Measurement, limits: Mapping[Category, float] | No
         if not measurement.has_gradients and scope == "pass":  # no pass has made these statistics
             scope, phase = "state", None
         if scope == "pass" and (in_loss := bad_loss(measurement, limits[category])):
+            # It began before the backward pass, so no one gradient is to blame. The hooks can name the block.
             return in_loss
         message, limit = f"The norm of the {category} is out of range", limits[category]
         return OutOfRange(message, _kind(limit), scope, phase, ranks=ranks, category=category, limit=limit)

@@ -72,8 +72,8 @@ def options(guard: type[T]) -> type[T]:
 class Guard:
     """The methods are in the order of a step, and all ranks call them together.
 
-    An error in `signals` or `check` reaches the user, since a check that did not run is no pass. An error in any
-    other is said once, and training goes on.
+    An error in `attached`, `signals` or `check` reaches the user, since a check that did not run is no pass.
+    An error in any other is said once, and training goes on.
     """
 
     needs_recovery: ClassVar[bool] = False
@@ -107,7 +107,7 @@ class Guard:
     def accept(self, measurement: Measurement) -> None:
         """Learn from a step whose update is about to be applied."""
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
         """The step is over, whether it was applied or not. This is the state that it has left."""
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:

@@ -35,9 +35,9 @@ class GuardHalt(RuntimeError):
 
 
 class Halt:
-    def __init__(self, recorder: Recorder, checkpoints: Checkpoints, is_healthy: Callable[[], bool]) -> None:
-        """`is_healthy` measures the state. Nothing is saved unless it has just said yes."""
-        self._recorder, self._checkpoints, self._is_healthy = recorder, checkpoints, is_healthy
+    def __init__(self, recorder: Recorder, checkpoints: Checkpoints, is_sound: Callable[[], bool]) -> None:
+        """`is_sound` measures the state. Nothing is saved unless it has just said yes."""
+        self._recorder, self._checkpoints, self._is_sound = recorder, checkpoints, is_sound
         self._event: Event | None = None
         self._save = False
 
@@ -73,7 +73,7 @@ class Halt:
         raise GuardHalt(event.record())
 
     def _with_checkpoint(self, event: Event) -> Event:
-        if not self._is_healthy():
+        if not self._is_sound():
             return replace(event, message=f"{event.message} The state is not healthy, so it was not saved.")
         try:
             path = str(self._checkpoints.save_now())

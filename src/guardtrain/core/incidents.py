@@ -44,7 +44,7 @@ class Diagnosing(Protocol):
 
 
 class Remedying(Protocol):
-    """What the core asks of `Remedies`."""
+    """What the core asks of `Remedies`. In a run without that guard, `Advice` stands in, and changes nothing."""
 
     def review(self, measurement: Measurement, handler: "Handler") -> Incident | None:
         """A step has passed the checks. Return an incident if the run needs a remedy all the same."""
@@ -52,7 +52,7 @@ class Remedying(Protocol):
     def cure(self, incident: Incident, halts: bool, handler: "Handler") -> Incident:
         """Put a remedy in force, if there is one. `halts` tells whether the run ends here without."""
 
-    def finish_update(self) -> None:
+    def after_update(self) -> None:
         """The optimizer has taken its step, and the state is about to be looked at."""
 
 

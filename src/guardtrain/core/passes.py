@@ -1,7 +1,7 @@
 """Remembers the micro-batches of a step, measures what they left, and runs them again exactly.
 
-`Passes.rerun` is the only way in which the user's step runs a second time. A loop that shows no passes, and so no
-loss, is still measured.
+`Passes.rerun` is the only way in which the user's step runs a second time during training. A loop that shows no
+passes, and so no loss, is still measured.
 """
 
 import math
@@ -77,7 +77,7 @@ class Passes:
         """Whether a failed step will be acted on. If not, no batch is kept and no exception is caught."""
         self.current: list[MicroBatch] = []
         self.last_good: list[MicroBatch] = []
-        self._first = _Results()
+        self._training = _Results()
         self._is_repeatable = True
         self._watching = ExitStack()
         self._stand_in = StandIn(run.model, run.device)
@@ -89,33 +89,34 @@ class Passes:
     @property
     def exception(self) -> str | None:
         """What this rank's forward pass raised in this step."""
-        return next((f"{kind.__name__}: {text}" for kind, text in self._first.raised.values()), None)
+        return next((f"{kind.__name__}: {text}" for kind, text in self._training.raised.values()), None)
 
-    # Training. For each micro-batch the adapter calls `begin`, `forward`, `add_loss` and, after backward, `end`.
+    # Training. For each micro-batch the adapter calls `begin_pass`, `forward` and `add_loss`. A pass lasts until
+    # the next one or the look before the update, unless the adapter calls `end_pass` sooner.
 
     def begin_step(self, is_repeatable: bool = True) -> None:
-        self.end()
-        self.current, self._first, self._is_repeatable = [], _Results(), is_repeatable
+        self.end_pass()
+        self.current, self._training, self._is_repeatable = [], _Results(), is_repeatable
         self._state.follow()
         if self._stand_in.model is not self._state.model:
             self._stand_in = StandIn(self._state.model, self._loop.device)
         if self._recovers:
             self._state.buffers.save()
 
-    def begin(self, args: tuple[Any, ...]) -> None:
-        self.end()
+    def begin_pass(self, args: tuple[Any, ...]) -> None:
+        self.end_pass()
         self._pass = Pass(len(self.current), args[0], "training")
         self.current.append(MicroBatch.record(args if self._recovers else (), self._loop.device))
         self._guards.watch(self._pass, self._watching)
 
     def forward(self, compute: Callable[[], Any]) -> Any:
-        return self._forward(self._pass, self._first, compute)
+        return self._forward(self._pass, self._training, compute)
 
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None:
-            self._first.losses.append(loss.detach())
+            self._training.losses.append(loss.detach())
 
-    def end(self) -> None:
+    def end_pass(self) -> None:
         self._watching.close()
         vars(self).pop("_pass", None)
 
@@ -140,7 +141,7 @@ class Passes:
         with self._run.shield("Looking into an exception"), pytorch.without_dispatch_modes():
             if not isinstance(error, NEVER_NUMERICAL):
                 bad = bad_tensors_in(error, scalars_only=self._may_hold_nan_by_design(current.index))
-                is_known = is_rerun and any(type(error) is kind for kind, _ in self._first.raised.values())
+                is_known = is_rerun and any(type(error) is kind for kind, _ in self._training.raised.values())
                 if bad or is_known or self._has_other_signs_of_nan(current.index):
                     results.raised[current.index] = type(error), str(error)
                     return self._stand_in.loss(), bad
@@ -170,7 +171,7 @@ class Passes:
 
     def measure(self, with_state: bool, results: _Results | None = None) -> Measurement:
         """Look at the gradients that are in place. `with_state` adds the state that the step began with."""
-        loop, results = self._loop, results or self._first
+        loop, results = self._loop, results or self._training
         signals: dict[str, Tensor | float] = {}
         for guard in self._guards.all:
             signals.update(guard.signals(loop.model))
@@ -191,13 +192,16 @@ class Passes:
         if loop.scaler and loop.gradients_are_scaled:
             numbers["scale"] = [loop.scaler.scale(torch.ones((), device=loop.device))]
         measurement = self._meter.measure(loop.step(), roles, numbers, signals)
-        if self._overflowed(measurement, is_rerun=results is not self._first):
+        if self._overflowed(measurement, is_rerun=results is not self._training):
             return replace(measurement, scaler_overflowed=True)
         return measurement
 
-    def measure_state(self, with_optimizer: bool = True) -> Measurement:
+    def measure_state(self, with_optimizer: bool = True, step: int | None = None) -> Measurement:
+        """Give the `step` that left this state, if the loop may have counted on since."""
         roles = _STATE if with_optimizer else ("weights", "frozen")
-        return self._meter.measure(self._loop.step(), [*roles, "statistics"], {}, {})
+        return self._meter.measure(
+            self._loop.step() if step is None else step, [*roles, "statistics"], {}, {}
+        )
 
     def _overflowed(self, measurement: Measurement, is_rerun: bool) -> bool:
         """Whether bad gradients are a GradScaler's to deal with, because the forward pass was sound."""
@@ -251,12 +255,12 @@ class Passes:
         """The passes of `rerun`, with their errors. For the purpose of `training`, they become the step's own."""
         loop, results = self._loop, _Results()
         if purpose == "training":
-            self._first = results
+            self._training = results
         self._state.buffers.restore()
         self.drop_gradients()
         torch.clear_autocast_cache()  # it holds copies of the weights
         # A pass that raised drew too few random numbers, so from there on the streams follow the retry.
-        cut_short = min(self._first.raised, default=math.inf) if purpose == "retry" else math.inf
+        cut_short = min(self._training.raised, default=math.inf) if purpose == "retry" else math.inf
         streams = rng.forked(loop.device) if cut_short == math.inf else nullcontext()
         with streams, loop.rerunning(purpose), torch.enable_grad():
             for index, micro_batch in enumerate(micro_batches):

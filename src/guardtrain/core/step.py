@@ -59,6 +59,7 @@ class Engine:
         diagnosis = remit.diagnosis if remit else None
         remit = remit if loop.coverage.acts else None
         self.loop, self.recorder, self.state = loop, recorder, State(loop)
+        self._acts = remit is not None
         self._policy = remit.policy if remit else None
         self._remedies = remit.remedies if remit else None
         self._snapshots = Snapshots(remit.snapshots, loop, self.state, recorder) if remit else None
@@ -71,17 +72,21 @@ class Engine:
 
         self.step = loop.step()
         """The step that began last. If the state is found bad between two steps, this one is blamed."""
-        self.saw_gradients = self.is_left_out = False
-        """Whether the step has had its look before the update, and whether its update is gone."""
-        self._is_in_step = self._awaits_update = False
-        self._left: Measurement | None = None
-        """The state that the step has left, once it has been looked at."""
+        self.is_in_step = False
+        self.saw_gradients = False
+        """Whether the step has had its look before the update. With manual optimisation it never has."""
+        self._awaits_update = False
+        """Whether that look has let the update through, so that the optimizer's hook takes the second."""
+        self._state_after: Measurement | None = None
+        """What the second look has shown, once it has been taken."""
+        self.is_left_out = False
+        """Whether the step's update was skipped or rolled back."""
         self._generation = self.state.generation
         self._updates = _Updates()
 
     def before_update(self) -> StepResult:
         """Say whether the gradients that are in place may be applied. If not, the adapter calls `leave_out`."""
-        self.passes.end()
+        self.passes.end_pass()
         self.saw_gradients, snapshots = True, self._snapshots
 
         # Measure. The state has been looked at after the last update, so it is read again only if it is about to
@@ -108,7 +113,7 @@ class Engine:
         if incident:
             incident, event = self.handler.respond(self.handler.diagnose(incident))
 
-        # A run whose steps pass may still need a remedy, if the user has asked for those.
+        # A run whose steps pass may still be unstable. Only `Remedies` looks into that, if the user has added it.
         if self._remedies and not has_failed and not measurement.scaler_overflowed:
             unstable = None
             with ranks.together(self.run.shield, "Remedies"):
@@ -119,7 +124,7 @@ class Engine:
         # Apply the step, or leave it out.
         measurement = (incident and incident.cured) or measurement
         has_failed = incident is not None and incident.has_failed
-        ok = not self.halt.is_asked and not (has_failed and self._policy)
+        ok = not self.halt.is_asked and not (has_failed and self._acts)
         if ok and not has_failed and not measurement.scaler_overflowed:
             self.passes.last_good = self.passes.current
             self.guards.accept(measurement)
@@ -134,30 +139,32 @@ class Engine:
         """
         if self._remedies:
             with self.run.shield("A remedy"):
-                self._remedies.finish_update()
+                self._remedies.after_update()
         self.passes.current = []
+
+        # A copy may follow with no further look: a save, or a snapshot in a loop that has no first look.
         may_be_copied = is_before_save or not (self.saw_gradients and self.loop.checks_before_saves)
-        measurement = self.passes.measure_state(
-            may_be_copied or not self._policy or self.step % _OPTIMIZER_EVERY == 0
-        )
+        with_optimizer = may_be_copied or not self._acts or self.step % _OPTIMIZER_EVERY == 0
+        measurement = self.passes.measure_state(with_optimizer, self.step)
         self._notice_new_weights()
+
         incident = self.guards.check(self.step, measurement)
         if incident and incident.has_failed:
             self.handler.respond(self.handler.diagnose(self.handler.examine(incident)))
-            self.is_left_out = self._policy is not None
+            self.is_left_out = self._acts
             self.halt.carry_out()
-            measurement = self.passes.measure_state()
-        elif not self.saw_gradients and self._is_in_step:
+            measurement = self.passes.measure_state(step=self.step)
+        elif self.is_in_step and not self.saw_gradients:  # this is the step's only look
             self.state.buffers.save()
             self._passed(measurement)
-        self._left = measurement
+        self._state_after = measurement
 
     def _passed(self, measurement: Measurement) -> None:
         self.recorder.health.close("step")
         if self._policy and self._snapshots:
             self._policy.passed()
             if measurement.has_state:
-                self._snapshots.keep(measurement.step)
+                self._snapshots.keep(self.loop.step())
             self._snapshots.reserve()
 
     def _notice_new_weights(self) -> None:
@@ -169,8 +176,8 @@ class Engine:
 
     def begin_step(self) -> None:
         """Call before a step's first micro-batch, while the optimizer has not touched the weights."""
-        self.step, self._left, self._is_in_step = self.loop.step(), None, True
-        self.saw_gradients = self.is_left_out = False
+        self.step, self._state_after, self.is_in_step = self.loop.step(), None, True
+        self.saw_gradients = self._awaits_update = self.is_left_out = False
         self.passes.begin_step()
         self._updates.follow(self.state.optimizers, Hook(self._on_update))
         if self._snapshots:
@@ -184,7 +191,7 @@ class Engine:
 
     def _on_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._awaits_update:
-            self._left = None
+            self._state_after = None
             if self._updates.is_last(optimizer):
                 self.after_update()
 
@@ -195,30 +202,34 @@ class Engine:
 
     def finish_update(self) -> None:
         """Call once no optimizer will step any more. It takes the second look, unless that has been taken."""
-        self.passes.end()
         self._awaits_update = False
-        if self._left is None:
+        self._look_once()
+
+    def _look_once(self) -> None:
+        self.passes.end_pass()
+        if self._state_after is None:
             self.after_update()
 
     def end_step(self) -> None:
-        self.finish_update()
-        left, self._is_in_step = self._left, False
-        assert left
+        """A plain loop can get here before its update, as for a save. That update is still looked at."""
+        self._look_once()
+        state, self.is_in_step = self._state_after, False
+        assert state
         self.recorder.finish_step(self.step)
-        self.guards.each(lambda guard: guard.after_update(left))
+        self.guards.each(lambda guard: guard.after_step(state))
 
     def abandon_step(self) -> None:
         """An exception has cut the step short, and the loop may take it again."""
-        self.passes.end()
-        self._is_in_step = False
+        self.passes.end_pass()
+        self.is_in_step = False
 
     def check_state(self) -> None:
         """Look at the state once more before a save or a validation, since the user's code may have written to it.
 
         Between two micro-batches no update has come since the last look, and a rollback would tear the step.
         """
-        is_mid_step = self._is_in_step and self._left is None
-        if self._policy and not is_mid_step and not self.halt.is_asked:
+        is_mid_step = self.is_in_step and self._state_after is None
+        if self._acts and not is_mid_step and not self.halt.is_asked:
             self.after_update(is_before_save=True)
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
@@ -237,7 +248,7 @@ class Engine:
             stack.callback(self._updates.release)
             for guard in self.guards.all:
                 stack.enter_context(guard.joined(self.run))
-            stack.callback(self.passes.end)
+            stack.callback(self.passes.end_pass)
             measurement = self.passes.measure_state()
             if self._snapshots and trains:
                 self._refuse_bad_start(measurement)

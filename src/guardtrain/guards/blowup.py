@@ -90,13 +90,16 @@ class BlowupGuard(Guard):
         return max(1.0, first["rate"] * max(first["gradients"], math.sqrt(elements)))
 
     def accept(self, measurement: Measurement) -> None:
-        self.after_update(measurement)
+        self._note_norms(measurement)
         if not self.memory.first and measurement.grad_norm:
             groups = (group for optimizer in self.run.optimizers for group in optimizer.param_groups)
             rate = max(shards.gather(max((float(group.get("lr") or 0) for group in groups), default=0.0)))
             self.memory.first = {"gradients": measurement.grad_norm, "rate": rate}
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
+        self._note_norms(measurement)
+
+    def _note_norms(self, measurement: Measurement) -> None:
         if measurement.has_state:
             self.memory.norms = self.run.trained_norms(measurement)
 

@@ -336,7 +336,7 @@ class DivergenceProbe(Guard):
         """A remedy has made this step's modules agree, so a later difference is news again."""
         self.memory.reported = [name for name in self.memory.reported if name not in self._to_remedy]
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
         self._to_remedy, self._verdicts, self._verdicts_of_failure = {}, None, []
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:

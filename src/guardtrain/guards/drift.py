@@ -125,7 +125,7 @@ class DriftGuard(Guard):
                 if weight.element_size() == 2:
                     self._had_gradient[name] = _sample(grad) != 0
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
         sampled, self._sampled = self._sampled, None
         if sampled is None:
             return

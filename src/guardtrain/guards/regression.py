@@ -261,7 +261,7 @@ class RegressionGuard(Guard):
             )
             self.run.health.open(KEY, finding.text, is_confirmed, finding.since)
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
         self._damage = None
         if self._recent:
             self._judge_ruin(measurement)

@@ -152,10 +152,10 @@ class HuggingFaceLoop(Loop):
         for fault in self._list.faults:
             fault.before_pass(inputs)
         self._is_preparing = False
-        passes.begin((inputs, *rest))
+        passes.begin_pass((inputs, *rest))
         loss = self._run(passes.forward, model, inputs, *rest)
         passes.add_loss(loss * self._trainer.current_gradient_accumulation_steps)
-        passes.end()
+        passes.end_pass()
         if not self._trainer.accelerator.sync_gradients:
             return loss
         logged_before, self._logged_before, self._is_finished = self._logged_before, None, False

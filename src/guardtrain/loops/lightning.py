@@ -43,7 +43,7 @@ class Supervisor(Callback):
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            self._fit.engine.passes.end()
+            self._fit.engine.passes.end_pass()
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer

@@ -128,7 +128,7 @@ class LightningLoop(Loop):
             # A second run of the closure adds to the earlier micro-batches' gradients, which no rerun would.
             self.engine.repeat_step(is_repeatable=self._trainer.accumulate_grad_batches == 1)
         self._batch_has_run, passes = True, self.engine.passes
-        passes.begin(args)
+        passes.begin_pass(args)
         output = passes.forward(lambda: original(*args))
         passes.add_loss(loss_of(output))
         return output
@@ -165,7 +165,7 @@ class LightningLoop(Loop):
 
     def end_batch(self) -> None:
         engine = self.engine
-        engine.passes.end()
+        engine.passes.end_pass()
         if self._is_accumulating():
             return
         self._is_between_steps, self._has_spoiled_logs = True, engine.is_left_out

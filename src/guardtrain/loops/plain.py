@@ -81,7 +81,7 @@ class GuardedLoop:
         self._session = self._list.new_session()
         self._loop.checkpoints = HaltCheckpoint(self._loop, self._session.recorder, self._state)
         self._output_dir, self._loggers, self._interval = os.fspath(output_dir), loggers, log_every_n_steps
-        self._is_entered = self._step_is_open = self._is_running_step = False
+        self._is_entered = self._is_running_step = False
 
     @property
     def step(self) -> int:
@@ -104,7 +104,7 @@ class GuardedLoop:
             error = halt
             raise
         finally:
-            self._is_entered = self._step_is_open = False
+            self._is_entered = False
             self._session.stop(error)
 
     def forward_backward(self, *micro_batches: Any) -> StepResult:
@@ -117,7 +117,9 @@ class GuardedLoop:
             raise InputError(
                 "forward_backward needs a batch. To accumulate, give each micro-batch as an argument."
             )
-        engine, loop = self._between_steps(), self._loop
+        engine, loop = self._running_engine(), self._loop
+        if engine.is_in_step:  # nothing else tells us that the last one is over
+            engine.end_step()
         engine.begin_step()
         loop.note_autocast()
         self._is_running_step = True
@@ -126,20 +128,20 @@ class GuardedLoop:
             for index, batch in enumerate(micro_batches):
                 for fault in self._list.faults:
                     fault.before_pass(batch)
-                engine.passes.begin((batch,))
+                engine.passes.begin_pass((batch,))
                 engine.passes.add_loss(
                     loop.run_micro_batch((batch,), index, len(micro_batches), engine.passes.forward)
                 )
             result = engine.before_update()
+            if not result.ok:
+                engine.leave_out()
         except BaseException:
             engine.abandon_step()  # the caller may go on, as with a smaller batch after running out of memory
             raise
         finally:
             self._is_running_step = False
-        if not result.ok:
-            engine.leave_out()
         engine.recorder.finish_step(loop.steps)
-        loop.steps, self._step_is_open = loop.steps + 1, True
+        loop.steps += 1
         return result
 
     def check_state(self) -> None:
@@ -147,7 +149,10 @@ class GuardedLoop:
 
         All ranks call it together. It is also called when the `with` block ends.
         """
-        self._between_steps().check_state()
+        engine = self._running_engine()
+        if engine.is_in_step:
+            engine.end_step()
+        engine.check_state()
 
     def state_dict(self) -> dict[str, Any]:
         """The step, the budgets and the detectors' history, for your own checkpoint.
@@ -171,12 +176,12 @@ class GuardedLoop:
             )
         self._session.stop(KeyboardInterrupt())
         self._list.load_state_dict(self._session, state)
-        self._loop.steps, self._step_is_open = state["step"], False
+        self._loop.steps = state["step"]
 
     def _state(self) -> dict[str, Any]:
         return self._list.state_dict(self._session) | {"step": self._loop.steps}
 
-    def _between_steps(self) -> Engine:
+    def _running_engine(self) -> Engine:
         """The engine starts only now, so that a checkpoint may also be loaded inside the `with` block."""
         if not self._is_entered:
             raise InputError("Use a GuardedLoop inside its block: `with GuardedLoop(...) as loop:`.")
@@ -188,9 +193,6 @@ class GuardedLoop:
             )
             self._list.plant_faults(session, loop, lambda: self._is_running_step)
             session.until_the_end(register_optimizer_step_post_hook(Hook(loop.note_update)))
-        if self._step_is_open:
-            self._step_is_open = False
-            engine.end_step()
         return engine
 
     def _views(self) -> list[View]:

@@ -69,7 +69,7 @@ class Advice(Guard):
             )
         return incident.noting(self._advice(Case(incident, is_unstable=is_unstable)))
 
-    def finish_update(self) -> None:
+    def after_update(self) -> None:
         pass
 
     def _advice(self, case: Case) -> str:

@@ -179,9 +179,9 @@ class Remedies(Guard):
     def signals(self, pl_module: Any) -> Mapping[str, Tensor | float]:
         return {key: value for _, remedy in self._active.items() for key, value in remedy.signals().items()}
 
-    def finish_update(self) -> None:
+    def after_update(self) -> None:
         for remedy in self._active.applied:
-            remedy.finish_update()
+            remedy.after_update()
 
     def review(self, measurement: Measurement, handler: Handler) -> Incident | None:
         trials = Trials(self.run, handler)

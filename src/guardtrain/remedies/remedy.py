@@ -84,7 +84,7 @@ class Remedy(ABC):
     def before_pass(self) -> None:  # noqa: B027
         """A training pass is about to begin."""
 
-    def finish_update(self) -> None:  # noqa: B027
+    def after_update(self) -> None:  # noqa: B027
         """The optimizer has taken its step, and the guards have not yet looked at what it left."""
 
     def rolled_back(self) -> None:  # noqa: B027

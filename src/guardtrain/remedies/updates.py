@@ -99,7 +99,7 @@ class LowerRate(Remedy):
         undo.callback(restore)
         undo.enter_context(_around_updates(run, after=restore, before=lower))
 
-    def finish_update(self) -> None:
+    def after_update(self) -> None:
         self._restore()
 
     def signals(self) -> Mapping[str, float]:
@@ -159,10 +159,10 @@ class MendRows(Remedy):
 
     def before_pass(self) -> None:
         """Mend before each pass too, since something other than the optimizer may have written to the weights."""
-        self.finish_update()
+        self.after_update()
 
     @torch.no_grad()
-    def finish_update(self) -> None:
+    def after_update(self) -> None:
         weights, states = self._run.model.parameters, own_states(self._run.optimizers).values()
         for name in (name for name in self._kept if name in weights):
             part = shards.local(weights[name]).data

@@ -71,7 +71,7 @@ class DocumentFinder(Guard):
         self._load_tokenizer = cache(load_tokenizer)
         yield
 
-    def after_update(self, measurement: Measurement) -> None:
+    def after_step(self, measurement: Measurement) -> None:
         self._token_losses.clear()
 
     def explain(self, incident: Incident) -> Incident:
