@@ -141,12 +141,20 @@ def test_a_target_network_in_the_optimizer_is_no_mistake():
 
 def test_the_model_and_the_random_streams_are_left_as_they_were():
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 1))
-    training = through(model, model)
+    model.teacher, outside = nn.Parameter(torch.zeros(()), requires_grad=False), nn.Parameter(torch.ones(()))
+    model.register_buffer("lazy", None)
+
+    def forward(x):
+        model.teacher.data += 1
+        model.lazy = x.mean(0)
+        return model(x) * outside
+
+    training = through(model, forward)
     batch = training.batch(0)
-    training.loss(batch).backward()
+    model(batch[0]).sum().backward()
 
     def everything():
-        gradients = [weight.grad for weight in model.parameters()]
+        gradients = [weight.grad for weight in (*model.parameters(), outside)]
         return copy.deepcopy([model.state_dict(), gradients, torch.get_rng_state()])
 
     before = everything()

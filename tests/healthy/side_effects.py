@@ -32,8 +32,8 @@ def with_hard_batches(model, extra=lambda x: 0, **changes):
 
 @run(steps=150, goal=0.15)
 def a_second_iterator():
-    """The step draws unlabelled data from an iterator that has just enough."""
-    model, unlabelled = mlp(8, 32, 1), iter(torch.randn(150, 32, 8))
+    """The step draws unlabelled data from an iterator."""
+    model, unlabelled = mlp(8, 32, 1), iter(torch.randn(600, 32, 8))
     return with_hard_batches(model, lambda x: 0.01 * model(next(unlabelled)).square().mean())
 
 
@@ -93,6 +93,21 @@ def bookkeeping_in_buffers():
             model.table.normal_(std=10)
 
     return with_hard_batches(model, before_step=keep_books)
+
+
+@run(steps=150, goal=0.15)
+def a_late_initialisation_beside_odd_frozen_statistics():
+    """A trained table starts near zero and is filled at step 10. A frozen norm has come with an infinite variance."""
+    model = nn.Sequential(mlp(8, 32, 1), nn.BatchNorm1d(1).eval())
+    model[0].insert(1, nn.BatchNorm1d(32).eval())
+    model[0][1].running_var[0] = torch.inf
+    model.table = nn.Parameter(torch.zeros(512, 64))
+
+    def fill(step):
+        if step == 10:
+            model.table.data.normal_()
+
+    return with_hard_batches(model, lambda x: 1e-3 * model.table.square().mean(), before_step=fill)
 
 
 @run(steps=100, goal=0.05)

@@ -14,7 +14,7 @@ import guardtrain
 from guardtrain import Fault, Recovery, default_guards
 from guardtrain.reports.run import Run as Stored
 from tests.support.loops import LOOPS, LitNet, Net, Run, hf_trainer
-from tests.support.toy import assert_same
+from tests.support.toy import Toy, assert_same, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 every_loop = pytest.mark.parametrize("loop", LOOPS)
@@ -168,3 +168,43 @@ def test_a_save_between_the_passes_and_the_update_does_not_cost_that_update_its_
             optimizer.step()
             assert model.bias.isfinite()
     assert steps == [0, 1, 2]
+
+
+@pytest.mark.parametrize("spoiled_at", [5, 6])
+def test_with_an_optimizer_that_steps_in_every_other_step_a_rollback_is_timely_and_exact(
+    spoiled_at, tmp_path
+):
+    def train(folder, spoiled_at=None, left_out=()):
+        model = Net()
+        model.eval()
+        always, sometimes = (torch.optim.Adam(part.parameters()) for part in (model.blocks, model.last))
+        guards = default_guards(Recovery(snapshot_every_n_steps=4))
+        with guardtrain.GuardedLoop(
+            model, [always, sometimes], lambda x: model(x).square().mean(), folder, guards=guards
+        ) as loop:
+            for step in range(9):
+                assert loop.forward_backward(Run().batch(step)["x"])
+                model.blocks[0].up.bias.grad *= math.nan if step == spoiled_at else 1
+                for optimizer in [] if step in left_out else [always, sometimes][: 2 - step % 2]:
+                    optimizer.step()
+                    assert model.blocks[0].up.bias.isfinite().all()
+        return list(model.parameters())
+
+    expected = train(tmp_path / "oracle", left_out=range(4, spoiled_at + 1))
+    assert all(map(torch.equal, train(tmp_path / "faulty", spoiled_at), expected))
+
+
+@pytest.mark.filterwarnings("ignore:guardtrain. With manual")
+def test_with_manual_optimisation_the_rest_of_the_step_gets_no_nan():
+    class Manual(Toy):
+        def training_step(self, batch, batch_idx):
+            self.zero_grad()
+            self.manual_backward(
+                super().training_step(batch, batch_idx) * (math.nan if batch_idx == 5 else 1)
+            )
+            self.optimizers().step()
+            totals.append(self.last.weight.sum().item())
+
+    module, totals = Manual(), []
+    module.automatic_optimization = False
+    assert fit(module, default_guards()).actions == [(5, "rollback")] and all(map(math.isfinite, totals))

@@ -137,27 +137,30 @@ class Engine:
 
         A hook on the optimizer calls this. If there is no such call, `end_step` makes up for it.
         """
+        self.passes.current = []
+        # A copy may follow with no further look: a save, or a snapshot in a loop that has no first look.
+        may_be_copied = is_before_save or not (self.saw_gradients and self.loop.checks_before_saves)
+        is_due = may_be_copied or not self._acts or self.step % _OPTIMIZER_EVERY == 0
+        measurement = self._look_at_state(with_optimizer=is_due)
+        if measurement and self.is_in_step and not self.saw_gradients:  # the step has had no first look
+            self.state.buffers.save()
+            self._passed(measurement)
+        self._state_after = measurement or self.passes.measure_state(step=self.step)
+
+    def _look_at_state(self, with_optimizer: bool) -> Measurement | None:
+        """None if the state was bad."""
         if self._remedies:
             with self.run.shield("A remedy"):
                 self._remedies.after_update()
-        self.passes.current = []
-
-        # A copy may follow with no further look: a save, or a snapshot in a loop that has no first look.
-        may_be_copied = is_before_save or not (self.saw_gradients and self.loop.checks_before_saves)
-        with_optimizer = may_be_copied or not self._acts or self.step % _OPTIMIZER_EVERY == 0
         measurement = self.passes.measure_state(with_optimizer, self.step)
         self._notice_new_weights()
-
         incident = self.guards.check(self.step, measurement)
-        if incident and incident.has_failed:
-            self.handler.respond(self.handler.diagnose(self.handler.examine(incident)))
-            self.is_left_out = self._acts
-            self.halt.carry_out()
-            measurement = self.passes.measure_state(step=self.step)
-        elif self.is_in_step and not self.saw_gradients:  # this is the step's only look
-            self.state.buffers.save()
-            self._passed(measurement)
-        self._state_after = measurement
+        if incident is None or not incident.has_failed:
+            return measurement
+        self.handler.respond(self.handler.diagnose(self.handler.examine(incident)))
+        self.is_left_out = self._acts
+        self.halt.carry_out()
+        return None
 
     def _passed(self, measurement: Measurement) -> None:
         self.recorder.health.close("step")
@@ -192,8 +195,14 @@ class Engine:
     def _on_update(self, optimizer: Optimizer, *_: Any) -> None:
         if self._awaits_update:
             self._state_after = None
-            if self._updates.is_last(optimizer):
+            if self._updates.may_be_last(optimizer):
                 self.after_update()
+            if self.is_left_out and not self.loop.scaler:  # a scaler refuses a step without gradients
+                self._updates.cancel_the_rest()
+        elif self.is_in_step and not self.loop.coverage.sees_gradients:
+            self._look_at_state(
+                with_optimizer=False
+            )  # the user's step goes on, and gets its own look as it ends
 
     def leave_out(self) -> None:
         """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""
@@ -282,28 +291,33 @@ class Engine:
 
 
 class _Updates:
-    """Hooks on the optimizers, which run before any of the user's. Of several, only the last to step matters."""
+    """Hooks on the optimizers, which run before any of the user's. Of several, only the last to step needs a look."""
 
     def __init__(self) -> None:
         self._hooks = ExitStack()
         self._optimizers: list[Optimizer] = []
         self._stepped: list[Optimizer] = []
-        self._followed: list[Optimizer] = []
-        """Those after which another one stepped, the last time."""
+        self._have_been_last: set[Optimizer] = set()
 
     def follow(self, optimizers: list[Optimizer], hook: Hook) -> None:
-        if self._stepped:
-            self._followed, self._stepped = self._stepped[:-1], []
+        """Call between steps."""
+        self._have_been_last.update(self._stepped[-1:])
+        self._stepped = []
         if optimizers != self._optimizers:
             self.release()
-            self._optimizers, self._followed = optimizers, optimizers[:-1]
+            self._optimizers, self._have_been_last = optimizers, {*optimizers[-1:]}
             for optimizer in filter(pytorch.has_step_hooks, optimizers):
                 self._hooks.enter_context(pytorch.first_after_step(optimizer, hook))
 
-    def is_last(self, optimizer: Optimizer) -> bool:
-        if optimizer not in self._stepped:
-            self._stepped.append(optimizer)
-        return optimizer not in self._followed
+    def may_be_last(self, optimizer: Optimizer) -> bool:
+        self._stepped.append(optimizer)
+        return optimizer in self._have_been_last
+
+    def cancel_the_rest(self) -> None:
+        """After a rollback, those that have not stepped yet must not apply this step's gradients."""
+        for optimizer in self._optimizers:
+            if optimizer not in self._stepped:
+                optimizer.zero_grad()
 
     def release(self) -> None:
         self._hooks.close()

@@ -15,6 +15,8 @@ from guardtrain.numerics.norms import ABSURD
 from guardtrain.records import older
 
 _GROWTH = 100.0
+_INITIAL = 3.0
+"""No initialisation gives larger elements than this, on average."""
 _HEADROOM = 1e6
 """How many times their first size the gradients may reach."""
 
@@ -47,7 +49,8 @@ class BlowupGuard(Guard):
             reach its square. By default the limit is 1e12, and holds only for weights and gradients. For gradients
             it is then a million times their size in the first step, if that is more.
         growth: The factor by which a weight's norm may not grow in one step. A norm below 1 counts as 1. By
-            default it is 100, and a norm also counts as at least the size of an ordinary first update.
+            default it is 100, and a weight may always reach the size that an initialisation or a first update
+            gives.
     """
 
     limit: PositiveFloat | None = None
@@ -73,7 +76,7 @@ class BlowupGuard(Guard):
     def _jump(self, measurement: Measurement) -> Finding | None:
         now, before, growth = measurement.weight_norms, self.memory.norms, self.growth or _GROWTH
         grown = [name for name, old in before.items() if growth * max(old, 1) < now.get(name, 0) < math.inf]
-        limits = {name: growth * max(before[name], self._first_update(name)) for name in grown}
+        limits = {name: max(growth * max(before[name], 1), self._ordinary_norm(name)) for name in grown}
         limits = {name: limit for name, limit in limits.items() if now[name] > limit}
         if not limits:
             return None
@@ -81,13 +84,14 @@ class BlowupGuard(Guard):
         message = f"The norm of {name} has grown from {before[name]:.3g} to {now[name]:.3g} in one step"
         return OutOfRange(message, "blowup", "state", "optimizer", name, category="weights", limit=limits)
 
-    def _first_update(self, name: str) -> float:
-        """SGD moves a weight by the rate times its gradient, and Adam moves each element by the rate."""
-        first = self.memory.first
-        if self.growth is not None or not first:
-            return 1.0
-        elements = math.prod(self.run.state.weights[name].shape)
-        return max(1.0, first["rate"] * max(first["gradients"], math.sqrt(elements)))
+    def _ordinary_norm(self, name: str) -> float:
+        """A weight may start near zero, and be initialised late. SGD then moves it by the rate times its gradient,
+        and Adam moves each element by the rate."""
+        if self.growth is not None:
+            return 0.0
+        first, of_ones = self.memory.first, math.sqrt(math.prod(self.run.state.weights[name].shape))
+        update = first["rate"] * max(first["gradients"], of_ones) if first else 0.0
+        return max(_INITIAL * of_ones, _GROWTH * update)
 
     def accept(self, measurement: Measurement) -> None:
         self._note_norms(measurement)

@@ -274,7 +274,7 @@ def _coverage(trainer: Trainer) -> Coverage:
             sees_gradients=False,
             reruns=False,
             notice=f"With {'LBFGS' if closure_based else 'manual optimisation'} the guards check weights "
-            "and optimizer state after each batch, roll back, halt, and watch validation. They do "
+            "and optimizer state after each update, roll back, halt, and watch validation. They do "
             "not see the loss or gradients, so there are no retries, skips, spike tests or probes.",
         )
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):

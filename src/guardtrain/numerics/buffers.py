@@ -50,10 +50,11 @@ class Buffers:
         ]
 
     def statistics(self) -> dict[str, Tensor]:
-        """Those that a library keeps for its own computation: norm layers' running statistics, and FP8 scales."""
+        """Those that a library updates in each pass: the statistics of norm layers that train, and FP8 scales."""
         tensors = {
             prefix + name: buffer
             for prefix, module in self._norms
+            if module.training
             for name, buffer in pytorch.own_buffers(module).items()
             if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
         }
