@@ -143,8 +143,8 @@ def main() -> None:
         print_table(header, (probe_row([*data, *more], *row) for row in rows))
     elif options.what == "hard":
         print_table(
-            ["Of the runs", "Default guards", "With `Remedies()`", "With `skip=True`"],
-            hard_rows(range(10, 14)),
+            ["Of the runs", "Default guards", "With `Remedies()`", "With `SpikeGuard(skip=True)`"],
+            hard_rows(range(20, 24)),
         )
     else:
         print_table(

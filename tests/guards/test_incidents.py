@@ -13,9 +13,10 @@ from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 import guardtrain
-from guardtrain import DivergenceProbe, DriftGuard, Fault, Recovery, default_guards
+from guardtrain import Diagnosis, DivergenceProbe, DriftGuard, Fault, Recovery, default_guards
 from guardtrain.errors import InputError
 from guardtrain.numerics.norms import ABSURD
+from guardtrain.records.destination import Destination
 from tests.support.toy import Toy, assert_same, batches, fit, read_lines
 
 
@@ -488,3 +489,12 @@ def test_the_tracer_passes_over_gradients_that_have_no_memory():
     module = Toy()
     module.first.register_forward_hook(lambda module, args, y: y + y.sgn())  # its gradient is a zero tensor
     assert fit(module, [Fault(target="batch", step=1), *default_guards()]).actions == [(1, "skip")]
+
+
+def test_the_earlier_bundles_are_measured_once_and_all_count_against_the_budget(monkeypatch, tmp_path):
+    measured, measure = [], Destination.bytes_in
+    monkeypatch.setattr(Destination, "bytes_in", lambda *args: measured.append(None) or measure(*args))
+    guards = default_guards(Diagnosis(bundle_budget_gb=7e-4))
+    with pytest.warns(UserWarning, match="used up"):
+        fit(Toy(), [Fault(target="batch", step=1, until=5, lasting=True), *guards], root=tmp_path)
+    assert len(measured) == 1 and 1 < len(list(tmp_path.glob("incidents/*"))) < 5

@@ -17,7 +17,9 @@ from guardtrain.core.health import Health
 from guardtrain.records.folder import RunFolder
 from guardtrain.remedies.history import History
 from guardtrain.remedies.instability import Instabilities
+from guardtrain.remedies.updates import MendRows
 from guardtrain.shield import Shield
+from tests.healthy import RUNS
 from tests.healthy.registry import Run, Training
 from tests.support.runs import actions, train, train_unguarded
 
@@ -359,3 +361,12 @@ def test_a_weight_with_no_sound_update_at_all_halts_the_run():
     result = train(partial(table, 1e-8), 400, Remedies(max_remedies=2), fault)
     assert result.halt and in_force(result) == []
     assert any("Every row has been left out" in event["message"] for event in result.events)
+
+
+def test_rows_never_take_a_snapshots_weights_for_their_last_good_ones(monkeypatch):
+    """This run's loss rises by design, so `Remedies` tries its step on earlier weights."""
+    seen, mend = [], MendRows.before_pass
+    monkeypatch.setattr(MendRows, "before_pass", lambda remedy: seen.append(mend(remedy)))
+    run = RUNS["weight_of_a_term_ramps_up"]
+    result = run.train(default_guards(Remedies(start_with=["rows:0.weight"])))
+    assert len(seen) == run.steps < result.calls

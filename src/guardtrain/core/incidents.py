@@ -112,9 +112,8 @@ class Handler:
     def _retry(self, incident: Incident) -> Incident:
         if not self.passes.can_rerun:
             return incident
-        for _ in range(
-            2 if incident.finding.is_bad_value else 1
-        ):  # a faulty device can spoil the first one too
+        tries = 2 if incident.finding.is_bad_value else 1  # a faulty device can spoil the first one too
+        for _ in range(tries):
             rerun = self.passes.rerun(self.passes.current, "retry")
             if rerun is None:
                 break

@@ -141,9 +141,8 @@ class Snapshots:
         except Exception as error:
             problem = cause_of(error)
         self.forget_after(step)
-        self._next = (
-            self._loop.step() + self._plan.every_n_steps
-        )  # the older one stays until this one has held
+        # The older one stays until this one has held.
+        self._next = self._loop.step() + self._plan.every_n_steps
         return next(filter(None, shards.gather(problem)), None)
 
     def forget_after(self, step: int) -> None:

@@ -135,9 +135,8 @@ class State:
     def follow(self) -> None:
         """Bring this rank's list up to date. It does not talk to other ranks."""
         if not self._is_up_to_date():
-            shards.reshard(
-                self._loop.model
-            )  # weights that FSDP has gathered stand in the place of the shards
+            # Weights that FSDP has gathered stand in the place of the shards.
+            shards.reshard(self._loop.model)
             if not self._is_up_to_date():
                 self._make_list()
 

@@ -95,11 +95,8 @@ class Engine:
         measurement = self.passes.measure(with_state=is_wanted)
         self._notice_new_weights()
         incident = self.guards.check(self.step, measurement)
-        if (
-            incident
-            and not measurement.has_state
-            and (incident.has_failed or incident.finding.kind == "spike")
-        ):
+        stands_out = incident and (incident.has_failed or incident.finding.kind == "spike")
+        if stands_out and not measurement.has_state:
             measurement = self.passes.measure(with_state=True)
             incident = self.guards.check(self.step, measurement)
 
@@ -142,7 +139,8 @@ class Engine:
         may_be_copied = is_before_save or not (self.saw_gradients and self.loop.checks_before_saves)
         is_due = may_be_copied or not self._acts or self.step % _OPTIMIZER_EVERY == 0
         measurement = self._look_at_state(with_optimizer=is_due)
-        if measurement and self.is_in_step and not self.saw_gradients:  # the step has had no first look
+        # A step that has had no first look passes here.
+        if measurement and self.is_in_step and not (self.saw_gradients or self.is_left_out):
             self.state.buffers.save()
             self._passed(measurement)
         self._state_after = measurement or self.passes.measure_state(step=self.step)
@@ -200,9 +198,8 @@ class Engine:
             if self.is_left_out and not self.loop.scaler:  # a scaler refuses a step without gradients
                 self._updates.cancel_the_rest()
         elif self.is_in_step and not self.loop.coverage.sees_gradients:
-            self._look_at_state(
-                with_optimizer=False
-            )  # the user's step goes on, and gets its own look as it ends
+            # With manual optimisation the user's step goes on from here. It gets another look as it ends.
+            self._look_at_state(with_optimizer=False)
 
     def leave_out(self) -> None:
         """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""

@@ -55,9 +55,8 @@ class Bundles:
             tensors.update(_tensors(incident, run.state, during_step=bool(passes.current)))
             if shards.rank() != 0:
                 return _bytes(batches), _bytes(tensors), 0, ""
-            folder = (
-                destination.folder.incidents
-            )  # a run before a resume may have left some, and had this step
+            # A run before a resume may have left some, and had this step.
+            folder = destination.folder.incidents
             used = destination.bytes_in(folder) if self._used is None else self._used
             name = f"{folder.name}/{destination.unused(folder / str(incident.step)).name}"
             return _bytes(batches), _bytes(tensors), used, name

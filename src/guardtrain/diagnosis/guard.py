@@ -178,9 +178,8 @@ class Diagnosis(Guard):
 
 
 def _born_at(incident: Incident, origins: dict[int, Origin]) -> Incident:
-    if not origins or (
-        incident.is_users and incident.finding.where
-    ):  # the hooks cannot know what their rule is about
+    """A place that a user's detector has named stands, since the hooks cannot know what its rule is about."""
+    if not origins or (incident.is_users and incident.finding.where):
         return incident
     return replace(incident, origins=origins)
 

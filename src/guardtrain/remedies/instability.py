@@ -125,9 +125,9 @@ class Instabilities:
             return None
         if not (history.worse_for > 0 if at_once else history.is_stuck(well)):
             return None
-        # The data may be to blame, unless earlier weights do better on it.
+        # The data may be to blame, unless earlier weights take away most of the rise on it.
         gain = trials.gain_of_earlier_weights(since, measurement)
-        if gain is None or gain < max(history.level() - well, history.noise) / 3:
+        if gain is None or gain < max((history.level() - well) / 2, history.noise):
             history.worse_for = 0 if at_once else (since - measurement.step) // 4
             return None
         message = (

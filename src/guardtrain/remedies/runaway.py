@@ -75,9 +75,8 @@ class LogitWatch:
         largest = self._largest() if is_visible else None
         if largest:
             logit, block = largest
-            if (
-                self._is_compiled and not is_urgent
-            ):  # a logit is the product of two weights, so it was about this
+            if self._is_compiled and not is_urgent:
+                # There is no earlier sample. A logit is the product of two weights, so it was about this.
                 found.append((looks.step, logit / grown**2, block))
             found.append((step, logit, block))
         elif is_visible and (self._is_compiled or not looks.norms):
