@@ -144,7 +144,7 @@ def main() -> None:
     elif options.what == "hard":
         print_table(
             ["Of the runs", "Default guards", "With `Remedies()`", "With `SpikeGuard(skip=True)`"],
-            hard_rows(range(20, 24)),
+            hard_rows(range(80, 84)),
         )
     else:
         print_table(

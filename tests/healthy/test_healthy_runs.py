@@ -56,3 +56,8 @@ def test_twins_are_equal_and_other_seeds_are_not():
     assert {name.partition("/")[0] for name in first.state} == {"weights", "buffers", "optimizer"}
     assert not first.differences(run.train())
     assert first.differences(run.train(seed=1))
+
+
+@pytest.mark.parametrize("seed", [14, 20])
+def test_weights_that_grew_from_zero_before_the_loss_rose_are_no_explosion(seed):
+    assert RUNS["td_values_grow"].train(guardtrain.default_guards(), seed=seed).summary["health"] == "suspect"

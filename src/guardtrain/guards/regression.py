@@ -188,7 +188,8 @@ class RegressionGuard(Guard):
             return
         # A loss that has never fallen may be rising by design, with its weights. That is slow, and no explosion.
         has_grown = bool(curve.progress and self._well and self._growth(self._well, now).factor >= _JUMP)
-        has_exploded = self._growth(self._recent[0], now).factor >= _EXPLOSION
+        lately = self._well if self._well and self._well.step > self._recent[0].step else self._recent[0]
+        has_exploded = self._growth(lately, now).factor >= _EXPLOSION
         since = self._first_step_not_well
         text = f"its loss has been far above the untrained model's since step {since}"
         health.open(_RUIN, text, was_harm or has_grown or has_exploded, since)
