@@ -13,7 +13,6 @@ from operator import attrgetter, eq, is_
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -83,22 +82,19 @@ class State:
         self._trained: list[Part] = []
         self._known: set[object] = set()
         self._has_grown = False
-        self._nothing = torch.zeros(0, device=self.device)
         shards.reshard(loop.model)
         self._make_list()
         self.share()
 
     def parts(self, role: Role) -> list[Part]:
-        """This rank's tensors in a role. `gradients` has one for each of `weights`, which is empty if there is none."""
+        """This rank's tensors in a role."""
         match role:
             case "weights":
                 return self._trained
             case "frozen":
                 return self._frozen
             case "gradients":
-                return [
-                    Part(name, self._nothing if w.grad is None else w.grad) for name, w, _ in self._trained
-                ]
+                return [Part(name, w.grad) for name, w, _ in self._trained if w.grad is not None]
             case "optimizer":
                 return list(self._optimizer_parts())
             case "statistics":
