@@ -19,7 +19,7 @@ os.environ.setdefault(
 SLOWEST_FIRST = (
     "device",
     "test_project.py",
-    "training",
+    "trainer",
     "remedies",
     "healthy",
     "cli",

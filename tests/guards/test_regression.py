@@ -227,7 +227,14 @@ class TestValidation:
         assert not any(each.news or each.is_worse for each in self.judged(training, validations))
 
     @pytest.mark.parametrize(("also_in_validation", "health"), [(False, "suspect"), (True, "degraded")])
-    def test_validation_tells_harder_data_from_a_worse_model(self, also_in_validation, health, tmp_path):
+    @pytest.mark.parametrize(
+        ("onset", "high", "interval"),
+        [(31, 2.7, 20), (59, 20.0, 20), (59, 20.0, 60)],
+        ids=["a lasting rise", "a leap at the end", "a leap before the only validation"],
+    )
+    def test_validation_tells_harder_data_from_a_worse_model(
+        self, also_in_validation, health, onset, high, interval, tmp_path
+    ):
         class Rises(Toy):
             def training_step(self, batch, batch_idx):
                 return 0 * self(batch[0]).mean() + self.level(True)
@@ -236,9 +243,9 @@ class TestValidation:
                 self.log("val_loss", self.level(also_in_validation))
 
             def level(self, rises):
-                return 4.0 if self.global_step < 5 else 2.7 if rises and self.global_step > 30 else 2.0
+                return 4.0 if self.global_step < 5 else high if rises and self.global_step >= onset else 2.0
 
-        options = {"val": batches(1), "val_check_interval": 20, "max_steps": 60, "root": tmp_path}
+        options = {"val": batches(1), "val_check_interval": interval, "max_steps": 60, "root": tmp_path}
         assert not fit(Rises(), guardtrain.default_guards(), **options).left_out
         assert json.loads((tmp_path / "summary.json").read_text())["health"] == health
 

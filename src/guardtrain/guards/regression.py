@@ -249,18 +249,19 @@ class RegressionGuard(Guard):
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         """The validation data stays the same, so a rise that shows there too is the model's."""
-        losses, best, finding = losses_in(metrics), self.memory.validated, self.run.health.findings.get(KEY)
-        if finding is None:
+        losses, best, health, curve = losses_in(metrics), self.memory.validated, self.run.health, self._curve
+        rises = {key: finding for key, finding in health.findings.items() if key in (KEY, _RUIN)}
+        if not rises:
             best |= {name: min(loss, best.get(name, loss)) for name, loss in losses.items()}
         elif losses:
-            curve = self._curve
             is_confirmed = any(
                 loss > best[name] + margin(best[name], self.rise, progress=curve.progress)
                 if name in best
-                else curve.is_far_above_first(min(loss, curve.median))
+                else _RUIN in rises and curve.is_far_above_first(loss)
                 for name, loss in losses.items()
             )
-            self.run.health.open(KEY, finding.text, is_confirmed, finding.since)
+            for key, finding in rises.items():
+                health.open(key, finding.text, is_confirmed, finding.since)
 
     def after_step(self, measurement: Measurement) -> None:
         self._damage = None
