@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import ctypes
 import gc
+import json
 import re
 import tempfile
 import time
@@ -83,9 +84,10 @@ def head_rows() -> Iterator[list[object]]:
                     accelerator="cpu", max_steps=4, precision=precision, default_root_dir=folder,
                     callbacks=[probe], enable_model_summary=False, **quiet,
                 ).fit(module, iter(batches))  # fmt: skip
+                summary = json.loads(Path(folder, "summary.json").read_text())
             _, first, plain, later = module.peaks
             peaks = [f"{peak / 1e9:.2f}" for peak in (plain, first, later)]
-            yield [name, precision, budget, *peaks, probe.run.probed["head"]["checked"]]
+            yield [name, precision, budget, *peaks, summary["probed"]["head"]["checked"]]
 
 
 def smollm2() -> None:

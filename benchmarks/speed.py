@@ -62,10 +62,11 @@ def rollback() -> Iterator[Row]:
         step = trainer_step([supervisor, *guardtrain.default_guards(recovery)], *SIZES[size])
         usual = statistics.median([seconds(step) for _ in range(8)])
         engine = supervisor.session.engine
-        assert engine is not None
-        optimizer = engine.state.optimizers[0]
+        assert engine and engine.run.snapshots
+        optimizer, snapshot = engine.state.optimizers[0], engine.run.snapshots.get(6)
+        assert snapshot
         state = sum(t.nbytes for p, each in optimizer.state.items() for t in (p, *each.values()))
-        spent = seconds(recovery.saved.taken[6].restore) + seconds(engine.passes.check_new_state)
+        spent = seconds(snapshot.restore) + seconds(engine.passes.measure_state)
         yield [f"A rollback, with its check, over one step, {size}", f"{spent / usual:.2f}"]
         yield [
             f"Snapshot memory over weights and optimizer state, {size}",
