@@ -96,7 +96,7 @@ class DivergenceProbe(Guard):
     """
 
     modules: str | Sequence[str] = Field(kw_only=False)
-    reference: Callable[[nn.Module], nn.Module] | None = Field(None, kw_only=False)
+    reference: Callable[[nn.Module], nn.Module] | None = Field(default=None, kw_only=False)
     every_n_steps: PositiveInt = 200
     from_step: NonNegativeInt = 0
     mapping: Mapping[str, str] | WeightMap | None = None
