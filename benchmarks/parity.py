@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import ctypes
 import gc
-import json
 import re
 import tempfile
 import time
@@ -25,6 +24,7 @@ from torch import Tensor, nn
 import guardtrain
 from benchmarks.harness import print_table
 from guardtrain import te_reference
+from guardtrain.records.folder import RunFolder
 from guardtrain.trainer.models.config import ModelConfig
 from guardtrain.trainer.models.layers import Linear
 from guardtrain.trainer.models.llama import Head
@@ -84,7 +84,7 @@ def head_rows() -> Iterator[list[object]]:
                     accelerator="cpu", max_steps=4, precision=precision, default_root_dir=folder,
                     callbacks=[probe], enable_model_summary=False, **quiet,
                 ).fit(module, iter(batches))  # fmt: skip
-                summary = json.loads(Path(folder, "summary.json").read_text())
+                summary = RunFolder(folder).read_summary()
             _, first, plain, later = module.peaks
             peaks = [f"{peak / 1e9:.2f}" for peak in (plain, first, later)]
             yield [name, precision, budget, *peaks, summary["probed"]["head"]["checked"]]
