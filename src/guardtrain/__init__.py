@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from guardtrain.loops.huggingface import guard_hf_trainer as guard_hf_trainer
     from guardtrain.loops.plain import GuardedLoop as GuardedLoop
     from guardtrain.loops.replay import replay as replay
+    from guardtrain.loops.script.attach import attach as attach
     from guardtrain.parity.check import check_parity as check_parity
 
 _HOMES = {
@@ -50,6 +51,7 @@ _HOMES = {
     "SetupGuard": "loops.callbacks",
     "SpikeGuard": "loops.callbacks",
     "ValidationGuard": "loops.callbacks",
+    "attach": "loops.script.attach",
     "audit": "auditing.run",
     "check_parity": "parity.check",
     "default_guards": "loops.callbacks",

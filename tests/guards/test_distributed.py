@@ -288,7 +288,7 @@ def ranks_that_hold_different_weights(root):
     found = [(e["step"], e["action"], e["where"], e["ranks"]) for e in read_lines(root / "events.jsonl")]
     assert found == [(2, "skip", "e.weight", [1]), (6, "rollback", "e.weight", [1])]
     assert all(map(torch.equal, guarded, bare.train(bare.layers(*names), left_out={2, 4, 5, 6})))
-    assert read_lines(root / "metrics.jsonl")[0]["grad_norm/e.weight"] > 0
+    assert read_lines(root / "metrics.jsonl")[0]["grad_norm/e"] > 0
 
 
 def an_audit_on_all_ranks(root):

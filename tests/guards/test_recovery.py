@@ -331,7 +331,7 @@ def test_lazy_and_sparse_parameters():
     assert outcome.actions == [(4, "rollback")] and is_finite(outcome.state)
 
 
-def test_manual_optimisation_says_what_is_covered_and_rolls_back():
+def test_manual_optimisation_says_what_is_covered_and_skips():
     class Manual(Toy):
         automatic_optimization = False
 
@@ -340,9 +340,9 @@ def test_manual_optimisation_says_what_is_covered_and_rolls_back():
             self.manual_backward(super().training_step(batch, batch_idx))
             self.optimizers().step()
 
-    with pytest.warns(UserWarning, match="manual optimisation.*no retries, skips"):
+    with pytest.warns(UserWarning, match="manual optimisation.*not retried"):
         outcome = fit(Manual(), [Fault(target="batch", step=5), *default_guards()])
-    assert outcome.actions == [(5, "rollback")] and is_finite(outcome.state)
+    assert outcome.actions == [(5, "skip")] and is_finite(outcome.state)
 
 
 def test_an_unknown_strategy_is_only_watched():

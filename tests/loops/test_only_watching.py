@@ -207,4 +207,4 @@ def test_with_manual_optimisation_the_rest_of_the_step_gets_no_nan():
 
     module, totals = Manual(), []
     module.automatic_optimization = False
-    assert fit(module, default_guards()).actions == [(5, "rollback")] and all(map(math.isfinite, totals))
+    assert fit(module, default_guards()).actions == [(5, "skip")] and all(map(math.isfinite, totals))

@@ -17,6 +17,24 @@ def _add_trust(parser: Parser) -> None:
     )
 
 
+def run(parser: Parser, arguments: list[str]) -> int:
+    """guard your own training command, unedited"""
+    parser.add_argument(
+        "--output-dir", type=Path, default=Path("guardtrain_run"), metavar="DIR", help="the run folder"
+    )
+    parser.add_argument("--heal", action="store_true", help="let the guards change the run to cure it")
+    parser.add_argument(
+        "command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node 8 train.py"
+    )
+    options = parser.parse_args(arguments)
+    command = options.command[options.command[:1] == ["--"] :]
+    for argument in arguments[: len(arguments) - len(command)]:
+        refuse_url(argument, "--output-dir")
+    from guardtrain.cli.run import run_guarded
+
+    return run_guarded(command, options.output_dir, options.heal)
+
+
 def report(parser: Parser, arguments: list[str]) -> int:
     """rebuild report.html for a finished, live or killed run"""
     parser.add_argument("run", type=Path)
@@ -26,8 +44,8 @@ def report(parser: Parser, arguments: list[str]) -> int:
     from guardtrain.reports.pages import write_report
     from guardtrain.reports.run import Run
 
-    run = Run.load(options.run)
-    say(f"{run.verdict()}\nReport: {write_report(run)}")
+    loaded = Run.load(options.run)
+    say(f"{loaded.verdict()}\nReport: {write_report(loaded)}")
     if later := runs_under(options.run)[1:]:
         say(f"The folder also holds later runs: {', '.join(map(str, later))}")
     return exits.FINISHED
@@ -169,13 +187,13 @@ def export(parser: Parser, arguments: list[str]) -> int:
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
     command.__name__: command
-    for command in (report, compare, scan, dashboard, replay, bisect, doctor, export)
+    for command in (run, report, compare, scan, dashboard, replay, bisect, doctor, export)
 }
 
 
 def run_command(arguments: list[str]) -> int:
     command = COMMANDS[arguments[0]]
-    for argument in arguments[1:]:
+    for argument in arguments[1:] if command is not run else ():  # whose arguments are another program's
         if argument.startswith("--") or "=" not in argument:  # an override's value may be a URL
             refuse_url(argument, "An argument")
     try:

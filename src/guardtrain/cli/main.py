@@ -9,9 +9,10 @@ from guardtrain.compat.versions import moved_name
 from guardtrain.errors import InputError, choices
 
 _HELP = """\
-Trains a Llama with native or Transformer Engine blocks, keeps it alive through bad steps, and says
-why they happened.
+Keeps a training run alive through bad steps, and says why they happened. It guards your own script, or
+trains a Llama with native or Transformer Engine blocks.
 
+  guardtrain run python train.py               guard any script, under any launcher
   guardtrain recipe=NAME [key=value ...]       train, or resume in the same output_dir
   guardtrain -m recipe=A,B seed=0,1,2          run a sweep and compare its runs
   guardtrain recipe=NAME --cfg job             print every setting

@@ -49,3 +49,34 @@ def accumulating(trainer: Any) -> AbstractContextManager[None]:
 def clear_overflow(optimizer: Any) -> None:
     """The Trainer holds its schedule back after an overflow, and goes by the last step that the scaler saw."""
     assign(optimizer, "_is_overflow", False)
+
+
+# TRL
+
+
+def collected_metrics(trainer: Any) -> dict[str, list[Any]]:
+    """The values whose means go into the next log. Other trainers have none."""
+    metrics = vars(trainer).get("_metrics")
+    return metrics["train"] if isinstance(metrics, dict) and isinstance(metrics.get("train"), dict) else {}
+
+
+def count_tokens(trainer: Any, more: int = 0) -> int:
+    if more:
+        trainer._total_train_tokens += more
+    return vars(trainer).get("_total_train_tokens", 0)
+
+
+PREPARE_INPUTS = "_prepare_inputs"
+
+
+def generates(trainer: Any) -> bool:
+    """Whether its `training_step` makes its own batch with the model, and so cannot be taken twice."""
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__) and (
+        "generation_config" in vars(trainer) or "_buffered_inputs" in vars(trainer)
+    )
+
+
+def drop_generations(trainer: Any) -> None:
+    """Between two steps. The next one then generates anew, and keeps its place in the cycle."""
+    if "_buffered_inputs" in vars(trainer):
+        trainer._buffered_inputs = None

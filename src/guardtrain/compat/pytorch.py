@@ -12,6 +12,7 @@ from torch._dynamo.eval_frame import DisableContext
 from torch._dynamo.utils import counters
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_default_store, _world
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
@@ -26,8 +27,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 Convolution, Loss, NormWithStatistics = _ConvNd, _Loss, _NormBase
-WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
-"""What compiling and activation checkpointing add to qualified names."""
+WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""What compiling, activation checkpointing and FSDP1 add to qualified names."""
 
 # Tensors
 
@@ -58,13 +59,18 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor], non_block
 is_wrapped_by_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
+def version(tensor: Tensor) -> int:
+    """It rises with each write in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def is_symbolic_zero(tensor: Tensor) -> bool:
     return tensor._is_zerotensor()
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part, sharing its memory. Unlike `to_local`, it adds nothing to the autograd graph."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return tensor._local_tensor if isinstance(tensor, DTensor) else getattr(tensor, "ds_tensor", tensor)
 
 
 def shard_offset(tensor: DTensor) -> tuple[int, ...]:
@@ -201,6 +207,15 @@ def has_step_hooks(optimizer: Any) -> bool:
     return "_optimizer_step_post_hooks" in vars(optimizer)
 
 
+def count_step_hooks(optimizer: Any) -> int:
+    return len(vars(optimizer).get("_optimizer_step_post_hooks", ()))
+
+
+def mark_as_stepped(optimizer: Any) -> None:
+    """A scheduler warns if it steps before its optimizer has."""
+    optimizer._opt_called = True
+
+
 def first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> RemovableHandle:
     """`register_step_post_hook`, ahead of the hooks that the optimizer has already."""
     handle = optimizer.register_step_post_hook(hook)
@@ -210,6 +225,11 @@ def first_after_step(optimizer: Optimizer, hook: Callable[..., None]) -> Removab
 
 def unscales_in_its_step(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "_step_supports_amp_scaling", False)
+
+
+def scale_of(scaler: torch.amp.GradScaler) -> Tensor | float:
+    """With no wait for the device."""
+    return 1.0 if scaler._scale is None else scaler._scale
 
 
 def forget_step(scaler: torch.amp.GradScaler) -> None:
@@ -260,6 +280,36 @@ def abort_collectives() -> None:
         with suppress(RuntimeError):  # gloo ignores `abort`, and closes its connections when a wait runs out
             group.recv_anysource([torch.zeros(1)], 2**30).wait(timedelta(milliseconds=1))
         group.abort()
+
+
+def replicated_by_ddp(model: nn.Module) -> set[int]:
+    """The ids of the weights that DDP keeps equal on all ranks. Over fewer, it may wrap a slice or a stage."""
+    return {
+        id(weight)
+        for wrapper in model.modules()
+        if isinstance(wrapper, DistributedDataParallel)
+        and wrapper.process_group.size() == torch.distributed.get_world_size()
+        for weight in wrapper._module_parameters
+    }
+
+
+def has_uneven_inputs(model: nn.Module) -> bool:
+    """Whether DDP is inside a `Join`, under which a rank may stop stepping before the others."""
+    return any(
+        isinstance(each, DistributedDataParallel) and each._join_config.enable for each in model.modules()
+    )
+
+
+def summed_ranks(model: nn.Module) -> float:
+    """By what factor FSDP2 has been told to exceed the mean of the ranks' gradients."""
+    for unit in model.modules():
+        for group in unit._get_fsdp_state()._fsdp_param_groups if isinstance(unit, FSDPModule) else ():
+            return (
+                group.mesh_info.mesh.size() / group.gradient_divide_factor
+                if group.gradient_divide_factor
+                else 1
+            )
+    return 1
 
 
 def expect_backward(model: DistributedDataParallel, loss: Tensor) -> Tensor:

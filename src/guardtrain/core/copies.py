@@ -143,6 +143,8 @@ class Snapshot:
                     elif place[0] is not None:
                         del holder[place[1]]  # it came with a later update
         self._state.buffers.restore(self._saved_buffers)
+        for stack in self._state.stacks:
+            stack.drop_gathered_weights()
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each live weight with the copy of this rank's part."""

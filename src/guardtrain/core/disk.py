@@ -47,6 +47,9 @@ class Disk:
 
     def open(self, step: int) -> None:
         """Take over what this run had written before it was stopped at `step`, and delete the rest."""
+        self._rank = (
+            f"rank-{shards.rank()}-of-{shards.world_size()}"  # a script may end its group before we close
+        )
         self.plan.key = shards.gather(self.plan.key or uuid.uuid4().hex[:12])[0]
         mine = set()
         with self.shield("Reading the snapshots on disk"):
@@ -119,7 +122,7 @@ class Disk:
         self.steps = sorted(set(steps))
 
     def _path(self, step: int) -> Path:
-        return self.folder / f"{step}.{self.plan.key}.rank-{shards.rank()}-of-{shards.world_size()}.pt"
+        return self.folder / f"{step}.{self.plan.key}.{self._rank}.pt"
 
 
 def _before(steps: list[int], *marks: int | None) -> list[int]:

@@ -150,6 +150,11 @@ class Guard:
             self._of_one_run |= vars(self).keys() - before
             yield
 
+    def leave(self) -> None:
+        """Let go of the run that has ended."""
+        for name in self._of_one_run:
+            vars(self).pop(name, None)
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._of_one_run}
 

@@ -131,7 +131,7 @@ class Handler:
         if finding.scope == "log" and not self._is_news(incident):
             return incident
         if policy and incident.has_failed and finding.scope == "pass":
-            if self._diagnosis and passes.can_rerun:
+            if self._diagnosis and passes.can_trace:
                 may_halt = thorough or policy.is_nearly_spent(incident.step)
                 with ranks.together(self._run.shield, "Diagnosing a step"):
                     incident = self._diagnosis.experiment(incident, passes, may_halt)
@@ -277,7 +277,9 @@ class Handler:
 
 def try_last_good_batch(incident: Incident, passes: Passes) -> Incident:
     """If it fails too, the model is to blame and not the batch."""
-    if not passes.can_rerun or not passes.last_good or Experiment.LAST_GOOD_BATCH in incident.experiments:
+    if not passes.can_trace or not passes.last_good or Experiment.LAST_GOOD_BATCH in incident.experiments:
         return incident
+    if not passes.can_rerun and Experiment.SAME_BATCH not in incident.experiments:
+        return incident  # without the step's own loss, a pass proves nothing unless the failed batch fails
     rerun = passes.rerun(passes.last_good)
     return incident.tried(Experiment.LAST_GOOD_BATCH, not rerun.failure) if rerun else incident

@@ -12,6 +12,9 @@ from torch.optim import Optimizer
 
 Purpose = Literal["training", "retry", "experiment"]
 """Why a micro-batch is running. The results of a retry may take the step's place, and an experiment's never do."""
+Scope = Literal["whole", "first call", "later call", "backward"]
+"""How much of a pass the guards surround. In a script they get each call of the model and the backward pass by
+itself, so that no hook is on the model while the script's own code runs."""
 Forward = Callable[[Callable[[], Any]], Any]
 """Calls the user's forward pass, and returns its result. An adapter never calls that pass directly."""
 
@@ -23,17 +26,26 @@ class Pass:
     index: int
     batch: Any
     purpose: Purpose
+    scope: Scope = "whole"
     after_forward: list[Callable[[Any, bool], None]] = field(default_factory=list)
     """Each is called with the loss and True or, if the forward pass raised, with its bad tensors and False."""
+
+    @property
+    def begins_step(self) -> bool:
+        return self.index == 0 and self.scope in ("whole", "first call")
+
+    @property
+    def is_first_forward(self) -> bool:
+        return self.purpose == "training" and self.index == 0 and self.scope != "backward"
 
 
 @dataclass(frozen=True)
 class Coverage:
     """How much the guards can do in a set-up. `notice` tells the user at the start if that is not everything."""
 
-    sees_gradients: bool = True
-    """Whether the adapter can stop a step before its update. If not, there is only the look after it."""
     reruns: bool = True
+    retries: bool = True
+    """Whether a rerun has the step's true loss. If not, it serves only to find where a bad value was born."""
     acts: bool = True
     notice: str | None = None
 
@@ -43,8 +55,7 @@ class Coverage:
             reruns=False,
             acts=False,
             notice=f"Under {setup} the guards log what they find in the loss and in the tensors that the "
-            "module exposes. They do not retry, skip, roll back or halt. One device, DDP and FSDP2 are "
-            "covered in full.",
+            "module exposes. They do not retry, skip, roll back or halt.",
         )
 
 

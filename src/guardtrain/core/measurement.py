@@ -15,10 +15,10 @@ from guardtrain.numerics import shards
 from guardtrain.numerics.norms import norms, send
 
 ROLES: tuple[Role, ...] = get_args(Role)
-_NUMBERS = ("settings", "loss", "passes", "scale", "raised", "broke", "has_changed")
+_NUMBERS = ("settings", "loss", "passes", "scale", "raised", "broke", "repeatable", "has_changed")
 """Beside its norms, each rank sends: the size of its hyperparameters, the sum and the count of its losses, the
 factor that a GradScaler has left in its gradients, and whether a pass raised on a NaN, whether a rerun broke,
-and whether its list of weights has changed."""
+how many passes it could run again, and whether its list of weights has changed."""
 _COLUMNS = {name: index for index, name in enumerate((*ROLES, *_NUMBERS))}
 
 
@@ -64,6 +64,7 @@ class Meter:
     def __init__(self, state: State) -> None:
         self._state = state
         self._weight_norms: dict[str, float] = {}
+        self._saw_gradients = False
 
     def measure(
         self,
@@ -82,6 +83,12 @@ class Meter:
         if any(by_rank["has_changed"]):  # the vector had no place for the new weights
             state.share()
             return self.measure(step, sorted({*roles, "weights", "frozen", "optimizer"}), numbers, signals)
+
+        # Gradients tell slices that began equal from replicas, so a split model is laid out again from its first ones.
+        if "gradients" in roles and not self._saw_gradients and 0 < sum(by_rank["gradients"]) < math.inf:
+            self._saw_gradients = True
+            if not state.is_whole:
+                state.share()
 
         weights, gradients = np.sqrt(totals[: 2 * count].reshape(2, -1) / state.copies).tolist()
         sizes: dict[str, list[float]] = {role: list(map(math.sqrt, by_rank[role])) for role in roles}

@@ -25,6 +25,11 @@ Place = tuple[int | None, str]
 """The index of a parameter group, or None for the optimizer's attributes, and a key in it."""
 
 
+def identity(optimizer: object) -> int:
+    """The same for an optimizer and for a twin that shares its attributes, as `attach` holds."""
+    return id(vars(optimizer))
+
+
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:
     """The optimizers, and then all that they hold at any depth."""
     found = list(optimizers)
@@ -96,14 +101,15 @@ class MovingNumbers:
 
     def is_state(self, optimizer: Optimizer, place: Place, value: Any) -> bool:
         """A wrapper that calls no hooks is never seen to step. Its integers are taken for counters."""
-        moving = self._moving.get(id(optimizer))
+        moving = self._moving.get(identity(optimizer))
         return type(value) is int if moving is None else place in moving
 
     def _note_before(self, optimizer: Optimizer, *_: Any) -> None:
-        self._before[id(optimizer)] = _numbers(optimizer)
+        self._before[identity(optimizer)] = _numbers(optimizer)
 
     def _note_after(self, optimizer: Optimizer, *_: Any) -> None:
-        before, moving = self._before.get(id(optimizer), {}), self._moving.setdefault(id(optimizer), set())
+        before = self._before.get(identity(optimizer), {})
+        moving = self._moving.setdefault(identity(optimizer), set())
         moving.update(place for place, value in _numbers(optimizer).items() if before.get(place) != value)
 
 

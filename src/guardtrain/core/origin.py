@@ -24,6 +24,8 @@ class Origin:
     """For each of `samples` in which only some positions are bad, the first of those."""
     is_norm: bool = False
     """Whether `value` is only a norm, which has no sign and overflows early."""
+    order: tuple[int, ...] = ()
+    """Where the ranks share one pass, the rank with the lowest made the bad values, and the others were sent them."""
 
     def locate(self, bad: Tensor) -> None:
         """Note the samples and positions from a mask over [sample] or [sample, position]."""

@@ -18,7 +18,7 @@ from guardtrain.compat import pytorch
 from guardtrain.core import ranks
 from guardtrain.core.findings import Incident
 from guardtrain.core.guard import Guards, Run
-from guardtrain.core.loop import Pass, Purpose
+from guardtrain.core.loop import Pass, Purpose, Scope
 from guardtrain.core.measurement import Measurement, Meter
 from guardtrain.core.raising import NEVER_NUMERICAL, StandIn, bad_tensors_in, holds_nan
 from guardtrain.core.state import Role
@@ -78,13 +78,18 @@ class Passes:
         self.current: list[MicroBatch] = []
         self.last_good: list[MicroBatch] = []
         self._training = _Results()
-        self._is_repeatable = True
+        self.is_repeatable = True
         self._watching = ExitStack()
-        self._stand_in = StandIn(run.model, run.device)
+        self._stand_in = StandIn(run.state)
 
     @property
     def can_rerun(self) -> bool:
-        return self._recovers and self._run.may_rerun and self._is_repeatable and bool(self.current)
+        return self.can_trace and self._loop.coverage.retries
+
+    @property
+    def can_trace(self) -> bool:
+        """Whether the model can be run again on this step's input, though perhaps without the step's own loss."""
+        return self._recovers and self._run.may_rerun and self.is_repeatable and bool(self.current)
 
     @property
     def exception(self) -> str | None:
@@ -94,27 +99,42 @@ class Passes:
     # Training. For each micro-batch the adapter calls `begin_pass`, `forward` and `add_loss`. A pass lasts until
     # the next one or the look before the update, unless the adapter calls `end_pass` sooner.
 
-    def begin_step(self, is_repeatable: bool = True) -> None:
+    def begin_step(self, is_repeatable: bool = True, saves_buffers: bool = True) -> None:
         self.end_pass()
-        self.current, self._training, self._is_repeatable = [], _Results(), is_repeatable
+        self.current, self._training, self.is_repeatable = [], _Results(), is_repeatable
         self._state.follow()
         if self._stand_in.model is not self._state.model:
-            self._stand_in = StandIn(self._state.model, self._loop.device)
-        if self._recovers:
+            self._stand_in = StandIn(self._state)
+        if self._recovers and saves_buffers:
             self._state.buffers.save()
 
-    def begin_pass(self, args: tuple[Any, ...]) -> None:
+    def begin_pass(self, args: tuple[Any, ...], scope: Scope = "whole") -> None:
         self.end_pass()
-        self._pass = Pass(len(self.current), args[0], "training")
-        self.current.append(MicroBatch.record(args if self._recovers else (), self._loop.device))
+        if scope in ("whole", "first call"):
+            self.current.append(self._record(args))
+        self._pass = Pass(len(self.current) - 1, args[0], "training", scope)
         self._guards.watch(self._pass, self._watching)
+
+    def rerun_from_here(self, args: tuple[Any, ...]) -> None:
+        """The pass has made its own batch, as by generating, and that part is never to run again."""
+        self.current[-1] = self._record(args)
+
+    def _record(self, args: tuple[Any, ...]) -> MicroBatch:
+        return MicroBatch.record(args if self._recovers else (), self._loop.device)
 
     def forward(self, compute: Callable[[], Any]) -> Any:
         return self._forward(self._pass, self._training, compute)
 
+    def show_loss(self, loss: Tensor) -> None:
+        """In place of `forward`, where that has run out of the adapter's reach."""
+        self._tell(self._pass, loss, is_whole=True)
+
     def add_loss(self, loss: Tensor | None) -> None:
         if loss is not None:
             self._training.losses.append(loss.detach())
+
+    def keep_as_good(self) -> None:
+        self.last_good = self.current if self.is_repeatable or self._loop.coverage.retries else []
 
     def end_pass(self) -> None:
         self._watching.close()
@@ -130,10 +150,13 @@ class Passes:
                 is_whole = False
                 if output is None:
                     raise
+        self._tell(current, seen, is_whole)
+        return output
+
+    def _tell(self, current: Pass, seen: Any, is_whole: bool) -> None:
         for listener in current.after_forward:
             with self._run.shield("Looking at a forward pass"):
                 listener(seen, is_whole)
-        return output
 
     def _excuse(self, error: Exception, current: Pass, results: _Results) -> tuple[Tensor | None, Any]:
         """A loss to go on with after a forward pass has raised, and the pass's bad tensors. None for a user's bug."""
@@ -188,28 +211,31 @@ class Passes:
             "passes": [len(results.losses)],
             "raised": [len(results.raised)],
             "broke": [results.is_broken],
+            "repeatable": [len(self.current) * self.is_repeatable],
         }
-        if loop.scaler and loop.gradients_are_scaled:
+        if self._state.stacks:
+            numbers["scale"] = [self._state.stacks[0].loss_scale()]
+        elif loop.scaler and loop.gradients_are_scaled:
             numbers["scale"] = [loop.scaler.scale(torch.ones((), device=loop.device))]
         measurement = self._meter.measure(loop.step(), roles, numbers, signals)
+        self.is_repeatable &= len(set(measurement.by_rank["repeatable"])) == 1
         if self._overflowed(measurement, is_rerun=results is not self._training):
             return replace(measurement, scaler_overflowed=True)
         return measurement
 
-    def measure_state(self, with_optimizer: bool = True, step: int | None = None) -> Measurement:
+    def measure_state(
+        self, with_optimizer: bool = True, step: int | None = None, statistics: Role = "statistics"
+    ) -> Measurement:
         """Give the `step` that left this state, if the loop may have counted on since."""
         roles = _STATE if with_optimizer else ("weights", "frozen")
-        return self._meter.measure(
-            self._loop.step() if step is None else step, [*roles, "statistics"], {}, {}
-        )
+        return self._meter.measure(self._loop.step() if step is None else step, [*roles, statistics], {}, {})
 
     def _overflowed(self, measurement: Measurement, is_rerun: bool) -> bool:
-        """Whether bad gradients are a GradScaler's to deal with, because the forward pass was sound."""
+        """Whether bad gradients are a loss scaler's to deal with, because the forward pass was sound."""
         scaler, bad = self._loop.scaler, measurement.ranks_beyond("gradients", math.inf)
-        if scaler is None or not bad or scaler.get_scale() <= 1:
+        if not bad or (scaler.get_scale() if scaler else measurement.by_rank.get("scale", [1])[0]) <= 1:
             return False
-        is_sharded = any(shards.shard_count(p) > 1 for p in self._state.model.parameters.values())
-        if not any(shards.gather(is_sharded)) and len(bad) < shards.world_size():
+        if len(bad) < shards.world_size() == self._state.copies.min():
             return False  # the scalers of the other ranks have not seen it
         if measurement.ranks_beyond("statistics", math.inf) or measurement.ranks_beyond("raised", 1):
             return False
@@ -221,6 +247,7 @@ class Passes:
 
     def drop_gradients(self) -> None:
         self._loop.clear_gradients()
+        self._state.gradient_norms = None
         if self._loop.scaler is not None:
             pytorch.forget_step(self._loop.scaler)
 

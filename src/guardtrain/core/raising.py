@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain.compat import pytorch
-from guardtrain.core.state import Model
+from guardtrain.core.state import State
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, talks_to_other_ranks
 from guardtrain.numerics.norms import floats, is_readable, peak
@@ -61,8 +61,9 @@ class StandIn:
     compared with those of the passes that came to their end.
     """
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self._device = model, device
+    def __init__(self, state: State) -> None:
+        model = self.model = state.model
+        self._state, self._device = state, state.device
         self._units = list(shards.outermost_sharded(model.module))
         self._hooks = {unit: Hook(self._keep_output) for unit in model.hookable() & {*self._units}}
         self._outputs: dict[nn.Module, list[Tensor]] = {}
@@ -101,8 +102,8 @@ class StandIn:
             anchors = [
                 p for p in model.module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)
             ]
-            is_in_step &= is_alone or not talks_to_other_ranks(model.module)
-        if not is_in_step or any(isinstance(anchor, DTensor) for anchor in anchors):
+            is_in_step &= is_alone or (self._state.is_whole and not talks_to_other_ranks(model.module))
+        if not is_in_step or self._state.stacks or any(isinstance(anchor, DTensor) for anchor in anchors):
             return None
         self._was_used = True
         with pytorch.without_dispatch_modes():  # a tracer must not take this NaN for the fault

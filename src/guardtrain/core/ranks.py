@@ -60,6 +60,23 @@ def together(shield: Shield, what: str) -> Iterator[None]:
         shield.report(what, error)
 
 
+def all_arrive(place: str, patience: timedelta) -> bool:
+    """Whether every rank gets here in time. Those that do not are left alone, since this holds no collective."""
+    world = shards.world_size()
+    if world == 1:
+        return True
+    store, key = pytorch.store(), f"guardtrain/arrived/{place}"
+    if store.add(key, 1) == world:
+        store.set(f"{key}/all", "")
+    try:
+        store.wait([f"{key}/all"], patience)
+    except RuntimeError:
+        return store.add(key, -1) == world - 1 or store.check(
+            [f"{key}/all"]
+        )  # the last may have come just now
+    return True
+
+
 def gather_from(shield: Shield, what: str, compute: Callable[[], T | None]) -> dict[int, T]:
     """The result of `compute` on each rank that has one. It holds no collective, so it may fail on one rank alone."""
     results = shards.gather(shield.wrap(what, compute)())

@@ -10,7 +10,7 @@ from guardtrain.core.health import Health
 from guardtrain.errors import console_is_published
 from guardtrain.numerics import shards
 from guardtrain.records.claim import claim
-from guardtrain.records.console import print_event
+from guardtrain.records.console import print_event, remark
 from guardtrain.records.destination import Destination
 from guardtrain.records.event import COUNTERS, Event, without_quotations
 from guardtrain.records.folder import RunFolder
@@ -24,7 +24,9 @@ _COUNTED_KINDS = {"regression": "regressions", "setup": "setup_findings"}
 class Recorder:
     """It outlives a run, because its counts go into checkpoints and come back before the next run starts."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_guest: bool = False) -> None:
+        self.is_guest = is_guest
+        """Whether the program knows nothing of us, so that its output and its filters of warnings are its own."""
         self.outcome: dict[str, Any] = {}
         self.shield = Shield()
         self.shares_excerpts = False
@@ -47,7 +49,9 @@ class Recorder:
         self._first_divergence: int | None = None
         self.topics: set[str] = set()
         self.probed: dict[str, dict[str, int]] = {}
-        self._said: set[str] = set()
+        self._notices: list[str] = []
+        self._writes = self._row_is_rare = False
+        self._row: dict[str, float] = {}
         self._views: Sequence[View] = ()
         self._kinds: Counter[str] = Counter()
 
@@ -57,9 +61,8 @@ class Recorder:
         """The records go to `home` or into it. The views get one row in `every_n_steps`, and the rare ones."""
         self._writes, self._interval = is_first_rank, every_n_steps
         self._views = views if self._writes else ()
-        self._row: dict[str, float] = {}
-        self._row_is_rare = False
-        self.destination = home
+        self._row, self._row_is_rare = {}, False
+        self.destination, self._world_size = home, shards.world_size()
         if self._writes and not self.has_folder:
             claimed = claim(home, self._run_id, resumes=step > 0)
             self.destination, self._run_id = claimed.destination, claimed.run_id
@@ -97,6 +100,10 @@ class Recorder:
         return {"watch_failures": failures} if failures else {}
 
     @property
+    def actions(self) -> int:
+        return sum(self._counts[name] for name in COUNTERS.values())
+
+    @property
     def folder(self) -> RunFolder:
         return self.destination.folder
 
@@ -106,9 +113,13 @@ class Recorder:
         return shards.gather(self.destination.unused(wanted).name if self._writes else "")[0]
 
     def notice(self, message: str) -> None:
-        if message not in self._said and self._writes:
-            self._said.add(message)
-            warnings.warn(f"guardtrain: {message}", stacklevel=2)
+        """Say once what the guards cannot do in this run. The summary keeps it."""
+        if message not in self._notices and self._writes:
+            self._notices.append(message)
+            if self.is_guest:
+                remark(message)
+            else:
+                warnings.warn(f"guardtrain: {message}", stacklevel=2)
 
     def log(self, metrics: Mapping[str, float], is_rare: bool = False) -> None:
         self._row.update(metrics)
@@ -135,7 +146,7 @@ class Recorder:
             self.folder.events.append(without_quotations(record) if self.folder.is_published else record)
             self.destination.publish(self.folder.events.path)
         with self.shield("Printing an event"):
-            print_event(self._for_views(record) if console_is_published() else record)
+            print_event(self._for_views(record) if console_is_published() else record, self.is_guest)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
                 view.event(self._for_views(record), is_first_divergence)
@@ -180,11 +191,13 @@ class Recorder:
                 view.summarise(self.summary_for_views(self.outcome))
 
     def _write_summary(self, status: str, steps: int) -> None:
-        self.outcome |= {"status": status, "steps": steps, "world_size": shards.world_size()}
+        self.outcome |= {"status": status, "steps": steps, "world_size": self._world_size}
         self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
         self.outcome |= self._health(status)
         if self.probed:
             self.outcome["probed"] = self.probed
+        if self._notices:
+            self.outcome["notices"] = list(self._notices)
         if self._run_id:
             self.outcome["run_id"] = self._run_id
         self.outcome |= self._watch_failures(with_text=not self.folder.is_published)

@@ -28,10 +28,10 @@ class SnapshotPlan:
 class Snapshots:
     def __init__(self, plan: SnapshotPlan, loop: Loop, state: State, recorder: Recorder) -> None:
         self._plan, self._loop, self._state, self._recorder = plan, loop, state, recorder
-        share = min(spare_host_bytes() / 2 / shards.ranks_on_node(), plan.spare_bytes)
-        self._budget = share if plan.budget_gb is None else plan.budget_gb * 1e9
         self._slots = [Snapshot(state) for _ in range(_SLOTS)]
         self._taken: dict[int, Snapshot] = {}
+        self.disk_plan: DiskPlan | None = None
+        """A guard that wants snapshots on disk sets this as it is attached."""
         self._disk: Disk | None = None
         self._generation, self._next, self._is_reserved = state.generation, 0, False
         self.held: int | None = None
@@ -39,9 +39,14 @@ class Snapshots:
         self._start_of_step: Snapshot | None = None
         self._has_start = self._has_moved = False
 
-    def use_disk(self, plan: DiskPlan) -> None:
-        self._disk = Disk(plan, self._state, self._recorder.folder.snapshots, self._recorder.shield)
-        self._disk.open(self._loop.step())
+    def open(self) -> None:
+        plan, recorder = self._plan, self._recorder
+        share = min(spare_host_bytes() / 2 / shards.ranks_on_node(), plan.spare_bytes)
+        self._budget = share if plan.budget_gb is None else plan.budget_gb * 1e9
+        self._generation = self._state.generation
+        if self.disk_plan:
+            self._disk = Disk(self.disk_plan, self._state, recorder.folder.snapshots, recorder.shield)
+            self._disk.open(self._loop.step())
 
     def release(self, is_over: bool) -> None:
         """It does not talk to other ranks. The files stay unless the run `is_over`, for a resume."""
@@ -99,15 +104,18 @@ class Snapshots:
         if room >= len(self._slots):
             return
         self._slots, self._taken = self._slots[: int(room)], {}
-        fallback = (
-            "will load the last checkpoint instead" if self._loop.loads_checkpoints else "will become a halt"
-        )
+        fallback = "will load the last checkpoint instead" if self._has_checkpoints else "will become a halt"
         self._recorder.notice(
             f"A snapshot takes {needed / 1e9:.3g} GB, and {_SLOTS} do not fit in snapshot_budget_gb "
             f"({self._budget / 1e9:.3g}). {'Only one is kept.' if self._slots else f'A rollback {fallback}.'}"
         )
 
     # Going back
+
+    @property
+    def _has_checkpoints(self) -> bool:
+        """Only its own framework can load a checkpoint of master weights or of flat shards, along with its counters."""
+        return self._loop.loads_checkpoints and self._state.is_whole and not self._state.stacks
 
     def steps(self, up_to: int | None = None, far: bool = False) -> list[int]:
         """The steps that can be restored, oldest first, from the first place that has any `up_to` that step.
@@ -122,7 +130,7 @@ class Snapshots:
         found = early(self._disk.readable() if self._disk and far else []) or early(list(self._taken))
         if found:
             return found
-        checkpoint = self._loop.checkpoints.latest_step()
+        checkpoint = self._loop.checkpoints.latest_step() if self._has_checkpoints else None
         return early([] if checkpoint is None else [checkpoint])
 
     def get(self, step: int) -> Snapshot | None:

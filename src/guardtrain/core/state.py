@@ -5,9 +5,8 @@ objects at every step. Ranks may hold different weights, and tell each other of 
 """
 
 import math
-from collections import Counter
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import chain
 from operator import attrgetter, eq, is_
 from typing import Any, Literal, NamedTuple
@@ -17,6 +16,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
+from guardtrain.compat.stacks import Stack, stack_of
+from guardtrain.core.layout import Held, Weight, checksums, lay_out
 from guardtrain.core.loop import Loop
 from guardtrain.core.optimizers import HYPERPARAMETERS, MovingNumbers, own_states, with_inner
 from guardtrain.numerics import shards
@@ -31,6 +32,8 @@ for themselves, with `earlier statistics` as they were when the step began. The 
 `frozen` weights and all other buffers are the user's, who may keep masks, sentinels or NaN in them. They are saved
 and restored with the rest, and blamed only for a step that fails."""
 
+MASTER = "optimizer.masters."
+
 
 class Part(NamedTuple):
     name: str
@@ -38,15 +41,6 @@ class Part(NamedTuple):
     """If it is sharded, `shards.local` gives this rank's elements."""
     entry: str | None = None
     """For an optimizer's state, its key, such as `exp_avg`."""
-
-
-class Weight(NamedTuple):
-    """A weight as all ranks know it, whether they hold it or not."""
-
-    shape: tuple[int, ...]
-    copies: float
-    """How many ranks hold each of its elements."""
-    is_trained: bool
 
 
 @dataclass(frozen=True)
@@ -71,7 +65,7 @@ class State:
     model: Model
 
     def __init__(self, loop: Loop) -> None:
-        """All ranks call this together."""
+        """It does not talk to other ranks. They all call `share` before the first look."""
         self._loop, self.device = loop, loop.device
         self.buffers = Buffers(loop.model)
         self.moving_numbers = MovingNumbers()
@@ -79,12 +73,14 @@ class State:
         """Those of all ranks, as of the last `share`."""
         self.generation = 0
         """Rises when a trained weight or an optimizer is added, replaced or resized, which older snapshots lack."""
+        self.gradient_norms: list[Part] | None = None
+        """If the gradients have been clipped before the look, the loop leaves their earlier norms here."""
         self._trained: list[Part] = []
         self._known: set[object] = set()
         self._has_grown = False
         shards.reshard(loop.model)
         self._make_list()
-        self.share()
+        self._take_in([self._describe()])
 
     def parts(self, role: Role) -> list[Part]:
         """This rank's tensors in a role."""
@@ -94,7 +90,7 @@ class State:
             case "frozen":
                 return self._frozen
             case "gradients":
-                return [Part(name, w.grad) for name, w, _ in self._trained if w.grad is not None]
+                return self.gradients(self._trained) if self.gradient_norms is None else self.gradient_norms
             case "optimizer":
                 return list(self._optimizer_parts())
             case "statistics":
@@ -102,6 +98,38 @@ class State:
             case "earlier statistics":
                 saved = self.buffers.saved
                 return [Part(name, saved[name].value) for name in self.buffers.statistics() if name in saved]
+
+    def gradients(self, weights: Iterable[Part]) -> list[Part]:
+        """This rank's gradients, wherever they are kept."""
+        stacks = self._stack_of
+        found = (
+            Part(name, stacks[id(weight)].gradient(weight) if id(weight) in stacks else weight.grad)  # type: ignore[arg-type]
+            for name, weight, _ in weights
+            if name not in self.masters
+        )
+        return [part for part in found if part.tensor is not None]
+
+    def zero_gradients(self, weights: list[Part]) -> None:
+        """In place, and wherever they are kept."""
+        for stack in self.stacks:
+            stack.zero_gradients(w for _, w, _ in weights if self._stack_of.get(id(w)) is stack)
+        for part in self.gradients(part for part in weights if id(part.tensor) not in self._stack_of):
+            shards.local(part.tensor).detach().zero_()
+
+    def drain_stacks(self) -> None:
+        """Where their own `step` is left out. Only that resets what they have collected."""
+        for stack in self.stacks:
+            self.zero_gradients(self.trained_by(stack.optimizer))
+            stack.step_idle()
+
+    def trained_by(self, optimizer: Any) -> list[Part]:
+        """The weights whose gradients one of the loop's optimizers applies."""
+        if stack := next((each for each in self.stacks if each.optimizer is optimizer), None):
+            return [part for part in self._trained if self._stack_of.get(id(part.tensor)) is stack]
+        held = {
+            id(w) for each in with_inner([optimizer]) for group in each.param_groups for w in group["params"]
+        }
+        return [part for part in self._trained if id(part.tensor) in held or self._trains_copies]
 
     def _optimizer_parts(self) -> Iterator[Part]:
         for state in own_states(self.all_optimizers).values():
@@ -138,26 +166,55 @@ class State:
 
     def share(self) -> None:
         """Learn what the other ranks hold. All call this together, once any of them is not `is_shared`."""
-        trained = {part.name for part in self._trained}
+        mine = self._describe()
+        unmarked = [Part(name, w) for name, w in self.model.parameters.items() if self._mark(name, w) is None]
+        values = checksums({name: weight for name, weight, _ in unmarked}, self.device)
+        whole = [part for part in unmarked if mine[part.name].gradient_shares == 1]
+        gradients = checksums({name: each for name, each, _ in self.gradients(whole)}, self.device)
         mine = {
-            name: (tuple(weight.shape), shards.shard_count(weight), name in trained)
-            for name, weight in self.model.parameters.items()
+            name: replace(held, values=values.get(name), gradient=gradients.get(name))
+            for name, held in mine.items()
         }
         lists, have_grown = zip(*shards.gather((mine, self._has_grown)), strict=True)
-        holders = Counter(name for each in lists for name in each)
-        self.weights = {
-            name: Weight(shape, holders[name] / shard_count, is_trained)
-            for each in lists
-            for name, (shape, shard_count, is_trained) in each.items()
-        }
-        self.places = {name: index for index, name in enumerate(self.weights)}
-        self.copies = np.array([weight.copies for weight in self.weights.values()])
+        self._take_in(lists)
         self.generation += any(have_grown)
         self.is_shared, self._has_grown = True, False
 
+    def _describe(self) -> dict[str, Held]:
+        trained, stacks = {part.name for part in self._trained}, self._stack_of
+        return {
+            name: Held(
+                tuple(getattr(weight, "ds_shape", weight.shape)),
+                name in trained,
+                self._mark(name, weight) or shards.place(weight),
+                shards.shard_count(weight) > 1,
+                stacks[id(weight)].gradient_shares(weight) if id(weight) in stacks else 1,
+            )
+            for name, weight in self.model.parameters.items()
+        }
+
+    def _mark(self, name: str, weight: Tensor) -> Hashable:
+        """None unless a framework says all that there is to know about which part this is."""
+        if name in self.masters:
+            return "master", shards.rank()
+        if id(weight) in self._stack_of and (part := self._stack_of[id(weight)].part(weight)) is not None:
+            return "part", part
+        return "replica" if id(weight) in self._replicated else None
+
+    def _take_in(self, lists: Any) -> None:
+        self.weights = lay_out(lists)
+        self.places = {name: index for index, name in enumerate(self.weights)}
+        weights = self.weights.values()
+        self.copies = np.array([[w.copies for w in weights], [w.copies / w.gradient_shares for w in weights]])
+        self.is_whole = all(w.is_whole for name, w in self.weights.items() if not name.startswith(MASTER))
+        """False if the ranks hold stages, experts or slices that only their framework can put together."""
+        self.has_stages = any(
+            len(w.parts) < len(lists) for n, w in self.weights.items() if not n.startswith(MASTER)
+        )
+
     def _live_objects(self) -> list[Any]:
         optimizers = self._loop.optimizers()
-        held = (group["params"] for optimizer in optimizers for group in optimizer.param_groups)
+        held = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
         return [*chain.from_iterable(self._members), *optimizers, *chain.from_iterable(held)]
 
     def _is_up_to_date(self) -> bool:
@@ -172,7 +229,11 @@ class State:
         )
 
     def _make_list(self) -> None:
-        module, self.optimizers = self._loop.model, list(self._loop.optimizers())
+        module, self.optimizers, self.stacks = self._loop.model, list[Optimizer](), list[Stack]()
+        for optimizer in self._loop.optimizers():
+            stack = stack_of(optimizer)
+            self.optimizers += stack.inner if stack else [optimizer]
+            self.stacks += [stack] if stack else []
         self.all_optimizers: list[Optimizer] = with_inner(self.optimizers)
         self.moving_numbers.follow(self.all_optimizers)
         self.buffers.find_in(module)
@@ -182,12 +243,23 @@ class State:
             id(w): w for each in self.all_optimizers for group in each.param_groups for w in group["params"]
         }
         in_model = {id(weight): weight for weight in named.values()}
+        self._stack_of = {
+            key: stack for stack in self.stacks for key, w in in_model.items() if stack.trains(w)
+        }
+        masters = {id(w): w for stack in self.stacks for w in stack.held() if id(w) not in in_model}
         for key, weight in held.items():
-            if key not in in_model:
+            if key not in in_model and key not in masters:
                 named[f"optimizer.params.{len(named)}"] = weight
+        self.masters = {f"{MASTER}{index}": weight for index, weight in enumerate(masters.values())}
+        """The fp32 weights of DeepSpeed or Megatron-Core, which the model's are copied from after each update."""
+        named |= self.masters
+        self._replicated = pytorch.replicated_by_ddp(self._loop.outermost)
+
         # A weight stays trained while it is frozen for a moment, as each half of a GAN is in turn.
         trained = {id(part.tensor) for part in self._trained} & held.keys()
-        if held.keys().isdisjoint(in_model):  # it trains master copies, from the model's gradients
+        trained |= masters.keys() | self._stack_of.keys()
+        self._trains_copies = not self.stacks and held.keys().isdisjoint(in_model)
+        if self._trains_copies:  # from the model's gradients
             trained = set(held)
             held |= in_model
         trained |= {key for key, weight in held.items() if weight.requires_grad}
@@ -198,7 +270,7 @@ class State:
         self._trained = [Part(name, w) for name, w in parameters.items() if id(w) in trained]
         self._frozen = [Part(name, w) for name, w in parameters.items() if id(w) not in trained]
 
-        identity = {id(w): (id(w), w.size(), w.dtype) for w in parameters.values()}
+        identity = {id(w): (id(w), _steady(w).size(), w.dtype) for w in parameters.values()}
         needed = {*(identity[id(part.tensor)] for part in self._trained), *self.all_optimizers}
         self._has_grown |= not needed <= self._known
         self._known, self.is_shared = {*identity.values(), *self.all_optimizers}, False
@@ -209,10 +281,15 @@ class State:
             for m in module.modules()
             for own in (pytorch.own_children, pytorch.own_parameters)
         ]
-        self._objects, self._every_weight = self._live_objects(), list(named.values())
+        self._objects, self._every_weight = self._live_objects(), list(map(_steady, named.values()))
         self._sizes = [weight.size() for weight in self._every_weight]
         self._dtypes = [weight.dtype for weight in self._every_weight]
         self._may_thaw = [weight for key, weight in held.items() if key not in trained]
+
+
+def _steady(weight: Tensor) -> Tensor:
+    """A weight of ZeRO 3 changes its size whenever it is gathered, and its shard does not."""
+    return getattr(weight, "ds_tensor", weight)
 
 
 def _can_read(weight: Tensor) -> bool:

@@ -9,9 +9,10 @@ An adapter in `loops` makes these calls. A healthy step is only observed, and `i
 Every choice is made from numbers that all ranks share, so all ranks take the same path.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -74,7 +75,7 @@ class Engine:
         """The step that began last. If the state is found bad between two steps, this one is blamed."""
         self.is_in_step = False
         self.saw_gradients = False
-        """Whether the step has had its look before the update. With manual optimisation it never has."""
+        """Whether the step has had its look before the update."""
         self._awaits_update = False
         """Whether that look has let the update through, so that the optimizer's hook takes the second."""
         self._state_after: Measurement | None = None
@@ -123,7 +124,7 @@ class Engine:
         has_failed = incident is not None and incident.has_failed
         ok = not self.halt.is_asked and not (has_failed and self._acts)
         if ok and not has_failed and not measurement.scaler_overflowed:
-            self.passes.last_good = self.passes.current
+            self.passes.keep_as_good()
             self.guards.accept(measurement)
             self._passed(measurement)
         self.is_left_out, self._awaits_update = not ok, ok and not measurement.scaler_overflowed
@@ -175,12 +176,12 @@ class Engine:
 
     # What the adapter calls around the two looks
 
-    def begin_step(self) -> None:
+    def begin_step(self, saves_buffers: bool = True) -> None:
         """Call before a step's first micro-batch, while the optimizer has not touched the weights."""
         self.step, self._state_after, self.is_in_step = self.loop.step(), None, True
         self.saw_gradients = self._awaits_update = self.is_left_out = False
-        self.passes.begin_step()
-        self._updates.follow(self.state.optimizers, Hook(self._on_update))
+        self.passes.begin_step(saves_buffers=saves_buffers)
+        self._updates.follow(list(self.loop.optimizers()), self.on_update)
         if self._snapshots:
             self._snapshots.begin_step()
 
@@ -190,16 +191,19 @@ class Engine:
         if self._snapshots:
             self._snapshots.weights_may_have_moved()
 
-    def _on_update(self, optimizer: Optimizer, *_: Any) -> None:
+    def on_update(self, optimizer: Optimizer, *_: Any) -> None:
+        """One of the optimizers has taken its step. Its own hook calls this, if it has hooks."""
         if self._awaits_update:
             self._state_after = None
             if self._updates.may_be_last(optimizer):
                 self.after_update()
             if self.is_left_out and not self.loop.scaler:  # a scaler refuses a step without gradients
                 self._updates.cancel_the_rest()
-        elif self.is_in_step and not self.loop.coverage.sees_gradients:
-            # With manual optimisation the user's step goes on from here. It gets another look as it ends.
-            self._look_at_state(with_optimizer=False)
+
+    @property
+    def is_done(self) -> bool:
+        """Whether nothing but `end_step` remains of this step."""
+        return self._state_after is not None or not self._awaits_update
 
     def leave_out(self) -> None:
         """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""
@@ -245,22 +249,32 @@ class Engine:
     # The start and the end of the run
 
     @contextmanager
-    def running(self, trains: bool = True) -> Iterator[None]:
-        """Surrounds the run, and attaches the guards. If it `trains`, bad state is refused and good state kept."""
-        if self.loop.coverage.notice:
-            self.recorder.notice(self.loop.coverage.notice)
+    def running(self) -> Iterator[None]:
+        """Surrounds the run, and attaches the guards. It does not talk to other ranks, unless a resume is checked."""
         with ExitStack() as stack:
             stack.callback(self.state.moving_numbers.release)
             stack.callback(self._updates.release)
             for guard in self.guards.all:
                 stack.enter_context(guard.joined(self.run))
             stack.callback(self.passes.end_pass)
-            measurement = self.passes.measure_state()
-            if self._snapshots and trains:
-                self._refuse_bad_start(measurement)
+            if self._snapshots:
                 self.state.buffers.save()
-                self._snapshots.keep(self.step)
             yield
+
+    def meet(self, trains: bool = True) -> None:
+        """The ranks' first look together. If the run `trains`, bad state is refused and good state kept.
+
+        The first passes may have run already: a pipeline's stages cannot wait for each other any sooner.
+        """
+        self.state.follow()
+        self.state.share()
+        self._generation = self.state.generation
+        measurement = self.passes.measure_state(statistics="earlier statistics")
+        if self._snapshots:
+            self._snapshots.open()
+            if trains:
+                self._refuse_bad_start(measurement)
+                self._snapshots.keep(self.step)
 
     def release(self, is_over: bool) -> None:
         """`is_over` tells that the run has finished or halted, and was not merely cut short."""
@@ -296,7 +310,7 @@ class _Updates:
         self._stepped: list[Optimizer] = []
         self._have_been_last: set[Optimizer] = set()
 
-    def follow(self, optimizers: list[Optimizer], hook: Hook) -> None:
+    def follow(self, optimizers: list[Optimizer], hook: Callable[..., None]) -> None:
         """Call between steps."""
         self._have_been_last.update(self._stepped[-1:])
         self._stepped = []
@@ -304,7 +318,7 @@ class _Updates:
             self.release()
             self._optimizers, self._have_been_last = optimizers, {*optimizers[-1:]}
             for optimizer in filter(pytorch.has_step_hooks, optimizers):
-                self._hooks.enter_context(pytorch.first_after_step(optimizer, hook))
+                self._hooks.enter_context(pytorch.first_after_step(optimizer, Hook(partial(hook, optimizer))))
 
     def may_be_last(self, optimizer: Optimizer) -> bool:
         self._stepped.append(optimizer)

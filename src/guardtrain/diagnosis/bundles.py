@@ -28,6 +28,12 @@ from guardtrain.records.journal import Record, write_document
 
 REPLAYED_GUARDS = ("BlowupGuard", "SpikeGuard")
 """Those whose verdict on one step depends on their options and their history."""
+TOO_LARGE = (
+    "they did not fit in the run's bundle_budget_gb. "
+    "Raise that option of Diagnosis, and resume from a checkpoint before the incident."
+)
+_SPLIT = "its ranks held stages or slices that one process cannot put together. Its incident.json has the diagnosis."
+_NO_CALL = "the script's pass was not one call of its model. To get a replay, use GuardedLoop."
 _JSON_BYTES = 128
 _MANIFEST_BYTES = 20_000
 _WORK = "Writing an incident bundle"
@@ -45,9 +51,10 @@ class Bundles:
     ) -> dict[str, Any]:
         """`notes` go into the manifest. Returns the fields for the event."""
         run, destination = self._run, self._run.recorder.destination
+        has_passes = passes.is_repeatable or run.loop.coverage.retries
         batches = {
-            "passes": list(map(vars, passes.current)),
-            "last_good_passes": list(map(vars, passes.last_good)),
+            "passes": list(map(vars, passes.current * has_passes)),
+            "last_good_passes": list(map(vars, passes.last_good * has_passes)),
         }
         tensors: dict[str, Any] = {}
 
@@ -69,13 +76,21 @@ class Bundles:
         if used[0] + size > self._budget:
             run.notice("bundle_budget_gb is used up, so further incidents get no bundle.")
             return {}
-        has_state = used[0] + size + sum(of_state) <= self._budget
+        has_step = has_passes or incident.finding.scope == "state"
+        obstacles = {
+            _SPLIT: not run.state.is_whole,
+            _NO_CALL: not has_step,
+            TOO_LARGE: used[0] + size + sum(of_state) > self._budget,
+        }
+        why = [reason for reason, holds in obstacles.items() if holds]
+        has_state = not why
         folder = destination.folder.path / name
 
         def write() -> bool:
             write_part(folder, shards.rank(), batches | {"state": tensors if has_state else {}})
             if shards.rank() == 0:
                 manifest = _manifest(incident, decision, run) | {"has_state": has_state, **notes}
+                manifest |= {"why_no_state": why[0]} if why else {}
                 write_document(folder / MANIFEST, manifest)
             destination.hand_over(folder)
             return True
@@ -129,7 +144,7 @@ def _tensors(incident: Incident, state: State, during_step: bool) -> dict[str, A
     blamed = incident.where if incident.finding.scope == "state" else None
     buffers = state.buffers
     groups: dict[str, Mapping[Any, Tensor]] = {
-        "weights": state.model.parameters,
+        "weights": {name: w for name, w in state.model.parameters.items() if name not in state.masters},
         "buffers": {name: s.value for name, s in buffers.saved.items()} if during_step else buffers.live(),
         "optimizer": {entry: tensor for name, tensor, entry in state.parts("optimizer") if name == blamed},
     }
@@ -137,9 +152,7 @@ def _tensors(incident: Incident, state: State, during_step: bool) -> dict[str, A
         group: {
             name: {"shape": list(t.shape), "offset": list(shards.offset(t)), "part": shards.local(t)}
             for name, t in tensors.items()
-            if keeps_copies
-            or shards.shard_count(t) > 1
-            or (name in state.weights and state.weights[name].copies == 1)
+            if keeps_copies or shards.shard_count(t) > 1
         }
         for group, tensors in groups.items()
     }

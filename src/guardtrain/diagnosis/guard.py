@@ -20,7 +20,7 @@ from guardtrain.core.origin import Origin
 from guardtrain.core.passes import Passes
 from guardtrain.core.policy import Decision
 from guardtrain.diagnosis.bundles import Bundles
-from guardtrain.diagnosis.hooks import ActivationHooks
+from guardtrain.diagnosis.hooks import ActivationHooks, shares_passes
 from guardtrain.diagnosis.tracing import Tracer
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import block_of, talks_to_other_ranks
@@ -76,7 +76,7 @@ class Diagnosis(Guard):
             yield
 
     def _hook_model(self) -> None:
-        self._hooks = ActivationHooks(self.run.model, self.run.shield)
+        self._hooks = ActivationHooks(self.run.state, self.run.shield)
         self._on_weights.close()
         if shards.world_size() > 1:
             with self.run.shield("Hooking the weights"):
@@ -85,9 +85,12 @@ class Diagnosis(Guard):
     def watching(self, current: Pass) -> AbstractContextManager[None]:
         if current.purpose != "training":
             return nullcontext()
-        if self._hooks.model is not self.run.model:
+        is_outdated = (
+            self._hooks.model is not self.run.model or self._hooks.weights is not self.run.state.weights
+        )
+        if is_outdated and current.begins_step:
             self._hook_model()
-        return self._hooks.recording(current.index)
+        return self._hooks.recording(current)
 
     def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
         if not has_failed:
@@ -109,11 +112,23 @@ class Diagnosis(Guard):
             bad_losses = (finding.ranks or []) if finding.phase == "forward" else []
         read = partial(self._hooks.origin, shards.rank() in bad_losses, finite=not finding.is_bad_value)
         origins = self.run.gather("Reading the hooks", read) if finding.scope in ("pass", "log") else {}
+        if len(origins) > 1 and shares_passes(self.run.state):
+            first = min(origin.order for origin in origins.values())
+            origins = {rank: origin for rank, origin in origins.items() if origin.order == first}
         return _born_at(incident, origins)
 
     def experiment(self, incident: Incident, passes: Passes, may_halt: bool) -> Incident:
         if not (may_halt or self._may_investigate(incident.step)):
             return incident
+        if (
+            not passes.can_rerun
+        ):  # only the model's call can run again, so see first whether the fault is in it
+            again = passes.rerun(passes.current) if incident.finding.is_bad_value else None
+            if again is None:
+                return incident
+            if not again.failure:
+                return incident.noting("The model's call passes when it is run again by itself.")
+            incident = incident.tried(Experiment.SAME_BATCH, False)
         if incident.finding.is_bad_value:
             incident = self._try_fp32(self._trace(incident, passes), passes)
         return try_last_good_batch(incident, passes)
@@ -144,7 +159,10 @@ class Diagnosis(Guard):
         if has_passed:
             return incident
         # If the rerun broke, the origin may have been found before that.
-        return _born_at(incident, self.run.gather("Tracing a step", lambda: tracer.origin))
+        origins = self.run.gather("Tracing a step", lambda: tracer.origin)
+        if len(origins) > 1 and shares_passes(self.run.state):  # the hooks know which ranks were only sent it
+            origins = {rank: origins[rank] for rank in incident.origins if rank in origins} or origins
+        return _born_at(incident, origins)
 
     def _try_fp32(self, incident: Incident, passes: Passes) -> Incident:
         """Run the block at fault in fp32, from inside a rerun, while its weights are gathered.
@@ -157,6 +175,7 @@ class Diagnosis(Guard):
             block is not None
             and block in model.hookable()
             and not talks_to_other_ranks(block)
+            and self.run.state.is_whole
             and incident.phase in ("forward", "backward")
             and shards.rank() in (incident.ranks or [])
         )

@@ -12,8 +12,8 @@ from guardtrain.numerics.norms import ABSURD, out_of_range, peak
 
 _JUMP = 5.0
 """A finite reading is suspect at this many times its size in a recent healthy step."""
-Side = Literal["output", "gradient", "weight"]
-"""A block's output, the gradient of that output, or the gradient of a weight."""
+Side = Literal["input", "output", "gradient", "weight"]
+"""A block's input or output, the gradient of that output, or the gradient of a weight."""
 
 
 class Reading(NamedTuple):
@@ -51,12 +51,26 @@ def first_bad(
         if found := found or _in_backward(of_pass, bad, loss_is_bad):
             index, phase, where = found
             origin = Origin(phase, where, peak(of_pass[index].size), micro_batch, is_norm=True)
+            origin.order = (
+                phase != "loss" and _was_sent(of_pass, bad, index),
+                _PHASES.index(phase),
+                micro_batch,
+                index,
+            )
             if of_pass[index].side == "output":
                 origin.locate(out_of_range(of_pass[index].size, limits[index]))
             return origin
     return None
 
 
+def _was_sent(readings: list[Reading], bad: list[bool], index: int) -> bool:
+    """Whether the bad values were there when they reached this rank's blocks."""
+    if readings[index].side == "output":
+        return any(is_bad and r.side == "input" for r, is_bad in zip(readings[:index], bad, strict=False))
+    return readings[index].side == "gradient" and all(r.side != "gradient" for r in readings[:index])
+
+
+_PHASES = ("forward", "loss", "backward")
 _Cause = tuple[int, str, str | None]
 """The index of a reading, the phase and the block or weight to blame."""
 
@@ -77,7 +91,7 @@ def _in_backward(readings: list[Reading], bad: list[bool], loss_is_bad: bool) ->
     """A bad gradient at one block's output was made by the block whose backward pass ran just before."""
     running = None
     for index, reading in enumerate(readings):
-        if reading.side == "output":
+        if reading.side in ("input", "output"):
             continue
         if bad[index] and loss_is_bad:
             return index, "loss", None

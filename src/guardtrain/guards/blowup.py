@@ -1,6 +1,8 @@
 """Finds values that are finite but absurd, long before the loss would show them."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -61,8 +63,15 @@ class BlowupGuard(Guard):
     def __post_init__(self) -> None:
         self.memory = _Memory()
 
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        self._generation: int | None = None
+        """That of the weights whose norms are in memory. One that has been replaced may have any size."""
+        yield
+
     def check(self, measurement: Measurement) -> Finding | None:
-        if measurement.has_state and (jump := self._jump(measurement)):
+        is_comparable = measurement.has_state and self._generation in (None, self.run.state.generation)
+        if is_comparable and (jump := self._jump(measurement)):
             return jump
         limit = self.limit or ABSURD
         of_gradients = self.limit or max(ABSURD, _HEADROOM * self.memory.first.get("gradients", ABSURD))
@@ -105,12 +114,12 @@ class BlowupGuard(Guard):
 
     def _note_norms(self, measurement: Measurement) -> None:
         if measurement.has_state:
-            self.memory.norms = self.run.trained_norms(measurement)
+            self.memory.norms, self._generation = (
+                self.run.trained_norms(measurement),
+                self.run.state.generation,
+            )
 
     def rolled_back(self, step: int) -> None:
-        self.memory.norms = {}
-
-    def adapt(self) -> None:
         self.memory.norms = {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

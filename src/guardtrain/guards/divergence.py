@@ -26,7 +26,7 @@ from guardtrain.errors import InputError, choices
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
-from guardtrain.parity.capture import Call, capturing
+from guardtrain.parity.capture import Call, Fingerprint, capturing
 from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, DropoutNote, Verdict
 from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
@@ -143,6 +143,7 @@ class DivergenceProbe(Guard):
         """This rank's worst verdict on each module in this step. None if the step is not probed."""
         self._verdicts_of_failure: list[dict[str, Verdict]] = []
         """Each rank's verdicts on a step that has failed, for `explain`."""
+        self._without_graph: dict[str, list[Fingerprint]] = {}
         self._is_first = True
         self._compared_in_fp32: set[str] = set()
         """The modules that have had their first, thorough comparison."""
@@ -172,18 +173,20 @@ class DivergenceProbe(Guard):
         is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
-                if micro_batch == 0 or self._verdicts is None:
+                if current.begins_step or self._verdicts is None:
                     self._verdicts = {}  # a retry's results replace those of the pass that failed
                     self._unfinished.clear()
                     for cache in self._caches.values():
                         cache.is_current = False
+                if current.scope in ("whole", "first call"):
+                    self._without_graph = {}
                 for name, module in self._live.items():
                     shielded = partial(self.run.shield.wrap, f"Probing {name}")
-                    stack.enter_context(
-                        capturing(
-                            module, self.run.device, partial(self._compare, name, micro_batch), shielded
-                        )
+                    compare, earlier = (
+                        partial(self._compare, name, micro_batch),
+                        self._without_graph.setdefault(name, []),
                     )
+                    stack.enter_context(capturing(module, self.run.device, compare, shielded, earlier))
             yield
 
     def _reference_for(self, live: nn.Module) -> nn.Module:
@@ -193,7 +196,8 @@ class DivergenceProbe(Guard):
 
     def _compare(self, name: str, micro_batch: int, call: Call) -> None:
         """Judge one recorded call. This runs inside the backward pass, so it may not talk to other ranks."""
-        assert self._verdicts is not None
+        if self._verdicts is None:  # a script has run backward through the graph of an earlier step
+            return
         live, worst = self._live[name], self._verdicts.get(name)
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return

@@ -81,9 +81,7 @@ class DriftGuard(Guard):
         yield
 
     def watching(self, current: Pass) -> AbstractContextManager[None]:
-        is_due = (
-            current.purpose == "training" and current.index == 0 and self.run.step() % self.every_n_steps == 0
-        )
+        is_due = current.is_first_forward and self.run.step() % self.every_n_steps == 0
         return self._sampling() if is_due else nullcontext()
 
     @contextmanager
@@ -219,14 +217,12 @@ class DriftGuard(Guard):
             return
 
         def checksums() -> dict[tuple[Any, ...], tuple[float, float]]:
-            """By the name and the place of each part."""
+            """By the name and the number of each part."""
             weights = {name: run.model.parameters[name] for name in copied if name in run.model.parameters}
             parts = [shards.local(weight).detach() for weight in weights.values()]
             return {
-                (name, shards.offset(weight), part.shape): (norm, part.sum().item())
-                for (name, weight), part, norm in zip(
-                    weights.items(), parts, norms(parts, run.device).tolist(), strict=True
-                )
+                (name, run.state.weights[name].parts[shards.rank()]): (norm, part.sum().item())
+                for name, part, norm in zip(weights, parts, norms(parts, run.device).tolist(), strict=True)
                 if math.isfinite(norm)
             }
 

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from guardtrain.core.guard import Guard
 from guardtrain.core.measurement import Measurement
+from guardtrain.core.state import MASTER
+from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import block_of
 
 
@@ -44,9 +46,12 @@ class GradNormMonitor(Guard):
             return
         if self._weights is not self.run.state.weights:
             self._weights, self._members = self.run.state.weights, {}
+            blocks = dict.fromkeys(
+                name for each in shards.gather(list(self.run.model.blocks)) for name in each
+            )
             for name in self.run.state.weights:
-                block = block_of(name, self.run.model.blocks) or name
-                self._members.setdefault(f"grad_norm/{block}", []).append(name)
+                if not name.startswith(MASTER):
+                    self._members.setdefault(f"grad_norm/{block_of(name, blocks) or name}", []).append(name)
         row = {} if measurement.loss is None else {"train/loss": measurement.loss}
         row["grad_norm/total"] = measurement.grad_norm
         for key, names in self._members.items():

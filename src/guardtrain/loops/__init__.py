@@ -1,7 +1,10 @@
 """The adapters, which put the core under each kind of training loop.
 
-plain.py           `GuardedLoop`, also for Fabric; `plain_checkpoints.py` saves its halt
-huggingface.py     `guard_hf_trainer`
+script/            `attach`, for a loop that stays as it is; the others fall back on it where they see no steps
+everywhere.py      what `guardtrain run` does in each Python process
+plain.py           `GuardedLoop`, also for Fabric; `plain_checkpoints.py` saves its halt, and
+                   `plain_mistakes.py` refuses what would train wrongly in silence
+huggingface.py     `guard_hf_trainer`; `trl_logs.py` takes a failed pass out of TRL's logs
 lightning.py       the callback that Lightning's hooks reach; `lightning_loop.py` is the adapter, with
                    `lightning_logs.py`, `lightning_checkpoints.py` and `requeue.py` as its helpers
 callbacks.py       the public guards, as Lightning callbacks, and `default_guards`

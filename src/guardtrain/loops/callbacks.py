@@ -20,6 +20,7 @@ from guardtrain.guards import (
 )
 from guardtrain.guards.setup import guard as setup
 from guardtrain.loops.lightning import Supervisor
+from guardtrain.loops.session import DEFAULT_KINDS
 from guardtrain.remedies import guard as remedies
 
 
@@ -89,18 +90,8 @@ class Remedies(remedies.Remedies, Guard):
     __doc__ = remedies.Remedies.__doc__
 
 
-_KINDS = (
-    NonFiniteGuard,
-    BlowupGuard,
-    SpikeGuard,
-    RegressionGuard,
-    Recovery,
-    Diagnosis,
-    ValidationGuard,
-    DriftGuard,
-    SetupGuard,
-    GradNormMonitor,
-)
+_SHELLS = {shell.__bases__[0]: shell for shell in Guard.__subclasses__()}
+_KINDS = [_SHELLS[kind] for kind in DEFAULT_KINDS]
 
 
 def default_guards(*own: Callback) -> list[Callback]:

@@ -2,13 +2,16 @@
 
 Its callbacks see no batches, and the last one before an update runs after clipping. So while `train` runs, the
 adapter also stands in front of three methods of this one trainer: `training_step`, whose last micro-batch is
-where the gradients are measured, `compute_loss` and `prediction_step`. Whatever a subclass does in them is rerun too.
+where the gradients are measured, `compute_loss` and `prediction_step`. Whatever a subclass does in them is rerun too,
+unless it generates its batch there, as some of TRL's do. Then a rerun starts from what `compute_loss` was given.
+
+DeepSpeed updates the weights inside `training_step`, so there the trainer is followed as a script would be.
 """
 
 import math
 import shutil
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
 from pathlib import Path
 from typing import Any, TypeVar
@@ -27,7 +30,10 @@ from guardtrain.errors import InputError
 from guardtrain.files import atomic
 from guardtrain.guards.validation import ValidationGuard
 from guardtrain.loops.callbacks import default_guards
+from guardtrain.loops.script.interception import following
+from guardtrain.loops.script.loop import ScriptLoop
 from guardtrain.loops.session import GuardList, first_of, if_enabled
+from guardtrain.loops.trl_logs import Undo, noting_logs, take_back
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.records.views import SharedWandbView
@@ -69,14 +75,32 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
     if own.is_in_train:
         raise InputError("This trainer is training already. Call guard_hf_trainer before trainer.train().")
     listed = GuardList(default_guards() if guards is None else guards)
-    setattr(own, huggingface.TRAINING_LOOP, update_wrapper(partial(_train, own, original, listed), original))
+    setattr(
+        own, huggingface.TRAINING_LOOP, update_wrapper(partial(_train, own, listed, None, original), original)
+    )
     return trainer
 
 
-def _train(trainer: Any, original: Callable[..., Any], guards: GuardList, *args: Any, **kwargs: Any) -> Any:
+def as_guest(trainer: Any, guards: Iterable[Any], output_dir: str) -> AbstractContextManager[None]:
+    """For `guardtrain run`. A trainer that has guards of its own keeps them."""
+    if getattr(existing(trainer, huggingface.TRAINING_LOOP), "func", None) is _train:
+        return nullcontext()
+    return wrapped(
+        trainer, huggingface.TRAINING_LOOP, partial(_train, trainer, GuardList(guards), output_dir)
+    )
+
+
+def _train(
+    trainer: Any,
+    guards: GuardList,
+    guest_dir: str | None,
+    original: Callable[..., Any],
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     from transformers import TrainerCallback
 
-    loop = HuggingFaceLoop(trainer, guards, kwargs.get("resume_from_checkpoint"))
+    loop = HuggingFaceLoop(trainer, guards, kwargs.get("resume_from_checkpoint"), guest_dir)
     callback = TrainerCallback()
     for hook in ("on_train_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save"):
         setattr(callback, hook, getattr(loop, hook))
@@ -96,12 +120,18 @@ class HuggingFaceLoop(Loop):
     """One call of `train`. It is also its own `Checkpoints`."""
 
     name, replay_arguments = "transformers", "trainer"
-    libraries, publishes_its_folder = ("torch", "transformers"), True
+    libraries = ("torch", "transformers")
     engine: Engine
 
-    def __init__(self, trainer: Any, guards: GuardList, resumed_from: str | None) -> None:
+    def __init__(
+        self, trainer: Any, guards: GuardList, resumed_from: str | None, guest_dir: str | None
+    ) -> None:
         self._trainer, self._list, self._resumed_from = trainer, guards, resumed_from
-        self.session = guards.new_session()
+        self.session = guards.new_session(is_guest=guest_dir is not None)
+        self._address = guest_dir or trainer.args.output_dir
+        self.publishes_its_folder = not guest_dir or Path(guest_dir).is_relative_to(
+            Path(trainer.args.output_dir).absolute()
+        )
         self._skipping = ExitStack()
 
     # The Trainer drives the engine
@@ -123,16 +153,36 @@ class HuggingFaceLoop(Loop):
         self._logged_before: Tensor | None = None
         """The sum of the losses that the Trainer will log, as this step began. None between steps."""
         self._usual_loss, self._validation_batches = 0.0, 0
-        self._plain_training_step = trainer.training_step
-        views, interval = SharedWandbView.of_active_run(), int(state.logging_steps or 0)
+        self._plain_training_step, self._generates = trainer.training_step, huggingface.generates(trainer)
+        self._is_preparing = self._is_finished = self._is_rerunning = False
+        self._failed_generation: Tensor | None = None
+        """The loss that stands in for this step's, if generating has raised on a NaN."""
+        self._logged: Undo = []
+        """Takes this step's passes out of TRL's logs."""
+
+        followed = ScriptLoop.inside(self, "Under DeepSpeed") if trainer.is_deepspeed_enabled else None
+        views = [] if session.recorder.is_guest else SharedWandbView.of_active_run()
         self.engine = session.start(
-            self, self._list.guards, args.output_dir, views, interval, trainer.is_world_process_zero()
+            followed or self,
+            self._list.guards,
+            self._address,
+            views,
+            int(state.logging_steps or 0),
+            shards.rank() == 0,
         )
-        self._list.plant_faults(session, self, lambda: self._forward is not None or self._is_preparing)
-        self._is_preparing = self._is_finished = False
+        self._list.plant_faults(
+            session,
+            self,
+            lambda: self.model.training if followed else self._forward is not None or self._is_preparing,
+        )
         session.until_the_end(self._skipping)
-        session.until_the_end(wrapped(trainer, "training_step", self._training_step))
         session.until_the_end(wrapped(trainer, "compute_loss", self._compute_loss))
+        if followed:
+            session.until_the_end(following(self.engine, followed, self._list.faults))
+        else:
+            session.until_the_end(wrapped(trainer, "training_step", self._training_step))
+        if self._generates and not followed:
+            session.until_the_end(wrapped(trainer, huggingface.PREPARE_INPUTS, self._generate))
         if validation := first_of(ValidationGuard, self._list.guards):
             session.until_the_end(
                 wrapped(trainer, "prediction_step", partial(self._prediction_step, validation))
@@ -153,7 +203,8 @@ class HuggingFaceLoop(Loop):
             fault.before_pass(inputs)
         self._is_preparing = False
         passes.begin_pass((inputs, *rest))
-        loss = self._run(passes.forward, model, inputs, *rest)
+        loss = self._run(self._plain_training_step, passes.forward, model, inputs, *rest)
+        passes.is_repeatable &= self._computed_loss or not self._generates
         passes.add_loss(loss * self._trainer.current_gradient_accumulation_steps)
         passes.end_pass()
         if not self._trainer.accelerator.sync_gradients:
@@ -175,14 +226,14 @@ class HuggingFaceLoop(Loop):
         huggingface.summed_loss(self._trainer).copy_(logged_before)
         return torch.full_like(loss, self._usual_loss)
 
-    def _run(self, forward: Forward, model: Any, *args: Any) -> Tensor:
+    def _run(self, training_step: Callable[..., Tensor], forward: Forward, model: Any, *args: Any) -> Tensor:
         self._forward, self._computed_loss = forward, False
         try:
             try:
-                loss = self._plain_training_step(model, *args)
+                loss = training_step(model, *args)
             except Exception as error:
                 # A subclass has called the model without `compute_loss`. Its collectives were not counted.
-                if self._computed_loss or shards.world_size() > 1:
+                if self._computed_loss or self._generates or shards.world_size() > 1:
                     raise
                 loss = forward(partial(_raise, error)).detach()
             for fault in self._list.faults:
@@ -192,10 +243,33 @@ class HuggingFaceLoop(Loop):
         return loss
 
     def _compute_loss(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._forward is None or kwargs.get("return_outputs"):
+        if not self.model.training or kwargs.get("return_outputs"):
             return original(*args, **kwargs)
+        if self._failed_generation is not None and self._forward:
+            return self._failed_generation.detach().requires_grad_()
+        if self._generates and self._forward and not self._is_rerunning:
+            self.engine.passes.rerun_from_here((args[1], kwargs.get("num_items_in_batch")))
         self._computed_loss = True
-        return self._forward(lambda: original(*args, **kwargs))
+        with noting_logs(self._trainer, self._logged):
+            return (
+                self._forward(lambda: original(*args, **kwargs))
+                if self._forward
+                else original(*args, **kwargs)
+            )
+
+    def _generate(self, original: Callable[[Any], Any], inputs: Any) -> Any:
+        """If sampling raises on a NaN, the trainer still goes through its step, so that it counts that."""
+        if self._forward is None:
+            return original(inputs)
+        if self._is_rerunning or self._failed_generation is not None:
+            return inputs
+        if shards.world_size() > 1:  # the others wait for its completions
+            return original(inputs)
+        prepared = self._forward(lambda: [original(inputs)])
+        if isinstance(prepared, list):
+            return prepared[0]
+        self._failed_generation = prepared
+        return inputs
 
     def _skip_update(self, closure: object = None) -> None:
         huggingface.clear_overflow(self._trainer.optimizer)
@@ -205,8 +279,15 @@ class HuggingFaceLoop(Loop):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._skipping.close()
-        self.engine.end_step()
-        if control.should_save or control.should_evaluate:
+        if self.engine.is_left_out and self.engine.saw_gradients:
+            take_back(self._logged)
+        if self._failed_generation is not None:
+            huggingface.drop_generations(self._trainer)
+        self._logged, self._failed_generation = [], None
+        if self.engine.is_in_step:
+            self.engine.end_step()
+        # A callback may have written to the weights since the update, and sampling would not survive a NaN.
+        if control.should_save or control.should_evaluate or self._generates:
             self.engine.check_state()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -266,6 +347,20 @@ class HuggingFaceLoop(Loop):
             optimizer = optimizer.optimizer
         return [optimizer]
 
+    @contextmanager
+    def rerunning(self, purpose: str) -> Iterator[None]:
+        """A retry's logged values take the place of the failed passes'. Those of an experiment are dropped."""
+        of_step, self._logged, self._is_rerunning = self._logged, [], True
+        if purpose == "retry":
+            take_back(of_step)
+        try:
+            yield
+        finally:
+            self._is_rerunning = False
+            if purpose != "retry":
+                take_back(self._logged)
+                self._logged = of_step
+
     def clear_gradients(self) -> None:
         self.model.zero_grad()
 
@@ -279,12 +374,13 @@ class HuggingFaceLoop(Loop):
 
     def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
         trainer = self._trainer
+        step = _base_step(trainer) if self._generates else self._plain_training_step
         # The last step of an epoch may have fewer micro-batches than the last good one.
         with (
             huggingface.accumulating(trainer) if index < count - 1 else nullcontext(),
             replaced(trainer, "current_gradient_accumulation_steps", count),
         ):
-            return self._run(forward, self.outermost, *args) * count
+            return self._run(step, forward, self.outermost, *args) * count
 
     def latest_step(self) -> int | None:
         exists = shards.gather(
@@ -320,11 +416,19 @@ def _raise(error: Exception) -> None:
     raise error
 
 
+def _base_step(trainer: Any) -> Callable[..., Tensor]:
+    from transformers import Trainer
+
+    return partial(Trainer.training_step, trainer)
+
+
 def loss_function(trainer: Any) -> Callable[[Any], Tensor]:
     """From a batch to the loss that the trainer's own `training_step` would run backward on."""
     vars(trainer).setdefault("current_gradient_accumulation_steps", 1)  # only training sets it
 
     def loss_of(batch: Any) -> Any:
+        if huggingface.generates(trainer):  # its bundles hold batches that have been generated
+            return trainer.compute_loss(trainer.model.train(), batch)
         losses: list[Tensor] = []
         with (
             replaced(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)),
@@ -338,8 +442,8 @@ def loss_function(trainer: Any) -> Callable[[Any], Tensor]:
 
 def _coverage(trainer: Any) -> Coverage:
     kind = trainer.accelerator.distributed_type.value
-    if kind in ("DEEPSPEED", "XLA", "MEGATRON_LM") or (kind == "FSDP" and not trainer.accelerator.is_fsdp2):
-        return Coverage.watch_only({"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1"}.get(kind, kind))
+    if kind in ("XLA", "MEGATRON_LM"):
+        return Coverage.watch_only(kind)
     name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
     if name.endswith(("lomo", "_layerwise")):
         return Coverage.watch_only(f"{name}, which updates the weights during the backward pass,")

@@ -1,8 +1,11 @@
 """The guards under Lightning's `Trainer`. The first guard puts one `Supervisor` among its callbacks."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from torch.optim import Optimizer
 
 from guardtrain.core.guard import Guard
@@ -15,9 +18,12 @@ from guardtrain.loops.session import Session
 class Supervisor(Callback):
     """Carries the guards' shared state through checkpoints, and hands Lightning's hooks to the running fit."""
 
-    def __init__(self, recorder: Recorder | None = None) -> None:
+    def __init__(self, recorder: Recorder | None = None, guest_dir: str | None = None) -> None:
         """An application that keeps the run folder itself, as our trainer does, brings its own `recorder`."""
-        self.session = Session(recorder)
+        self.session, self._guest_dir = (
+            Session(recorder or Recorder(is_guest=guest_dir is not None)),
+            guest_dir,
+        )
         self.recorder = self.session.recorder
         self._fit: LightningLoop | None = None
 
@@ -39,7 +45,7 @@ class Supervisor(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is None:
             self._fit = LightningLoop(trainer, self)
-            self._fit.start(self.session)
+            self._fit.start(self.session, self._guest_dir)
 
     def on_after_backward(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -97,3 +103,16 @@ class Supervisor(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.session.load_state_dict(state_dict)
+
+
+@contextmanager
+def as_guest(trainer: Any, guards: Sequence[Callback], output_dir: str) -> Iterator[None]:
+    """For `guardtrain run`. A trainer that has guards of its own keeps them."""
+    is_guarded = any(isinstance(each, Guard | Supervisor) for each in trainer.callbacks)
+    ours = [] if is_guarded else [*guards, Supervisor(guest_dir=output_dir)]
+    place = sum(not isinstance(each, Checkpoint) for each in trainer.callbacks)  # those come last
+    trainer.callbacks[place:place] = ours
+    try:
+        yield
+    finally:
+        trainer.callbacks = [each for each in trainer.callbacks if not any(each is our for our in ours)]

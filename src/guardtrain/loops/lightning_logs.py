@@ -7,12 +7,11 @@ retry's if that passed, and is otherwise taken back to what it was before the st
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loggers import WandbLogger
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -20,7 +19,6 @@ from guardtrain.compat import lightning
 from guardtrain.compat.pytorch import tree_leaves
 from guardtrain.core.state import Model
 from guardtrain.numerics.norms import ABSURD, all_sound
-from guardtrain.records.views import View, WandbView
 
 _SUFFIXES = re.compile(r"(_epoch)?(/dataloader_idx_\d+)?$")  # which Lightning adds to a logged name
 _Values = dict[str, Any]
@@ -151,10 +149,6 @@ class LoggedValues:
                 del latest[name]
                 latest.update({name: before[name]} if name in before else {})
         self._retried, self._sums_retried = {}, {}
-
-
-def views_of(loggers: Iterable[Any]) -> list[View]:
-    return [(WandbView if isinstance(logger, WandbLogger) else View)(logger) for logger in loggers]
 
 
 def validation_metrics(trainer: Trainer) -> dict[str, float]:

@@ -10,6 +10,9 @@ do what they do:
 - the precision plugin's hooks and clipping, to run them early for gradients that they may mend;
 - the reader of a batch's logged values, to take out a failed pass's NaN after the last hook that can log;
 - `trainer.save_checkpoint`, to check the state before anyone saves it.
+
+With manual optimisation, LBFGS or DeepSpeed, Lightning does not know what makes a step. There the module is followed as
+a script would be.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -31,9 +34,12 @@ from guardtrain.core.passes import loss_of
 from guardtrain.core.step import Engine
 from guardtrain.guards.validation import ValidationGuard
 from guardtrain.loops.lightning_checkpoints import LightningCheckpoints
-from guardtrain.loops.lightning_logs import LoggedValues, views_of
+from guardtrain.loops.lightning_logs import LoggedValues
 from guardtrain.loops.requeue import DeferredRequeue
+from guardtrain.loops.script.interception import following
+from guardtrain.loops.script.loop import ScriptLoop
 from guardtrain.loops.session import Session, first_of, if_enabled
+from guardtrain.records.views import views_for
 
 
 class _LeaveStep(Exception):
@@ -62,40 +68,44 @@ class LightningLoop(Loop):
         )
         self.device = trainer.strategy.root_device
         self.coverage, self.precision = _coverage(trainer), str(trainer.precision)
+        self._unknown_steps = _unknown_steps(trainer)
         self.scaler = if_enabled(getattr(trainer.precision_plugin, "scaler", None))
         # A fused optimizer unscales inside its step. For the others, Lightning has done so before.
         self.gradients_are_scaled = any(map(pytorch.unscales_in_its_step, trainer.optimizers))
         self._plain_training_step = self._strategy.training_step
         self._plain_after_closure = existing(trainer.precision_plugin, lightning.AFTER_CLOSURE)
         self._logs = LoggedValues(trainer)
-        self._requeues = DeferredRequeue.where_needed(trainer) if self.coverage.sees_gradients else []
+        self._requeues = DeferredRequeue.where_needed(trainer) if not self._unknown_steps else []
         self._is_between_steps, self._batch_has_run, self._is_finished = True, False, False
         self._has_spoiled_logs = False
         self._retried_output: Any = None
         self._cured_outputs: dict[str, Any] | None = None
         self.validation_position = (0, 0)
 
-    def start(self, session: Session) -> None:
+    def start(self, session: Session, guest_dir: str | None) -> None:
         trainer = self._trainer
         self._saves = LightningCheckpoints(trainer, session.recorder)
         self.checkpoints = next((c for c in self._callbacks if isinstance(c, Checkpoints)), self._saves)
         guards: list[Guard] = [callback for callback in self._callbacks if isinstance(callback, Guard)]
+        followed = ScriptLoop.inside(self, self._unknown_steps) if self._unknown_steps else None
         self.engine = session.start(
-            self,
+            followed or self,
             [*guards, *self._requeues],
-            str(trainer.log_dir or trainer.default_root_dir),
-            views_of(trainer.loggers),
+            guest_dir or str(trainer.log_dir or trainer.default_root_dir),
+            [] if guest_dir else views_for(trainer.loggers),
             trainer.log_every_n_steps,  # type: ignore[attr-defined]
             trainer.is_global_zero,
         )
         self._logged: dict[str, Any] = {}
         self._log = torch.compiler.disable(self._note_logged)
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
-            (lightning.batch_runner(trainer), "run", self._run_batch),
+            (lightning.batch_runner(trainer), "run", self._follow_batch if followed else self._run_batch),
             (lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks),
             (trainer, "save_checkpoint", self._save_checkpoint),
         ]
-        if self.coverage.sees_gradients:
+        if followed:
+            session.until_the_end(following(self.engine, followed))
+        else:
             wrappers += [
                 (self._strategy, "training_step", self._training_step),
                 (self._strategy, "optimizer_step", self._optimizer_step),
@@ -120,6 +130,14 @@ class LightningLoop(Loop):
             engine.finish_update()  # before any callback's `on_train_batch_end`
         return self._cured_outputs or outputs
 
+    def _follow_batch(self, original: Callable[..., Any], *args: Any) -> Any:
+        engine = self.engine
+        self._logs.mark(engine.state.model)
+        actions = engine.recorder.actions
+        outputs = original(*args)
+        self._has_spoiled_logs = engine.recorder.actions != actions
+        return outputs
+
     def _is_accumulating(self) -> bool:
         return self._trainer.lightning_module.automatic_optimization and self.step() == self.engine.step
 
@@ -138,7 +156,7 @@ class LightningLoop(Loop):
             original(*args)
 
     def before_update(self) -> None:
-        if not self.coverage.sees_gradients:
+        if self._unknown_steps:
             return
         self._is_finished = False
         has_raised, result = self.engine.passes.exception is not None, self.engine.before_update()
@@ -166,11 +184,11 @@ class LightningLoop(Loop):
     def end_batch(self) -> None:
         engine = self.engine
         engine.passes.end_pass()
-        if self._is_accumulating():
+        if self._unknown_steps or self._is_accumulating():
             return
         self._is_between_steps, self._has_spoiled_logs = True, engine.is_left_out
         engine.end_step()
-        if self.coverage.sees_gradients and not engine.saw_gradients:
+        if not engine.saw_gradients:
             engine.recorder.notice(
                 "A step ended without a call of optimizer.step(closure) on the optimizer that Lightning "
                 "passed. After such steps the guards check the state, and do not see the loss or gradients."
@@ -262,21 +280,23 @@ class LightningLoop(Loop):
             callback.on_before_optimizer_step(trainer, trainer.lightning_module, trainer.optimizers[0])
 
 
+def _unknown_steps(trainer: Trainer) -> str | None:
+    """The set-up in which a `training_step` is not the forward pass of one update, if this is one."""
+    if not _coverage(trainer).acts:
+        return None
+    if isinstance(trainer.strategy, strategies.DeepSpeedStrategy):
+        return "Under DeepSpeed"
+    if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers):
+        return "With LBFGS"
+    return None if trainer.lightning_module.automatic_optimization else "With manual optimisation"
+
+
 def _coverage(trainer: Trainer) -> Coverage:
     strategy, module = trainer.strategy, trainer.lightning_module
-    known = (strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy)
-    foreign = (strategies.DeepSpeedStrategy, strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy)
-    if not isinstance(strategy, known) or isinstance(strategy, foreign):
+    known = strategies.SingleDeviceStrategy | strategies.DDPStrategy | strategies.FSDPStrategy
+    foreign = strategies.XLAStrategy | strategies.SingleDeviceXLAStrategy
+    if not isinstance(strategy, known | strategies.ModelParallelStrategy) or isinstance(strategy, foreign):
         return Coverage.watch_only(type(strategy).__name__)
-    closure_based = any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in trainer.optimizers)
-    if closure_based or not module.automatic_optimization:
-        return Coverage(
-            sees_gradients=False,
-            reruns=False,
-            notice=f"With {'LBFGS' if closure_based else 'manual optimisation'} the guards check weights "
-            "and optimizer state after each update, roll back, halt, and watch validation. They do "
-            "not see the loss or gradients, so there are no retries, skips, spike tests or probes.",
-        )
     if is_param_in_hook_signature(module.training_step, "dataloader_iter", explicit=True):
         return Coverage(
             reruns=False,

@@ -8,14 +8,13 @@ from typing import Any, Self
 
 import lightning.fabric
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from guardtrain.compat.lightning import fabric_strategy, optimizer_without_fabric, without_fabric
+from guardtrain.compat.stacks import stack_of
 from guardtrain.core.findings import StepResult
 from guardtrain.core.loop import Coverage, Forward, Loop
 from guardtrain.core.optimizers import with_inner
@@ -24,12 +23,13 @@ from guardtrain.core.step import Engine
 from guardtrain.errors import InputError
 from guardtrain.faults.fault import Fault
 from guardtrain.loops.callbacks import default_guards
-from guardtrain.loops.lightning_logs import views_of
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
-from guardtrain.loops.session import GuardList, if_enabled
+from guardtrain.loops.plain_mistakes import SharedBuffers, refuse_accumulation
+from guardtrain.loops.script.loop import precision_now
+from guardtrain.loops.session import DEFAULT_OUTPUT_DIR, GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, unwrapped
-from guardtrain.records.views import SharedWandbView, View, WandbView
+from guardtrain.records.views import SharedWandbView, View, WandbView, views_for
 
 
 class GuardedLoop:
@@ -68,7 +68,7 @@ class GuardedLoop:
         model: nn.Module,
         optimizer: Optimizer | Sequence[Optimizer],
         loss_fn: Callable[[Any], Tensor],
-        output_dir: str | os.PathLike[str] = "guardtrain_run",
+        output_dir: str | os.PathLike[str] = DEFAULT_OUTPUT_DIR,
         *,
         guards: Iterable[Any] | None = None,
         scaler: torch.amp.GradScaler | None = None,
@@ -79,9 +79,10 @@ class GuardedLoop:
         self._list = GuardList(default_guards() if guards is None else guards)
         self._loop = PlainLoop(model, optimizer, loss_fn, scaler, backward, self._list.faults)
         self._session = self._list.new_session()
-        self._loop.checkpoints = HaltCheckpoint(self._loop, self._session.recorder, self._state)
+        self._loop.checkpoints = HaltCheckpoint(self._session, self._state)
         self._output_dir, self._loggers, self._interval = os.fspath(output_dir), loggers, log_every_n_steps
         self._is_entered = self._is_running_step = False
+        self._shared_buffers = SharedBuffers()
 
     @property
     def step(self) -> int:
@@ -117,6 +118,7 @@ class GuardedLoop:
             raise InputError(
                 "forward_backward needs a batch. To accumulate, give each micro-batch as an argument."
             )
+        self._shared_buffers.check(micro_batches)
         engine, loop = self._running_engine(), self._loop
         if engine.is_in_step:  # nothing else tells us that the last one is over
             engine.end_step()
@@ -135,6 +137,7 @@ class GuardedLoop:
             result = engine.before_update()
             if not result.ok:
                 engine.leave_out()
+                engine.state.drain_stacks()
         except BaseException:
             engine.abandon_step()  # the caller may go on, as with a smaller batch after running out of memory
             raise
@@ -197,7 +200,7 @@ class GuardedLoop:
 
     def _views(self) -> list[View]:
         loggers = self._loggers if self._loggers is not None else self._loop.fabric_loggers()
-        views = views_of(loggers)
+        views = views_for(loggers)
         is_default = self._loggers is None and not any(isinstance(view, WandbView) for view in views)
         return views + (SharedWandbView.of_active_run() if is_default else [])
 
@@ -233,6 +236,10 @@ class PlainLoop(Loop):
         self.steps, self._loss_fn, self._faults = 0, loss_fn, faults
         self.outermost = without_fabric(model)
         self.model = unwrapped(self.outermost)
+        self._framework = getattr(backward, "__self__", None)
+        refuse_accumulation(self.outermost, self._framework, *optimizers)
+        if (engines := getattr(self.outermost, "optimizer", None)) and stack_of(engines):
+            optimizers = [engines]  # DeepSpeed's, around the one that it was given
         self._optimizers = self._cleared = list(map(optimizer_without_fabric, optimizers))
         if not any(self._trains_model(each) or len(with_inner([each])) > 1 for each in self._optimizers):
             raise InputError(
@@ -240,20 +247,16 @@ class PlainLoop(Loop):
                 "after the model has been sharded."
             )
         self._backward = backward or Tensor.backward
-        self._framework = getattr(backward, "__self__", None)
         own_scaler = getattr(strategy.precision if strategy else self._framework, "scaler", None)
         scaler = scaler or own_scaler
         self.scaler = if_enabled(scaler)
         self._scales_loss = self.scaler is not None and scaler is not own_scaler
         self.precision = self._own_precision = strategy.precision.precision if strategy else "32-true"
-        self.coverage = _coverage(self.outermost, self._optimizers, strategy)
+        self.coverage = _coverage(self._optimizers, strategy)
 
     def look_at_model(self) -> None:
         self.checks_before_saves = shards.world_size() == 1  # of several ranks, often only one saves
-        present = (p for p in self.model.parameters() if not p.is_meta)  # some may be offloaded
-        self.device = next(present, self._optimizers[0].param_groups[0]["params"][0]).device
-        if self.device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
-            self.device = torch.device("cuda", torch.cuda.current_device())  # FSDP has offloaded the weights
+        self.device = shards.device_of(self.model, self._optimizers)
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
         )
@@ -263,11 +266,7 @@ class PlainLoop(Loop):
 
     def note_autocast(self) -> None:
         """An autocast around `forward_backward` is not in `loss_fn`, so a bundle has to tell of it."""
-        self.precision = self._own_precision
-        if torch.is_autocast_enabled(self.device.type):
-            self.precision = (
-                "16-mixed" if torch.get_autocast_dtype(self.device.type) == torch.float16 else "bf16-mixed"
-            )
+        self.precision = precision_now(self.device) or self._own_precision
 
     def note_update(self, optimizer: Optimizer, *_: Any) -> None:
         """Guard an optimizer that we were not given. It takes the place of those whose weights it has taken."""
@@ -327,18 +326,21 @@ def _weights_of(optimizer: Optimizer) -> set[int]:
     return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
 
 
-def _coverage(model: nn.Module, optimizers: Sequence[Optimizer], strategy: object) -> Coverage:
+def _coverage(optimizers: Sequence[Optimizer], strategy: object) -> Coverage:
     kinds = lightning.fabric.strategies
-    if isinstance(
-        strategy,
-        kinds.DeepSpeedStrategy | kinds.XLAStrategy | kinds.XLAFSDPStrategy | kinds.SingleDeviceXLAStrategy,
-    ):
+    if isinstance(strategy, kinds.XLAStrategy | kinds.XLAFSDPStrategy | kinds.SingleDeviceXLAStrategy):
         return Coverage.watch_only(type(strategy).__name__)
-    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
-        return Coverage.watch_only("FSDP1")
+    stacks = list(filter(None, map(stack_of, optimizers)))
+    if not all(stack.is_in_memory for stack in stacks):
+        return Coverage.watch_only("offloading to NVMe")
+    if stacks:
+        return Coverage(
+            reruns=False,
+            notice=f"Under {stacks[0].name}, a bad step is skipped or rolled back, and is not retried.",
+        )
     if any(isinstance(optimizer, torch.optim.LBFGS) for optimizer in optimizers):
         return Coverage(
             notice="With LBFGS, each call of forward_backward counts as a step, and one that fails inside the closure "
             "cannot undo the moves that the optimizer has already made."
         )
-    return Coverage.watch_only("DeepSpeed") if type(model).__module__.startswith("deepspeed") else Coverage()
+    return Coverage()

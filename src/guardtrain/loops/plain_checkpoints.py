@@ -1,4 +1,4 @@
-"""The one checkpoint that the guards write in a plain loop: the healthy state at a halt."""
+"""The one checkpoint that the guards write in a plain loop or a script: the healthy state at a halt."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,17 +8,19 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from guardtrain.compat.pytorch import tree_map_only
-from guardtrain.core.loop import Loop
-from guardtrain.core.recorder import Recorder
 from guardtrain.files import atomic
+from guardtrain.loops.session import Session
 from guardtrain.numerics import shards
 
 
 class HaltCheckpoint:
-    """A `torch.save` file with the whole, unsharded `model` and `optimizer`, and the `loop`'s own state."""
+    """A `torch.save` file with the whole, unsharded `model` and `optimizer`, and the `loop`'s own state.
 
-    def __init__(self, loop: Loop, recorder: Recorder, own_state: Callable[[], dict[str, Any]]) -> None:
-        self._loop, self._recorder, self._own_state = loop, recorder, own_state
+    Stages, slices and flat shards can be put together only by their framework, so there each rank writes its own.
+    """
+
+    def __init__(self, session: Session, own_state: Callable[[], dict[str, Any]]) -> None:
+        self._session, self._own_state = session, own_state
 
     def latest_step(self) -> None:
         """The user's own checkpoints are in a form that only the user knows, so none can be gone back to."""
@@ -27,23 +29,33 @@ class HaltCheckpoint:
         raise FileNotFoundError("A plain loop has no checkpoint that the guards can load.")
 
     def save_now(self) -> str:
-        destination, problem = self._recorder.destination, None
-        name = self._recorder.name_for_checkpoint(self._loop.step(), ".pt")
-        shards.reshard(self._loop.model)
-        optimizers = [_state_of(optimizer) for optimizer in self._loop.optimizers()]
-        state = {
-            "model": self._loop.model.state_dict(),
-            "optimizer": optimizers if optimizers[1:] else optimizers[0],
-        }
-        state = tree_map_only(DTensor, _whole_on_first_rank, state) | {"loop": self._own_state()}
-        if shards.rank() == 0:
+        engine, recorder = self._session.engine, self._session.recorder
+        assert engine
+        state, destination = engine.state, recorder.destination
+        is_one_file = state.is_whole and not state.stacks
+        name = recorder.name_for_checkpoint(engine.loop.step(), ".pt" if is_one_file else "")
+        path = destination.folder.checkpoints / name
+        shards.reshard(state.model.module)
+        optimizers = [_state_of(optimizer) for optimizer in state.optimizers]
+        saved: dict[str, Any] = {"optimizer": optimizers if optimizers[1:] else optimizers[0]}
+        if is_one_file:
+            saved = tree_map_only(
+                DTensor, _whole_on_first_rank, saved | {"model": state.model.module.state_dict()}
+            )
+        else:
+            tensors = {**state.model.parameters, **state.buffers.live()}
+            saved["model"] = {name: shards.local(tensor).detach() for name, tensor in tensors.items()}
+            saved, path = tree_map_only(DTensor, shards.local, saved), path / f"rank-{shards.rank()}.pt"
+
+        problem = None
+        if shards.rank() == 0 or not is_one_file:
             try:
-                with atomic(destination.folder.checkpoints / name) as scratch:
-                    torch.save(state, scratch)
+                with atomic(path) as scratch:
+                    torch.save(saved | {"loop": self._own_state()}, scratch)
                 destination.hand_over(destination.folder.checkpoints)
             except Exception as error:
                 problem = str(error)
-        if problem := shards.gather(problem)[0]:
+        if problem := next(filter(None, shards.gather(problem)), None):
             raise OSError(problem)
         return destination.address_of(destination.folder.checkpoints.name, name)
 

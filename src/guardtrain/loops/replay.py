@@ -10,6 +10,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import rich
@@ -25,20 +26,20 @@ from guardtrain.core.findings import Incident
 from guardtrain.core.passes import MicroBatch
 from guardtrain.core.policy import Decision
 from guardtrain.core.step import Engine
-from guardtrain.diagnosis.bundles import load_state
+from guardtrain.diagnosis.bundles import TOO_LARGE, load_state
 from guardtrain.errors import InputError
 from guardtrain.loops.callbacks import BlowupGuard, Diagnosis, SpikeGuard
 from guardtrain.loops.huggingface import loss_function
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.loops.plain import PlainLoop
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
+from guardtrain.loops.script import loop as script
 from guardtrain.loops.session import GuardList
 from guardtrain.records.bundle import read_manifest, read_part
 from guardtrain.records.destination import Destination
 from guardtrain.records.journal import Record
 
 _DETECTORS = {"BlowupGuard": BlowupGuard, "SpikeGuard": SpikeGuard}
-_AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
 def replay(
@@ -66,7 +67,8 @@ def replay(
 
     Args:
         bundle: The incident's folder, as a path or an fsspec URL.
-        module: A LightningModule, a `transformers.Trainer`, or any model together with `loss_fn`. Its weights
+        module: A LightningModule, a `transformers.Trainer`, or any model together with `loss_fn`. A bundle
+            of `attach` or `guardtrain run` holds the model's call, and needs only the model. Its weights
             and buffers are overwritten with the bundle's.
         callbacks: More guards, such as your own detectors or a `DivergenceProbe`. Each replaces the built-in
             one of its class.
@@ -101,6 +103,8 @@ def replay(
     ]
     options = {"precision": stored.manifest["precision"]} | trainer_options
     with tempfile.TemporaryDirectory() as scratch, rich.get_console().capture():
+        if stored.manifest["loop"] == script.NAME and isinstance(module, nn.Module) and loss_fn is None:
+            loss_fn = partial(script.loss_of_call, module)
         if isinstance(module, LightningModule) and loss_fn is None:
             return _under_lightning(stored, module, guards, scratch, options)
         return _in_a_plain_loop(
@@ -116,10 +120,7 @@ class _Bundle:
         folder = destination.fetch_all()
         self.manifest = manifest = read_manifest(folder)
         if not manifest["has_state"]:
-            raise InputError(
-                f"{address} has no weights, because they did not fit in the run's bundle_budget_gb. "
-                "Raise that option of Diagnosis, and resume from a checkpoint before the incident."
-            )
+            raise InputError(f"{address} has no weights, because " + manifest.get("why_no_state", TOO_LARGE))
         self._parts = [read_part(folder, rank) for rank in range(manifest["world_size"])]
         self.event = manifest["event"]
         # A spike is in the mean over all ranks' batches. Any other failure needs only the ranks that had it.
@@ -246,7 +247,7 @@ def _in_a_plain_loop(
 ) -> Record | None:
     if unknown := options.keys() - {"precision"}:
         raise InputError(f"replay takes {min(unknown)} only with a LightningModule. Leave it out.")
-    dtype, scale = _AUTOCAST.get(options["precision"]), stored.manifest["grad_scale"]
+    dtype, scale = script.AUTOCAST.get(options["precision"]), stored.manifest["grad_scale"]
 
     def compute(batch: Any) -> Tensor:
         if dtype is None:
@@ -261,7 +262,7 @@ def _in_a_plain_loop(
     session = guards.new_session()
     session.trains = False
     loop.look_at_model()
-    loop.steps, loop.checkpoints = stored.event["step"], HaltCheckpoint(loop, session.recorder, dict)
+    loop.steps, loop.checkpoints = stored.event["step"], HaltCheckpoint(session, dict)
     try:
         engine = session.start(loop, guards.guards, scratch, [], 0, is_first_rank=True)
         guards.plant_faults(session, loop, lambda: True)

@@ -6,10 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from guardtrain.compat import pytorch
 
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
+_WRAPPING = (
+    *("torch._dynamo.", "torch.nn.parallel.", "torch.distributed.fsdp.fully_sharded_data_parallel"),
+    *("deepspeed.", "megatron.", "lightning.fabric."),
+)
+_INSIDE = ("_orig_mod", "module", "_fsdp_wrapped_module", "_forward_module")
+"""The libraries that wrap a whole model, and what they call it."""
 FUSED_IN_EVAL = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
@@ -19,21 +26,20 @@ def plain_name(name: str) -> str:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside `torch.compile` and data-parallel wrappers, whose names users know."""
-    if isinstance(model, pytorch.OptimizedModule):
-        return unwrapped(pytorch.uncompiled(model))
-    return (
-        unwrapped(model.module)
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
-        else model
-    )
+    """The model inside the wrappers of `torch.compile`, data parallelism and precision, whose names users know."""
+    children = pytorch.own_children(model)
+    is_librarys = any(kind.__module__.startswith(_WRAPPING) for kind in type(model).__mro__)
+    inner = next((children[name] for name in _INSIDE if name in children), None)
+    return unwrapped(inner) if is_librarys and inner is not None else model
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Modules by plain name. Of a wrapper and what it wraps, the wrapper is kept."""
+    """Modules by plain name. Of a wrapper and what it wraps, the wrapper is kept, unless that is FSDP1's, outside
+    which the weights are not gathered."""
     found: dict[str, nn.Module] = {}
     for name, module in model.named_modules():
-        found.setdefault(plain_name(name), module)
+        if not isinstance(module, FullyShardedDataParallel):
+            found.setdefault(plain_name(name), module)
     return found
 
 

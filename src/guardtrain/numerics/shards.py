@@ -2,7 +2,9 @@
 
 import math
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ from guardtrain.compat.pytorch import shard_offset
 
 T = TypeVar("T")
 _gpu: int | None = None
+_is_alone = False
 
 
 def full(tensor: Tensor) -> Tensor:
@@ -47,6 +50,14 @@ def shard_count(tensor: Tensor) -> int:
     )
 
 
+def place(tensor: Tensor) -> tuple[int, ...]:
+    """Which of those parts this rank holds."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    along = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return tuple(index for index, placement in along if not placement.is_replicate())
+
+
 def reshard(model: nn.Module) -> None:
     """Drop gathered weights. FSDP keeps the root's after validation, and they would hide a change."""
     for module in model.modules():
@@ -68,17 +79,39 @@ def outermost_sharded(module: nn.Module) -> Iterator[Any]:
             yield from outermost_sharded(child)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Act as a single process, in a job whose ranks each train a model of their own."""
+    global _is_alone
+    before, _is_alone = _is_alone, True
+    try:
+        yield
+    finally:
+        _is_alone = before
+
+
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _is_alone else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
 
 
 def ranks_on_node() -> int:
     """All ranks call this together. Launchers do not agree on a variable that tells it."""
     return gather(socket.gethostname()).count(socket.gethostname())
+
+
+def device_of(model: nn.Module, optimizers: Iterable[Any]) -> torch.device:
+    """Where this rank computes. Some weights may be offloaded."""
+    held = (
+        weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]
+    )
+    device = next((w.device for w in chain(model.parameters(), held) if not w.is_meta), torch.device("cpu"))
+    if device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def gather_on(device: torch.device) -> None:

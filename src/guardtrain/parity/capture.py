@@ -91,15 +91,20 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 @contextmanager
 def capturing(
-    module: nn.Module, device: torch.device, done: Callable[[Call], None], shielded: Shielded
+    module: nn.Module,
+    device: torch.device,
+    done: Callable[[Call], None],
+    shielded: Shielded,
+    without_graph: list[Fingerprint] | None = None,
 ) -> Iterator[None]:
     """Call `done` with the record of each call of `module`. Hooks that it already has count as part of it.
 
-    Every hook, and `done` with it, runs inside `shielded`, so that none can break the pass.
+    Every hook, and `done` with it, runs inside `shielded`, so that none can break the pass. If forward and backward
+    are captured apart, give both the same list as `without_graph`.
     """
     started: list[_Recording] = []
-    ran_without_graph = False
-    first_passes: list[Fingerprint] = []
+    first_passes = [] if without_graph is None else without_graph
+    ran_without_graph = bool(first_passes)
 
     def finish(is_first_pass: bool, is_recomputation: bool, call: Call) -> None:
         if is_first_pass:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import rich
+from rich.console import Console
 from rich.text import Text
 
 from guardtrain.records.event import label, quotations
@@ -30,9 +31,9 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def print_event(record: dict[str, Any]) -> None:
+def print_event(record: dict[str, Any], to_stderr: bool = False) -> None:
     """Print an event record: its step, what was done, the message, and excerpts of its documents."""
-    console = rich.get_console()
+    console = Console(stderr=True) if to_stderr else rich.get_console()
     head = Text.assemble(
         f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]])
     )
@@ -46,6 +47,12 @@ def print_event(record: dict[str, Any]) -> None:
     console.print(head + message, soft_wrap=True)
     for line in quotations(record):
         console.print(plain(" " * len(head) + line), soft_wrap=True)
+
+
+def remark(text: str) -> None:
+    """A line beside the output of somebody else's program."""
+    with suppress(OSError):
+        Console(stderr=True).print(plain(f"guardtrain: {text}"), soft_wrap=True)
 
 
 def say(text: str, style: str = "") -> None:

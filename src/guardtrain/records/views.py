@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -130,6 +130,15 @@ class SharedWandbView(WandbView):
 
     def _log_table(self, table: Any, step: int) -> None:
         self._log({EVENTS_TABLE: table}, step)
+
+
+def views_for(loggers: Sequence[Any] | None) -> list[View]:
+    """Those of the user's loggers, or with None, that of the active W&B run."""
+    if loggers is None:
+        return SharedWandbView.of_active_run()
+    # By name, since a script may have no Lightning.
+    is_wandb = [any(kind.__name__ == "WandbLogger" for kind in type(each).__mro__) for each in loggers]
+    return [(WandbView if wandb else View)(each) for each, wandb in zip(loggers, is_wandb, strict=True)]
 
 
 def _row(record: Record) -> list[Any]:

@@ -121,7 +121,7 @@ class Remedies(Guard):
         self._model = self.run.model
         self._signs.join(self.run)
         if self._disk and self.run.snapshots:
-            self.run.snapshots.use_disk(self._disk)
+            self.run.snapshots.disk_plan = self._disk
         try:
             self._apply_at_start()
             yield
@@ -172,7 +172,7 @@ class Remedies(Guard):
             if current.purpose == "training":  # a trial may run on a snapshot's weights
                 for remedy in self._active.applied:
                     remedy.before_pass()
-                if current.index == 0 and self._may_lower_rate():
+                if current.is_first_forward and self._may_lower_rate():
                     stack.enter_context(self._signs.watching())
             yield
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from guardtrain.core.guard import Run
 from guardtrain.core.measurement import Measurement
-from guardtrain.core.optimizers import own_states
+from guardtrain.core.optimizers import identity, own_states
 from guardtrain.errors import InputError, choices
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, matches
@@ -221,7 +221,7 @@ def _around_updates(
     is_on = True
 
     def begin(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if optimizer not in run.optimizers:
+        if identity(optimizer) not in map(identity, run.optimizers):
             return None
         before(optimizer)
 
@@ -241,7 +241,7 @@ def _around_updates(
         )
 
     def end(optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in run.optimizers:
+        if identity(optimizer) in map(identity, run.optimizers):
             after()
 
     with register_optimizer_step_pre_hook(Hook(begin)), register_optimizer_step_post_hook(Hook(end)):

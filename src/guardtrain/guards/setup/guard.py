@@ -63,9 +63,8 @@ class SetupGuard(Guard):
         self._rates: list[float] = []
         self._since, self._wait = 0, _AWAKE
         saved, self.memory.checksums = self.memory.checksums, None
-        self._report_from_any_rank(
-            lambda: resume.differences(saved, resume.checksums(self.run.state)) if saved else ()
-        )
+        if saved:
+            self._report_from_any_rank(lambda: resume.differences(saved, resume.checksums(self.run.state)))
         try:
             yield
         finally:

@@ -1,0 +1,103 @@
+"""What `guardtrain run` does in each Python process. `_guardtrain_startup.py` calls it after some imports.
+
+It runs in the middle of `import torch`, so it imports the guards only once the script has shown that it trains.
+"""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.records.launch import Launch
+
+if TYPE_CHECKING:
+    from guardtrain.loops.script.attach import Attachment
+
+
+def imported(module: ModuleType) -> None:
+    launch = Launch.of_this_process()
+    if launch is None:
+        return
+    if module.__name__ == "torch.optim.optimizer":
+        _wrap(module.Optimizer, "__init__", _make_optimizer, launch)
+    elif module.__name__ == "transformers.trainer":
+        _wrap(module.Trainer, "train", _train, launch)
+    else:
+        _wrap(module.Trainer, "fit", _fit, launch)
+
+
+def _wrap(kind: type, name: str, wrapper: Callable[..., Any], launch: Launch) -> None:
+    original = getattr(kind, name)
+
+    @wraps(original)
+    def method(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(launch, owner, lambda: original(owner, *args, **kwargs))
+
+    setattr(kind, name, method)
+
+
+@cache
+def _attachment(launch: Launch, process: int) -> "Attachment | None":
+    """A forked process gets one of its own. None if the guards cannot be loaded, which must not end the script."""
+    try:
+        from guardtrain.loops.script.attach import Attachment
+        from guardtrain.loops.session import DEFAULT_KINDS
+        from guardtrain.remedies.guard import Remedies
+
+        return Attachment(
+            launch.output_dir, [kind() for kind in DEFAULT_KINDS + (Remedies,) * launch.heal], [], 0
+        )
+    except Exception as error:
+        print(
+            f"guardtrain: The guards cannot be loaded, so this process is not guarded: {error!r}",
+            file=sys.stderr,
+        )
+        return None
+
+
+def _make_optimizer(launch: Launch, optimizer: Any, make: Callable[[], None]) -> None:
+    make()
+    if attachment := _attachment(launch, os.getpid()):
+        from guardtrain.loops.script import interception
+
+        interception.intercept([optimizer])
+        attachment.made(optimizer)
+
+
+@contextmanager
+def _under_trainer(launch: Launch) -> Iterator[list[Any] | None]:
+    """Yields the guards for a trainer, whose own adapter can retry a step."""
+    attachment = _attachment(launch, os.getpid())
+    if attachment is None:
+        yield None
+        return
+    from guardtrain.loops.callbacks import Remedies, default_guards
+
+    was_paused, attachment.is_paused = attachment.is_paused, True
+    try:
+        yield default_guards(*[Remedies()] * launch.heal)
+    finally:
+        attachment.is_paused = was_paused
+
+
+def _train(launch: Launch, trainer: Any, train: Callable[[], Any]) -> Any:
+    with _under_trainer(launch) as guards:
+        if guards is None:
+            return train()
+        from guardtrain.loops.huggingface import as_guest
+
+        with as_guest(trainer, guards, launch.output_dir):
+            return train()
+
+
+def _fit(launch: Launch, trainer: Any, fit: Callable[[], Any]) -> Any:
+    with _under_trainer(launch) as guards:
+        if guards is None:
+            return fit()
+        from guardtrain.loops.lightning import as_guest
+
+        with as_guest(trainer, guards, launch.output_dir):
+            return fit()
