@@ -1,6 +1,7 @@
 """Private names of other libraries stay in `compat`, and each of them is still where we expect it."""
 
 import ast
+import importlib.util
 import pkgutil
 import re
 from pathlib import Path
@@ -76,7 +77,13 @@ HOMES = {
     "torch": "_C _dynamo _inductor _foreach_norm _foreach_copy_ _foreach_mul_",
     "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
     "_len_torch_dispatch_stack _are_functorch_transforms_active",
-    "torch:Tensor": "_is_zerotensor",
+    "torch:Tensor": "_is_zerotensor _base _version",
+    "torch._dynamo.eval_frame": "_maybe_set_eval_frame",
+    "torch.overrides": "_get_current_function_mode",
+    "torch.nn.utils.clip_grad": "_group_tensors_by_device_and_dtype",
+    "torch.distributed.fsdp": "_flat_param",
+    "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
+    "torch.distributed.pipelining.stage": "_PipelineStageBase",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
     "torch.autograd": "_get_sequence_nr",
@@ -94,7 +101,7 @@ HOMES = {
     "lightning.fabric.wrappers": "_FabricModule _FabricOptimizer",
     "lightning.pytorch.trainer.connectors.logger_connector.result": "_ResultCollection",
     "transformers:Trainer": "_inner_training_loop _defer_fsdp_gradient_reduction "
-    "_save_checkpoint _load_from_checkpoint _get_output_dir _clip_grad_norm _get_grad_norm",
+    "_save_checkpoint _load_from_checkpoint _get_output_dir _clip_grad_norm _get_grad_norm _prepare_inputs",
     "torch.serialization": "_get_layout",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
@@ -124,6 +131,27 @@ HOMES = {
     trained_hf_trainer: "_tr_loss",
     accelerated_optimizer: "_is_overflow",
 }
+# Names on objects that take ranks or a run to make, by a module whose source sets them. Other tests use the objects.
+SOURCES = {
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "_fsdp_wrapped_module",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "_fsdp_param_groups",
+    "torch.distributed.algorithms.join": "_join_config",
+    "torch.nn.parallel.distributed": "_module_parameters",
+    "torch.optim.lr_scheduler": "_opt_called",
+    "deepspeed.utils.mixed_precision_linkage": "_hp_mapping _dp_group _index_in_param_group",
+    "deepspeed.runtime.bf16_optimizer": "_hp_grad",
+    "deepspeed.runtime.zero.stage3": "_fill_missing_grad_partitions _get_fp32_grad_state_partition "
+    "_offload_boundary_param_ids _partition_all_parameters",
+    "trl.trainer.grpo_trainer": "_buffered_inputs _metrics",
+    "trl.trainer.sft_trainer": "_total_train_tokens",
+}
+
+
+@pytest.mark.parametrize(("module", "names"), SOURCES.items(), ids=SOURCES)
+def test_each_private_name_is_still_set(module, names):
+    package, *parts = module.split(".")
+    source = Path(importlib.util.find_spec(package).origin).parent.joinpath(*parts).with_suffix(".py")
+    assert set(names.split()) <= set(re.findall(r"\w+", source.read_text()))
 
 
 @pytest.mark.parametrize(("home", "names"), HOMES.items(), ids=[names.split()[0] for names in HOMES.values()])
@@ -137,7 +165,7 @@ def test_each_private_name_is_still_there(home, names):
 
 def test_the_table_has_every_private_name_in_compat():
     used = set().union(*(private_names(path, in_strings=True) for path in SOURCE.glob("compat/*.py")))
-    assert used == set(" ".join(HOMES.values()).split())
+    assert used == set(" ".join([*HOMES.values(), *SOURCES.values()]).split())
 
 
 @pytest.mark.parametrize(("name", "owner"), [("_current_fx_name", Toy), ("_logger_connector", L.Trainer)])

@@ -1,6 +1,7 @@
 """What is particular to one adapter: its misuse, its limits and its way to W&B."""
 
 import math
+from contextlib import nullcontext
 
 import lightning as L
 import pytest
@@ -278,3 +279,26 @@ def test_every_loop_gives_wandb_the_same_keys_and_the_users_own_rows_survive(tmp
         assert [row["action"] for row in file.table()] == ["skip", "rollback"]
         assert (file.summary["status"], len(file.of("alert"))) == ("finished", 1)
     assert [(row["before"], row["after"]) for row in files[1].history] == [(step, step) for step in range(8)]
+
+
+def test_accelerates_own_accumulation_is_refused_with_the_way_out(tmp_path):
+    from accelerate import Accelerator
+    from accelerate.state import GradientState
+
+    model = torch.nn.Linear(2, 1)
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+    with pytest.raises(InputError, match=r"guardtrain\.attach"):
+        guardtrain.GuardedLoop(model, optimizer, model, tmp_path, backward=accelerator.backward)
+    GradientState._reset_state()
+
+
+@pytest.mark.parametrize("is_refilled", [True, False])
+def test_micro_batches_may_be_one_tensor_unless_it_is_refilled(is_refilled, tmp_path):
+    model, buffer = torch.nn.Linear(2, 1), torch.ones(4, 2)
+    loop = guardtrain.GuardedLoop(
+        model, torch.optim.SGD(model.parameters()), lambda x: model(x).sum(), tmp_path
+    )
+    with pytest.raises(InputError, match="share one buffer") if is_refilled else nullcontext(), loop:
+        for _ in range(3):
+            assert loop.forward_backward(*(buffer.normal_() if is_refilled else buffer for _ in "ab")).ok

@@ -56,3 +56,5 @@ if __name__ == "__main__":
             print(name, outcomes[name], flush=True)  # the other ranks may now hang, and never report
     (folder / f"results-{rank}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # gloo's threads now and then abort a process that ends in the usual way

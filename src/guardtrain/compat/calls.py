@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
+from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.amp.grad_scaler import OptState
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 
 from guardtrain.compat.patching import existing
 
@@ -105,6 +107,25 @@ def around_modules(
 
     skip_code(call.__code__)  # or all compiled modules would share this frame, and its limit on recompiling
     return _replaced(nn.Module, "__call__", wraps(original)(call))
+
+
+@contextmanager
+def in_eager_code(mode: TorchFunctionMode) -> Iterator[None]:
+    """Enters `mode`, and leaves it for each compiled function, which would be compiled again under it."""
+    switch, callers = existing(eval_frame, "_maybe_set_eval_frame"), list[object]()
+
+    def switching(compiler: Any) -> Any:
+        """A compiled function calls this as it begins, and again as it ends."""
+        if callers == [sys._getframe(1)]:
+            callers.clear()
+            mode.__enter__()
+        elif compiler and not callers and _get_current_function_mode() is mode:
+            callers.append(sys._getframe(1))
+            mode.__exit__(None, None, None)
+        return switch(compiler)
+
+    with mode, _replaced(eval_frame, "_maybe_set_eval_frame", switching):
+        yield
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """Private names of torch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch._dynamo.utils import counters
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 from torch.nn.modules.batchnorm import _NormBase
@@ -100,6 +101,22 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+@contextmanager
+def flat_weights_by_name(module: nn.Module) -> Iterator[None]:
+    """During a pass, FSDP1 gives a module views of one flat weight as plain attributes. List them as its weights."""
+    with ExitStack() as undo:
+        for member in module.modules():
+            own, weights = vars(member), member._parameters
+            views = {
+                n: v for n, v in own.items() if isinstance(v, Tensor) and isinstance(v._base, FlatParameter)
+            }
+            others = {n: w for n, w in weights.items() if not isinstance(w, FlatParameter)}
+            if views or len(others) < len(weights):
+                undo.callback(own.update, views, _parameters=weights)
+                own["_parameters"] = others | {name: own.pop(name) for name in views}
+        yield
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:

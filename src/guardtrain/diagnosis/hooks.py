@@ -20,7 +20,7 @@ from guardtrain.core.origin import Origin
 from guardtrain.core.state import State
 from guardtrain.diagnosis.readings import Reading, Side, first_bad, has_bad_output, size_of
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import Hook, has_fused_path, named_modules, plain_name
+from guardtrain.numerics.blocks import Hook, block_of, has_fused_path, named_modules, plain_name
 from guardtrain.numerics.norms import floats, is_dense
 from guardtrain.numerics.shards import local
 from guardtrain.shield import Shield
@@ -138,8 +138,11 @@ def _sliced_layers(state: State, or_any: bool = False) -> dict[nn.Module, str]:
     """Those that compute with a part of a matrix. FSDP and ZeRO gather theirs first, from flat shards or DTensors."""
     modules, layers = named_modules(state.model.module), {}
     gathered = any(isinstance(module, FSDPModule) for module in modules.values())
-    for name, weight in state.model.parameters.items():
+    blocks, mine = state.model.blocks, state.model.parameters
+    with_experts = {block_of(name, blocks) for name in state.weights.keys() - mine.keys()} - {None}
+    for name, weight in mine.items():
         is_sliced = len(shards.place(weight)) > gathered or _differs(state.weights.get(name), weight)
+        is_sliced |= block_of(name, blocks) in with_experts
         owner = name.rpartition(".")[0]
         if (is_sliced or or_any) and local(weight).ndim > 1 and owner and owner in modules:
             layers[modules[owner]] = owner

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from guardtrain.compat.calls import in_eager_code
 from guardtrain.core.state import Model
 from guardtrain.numerics.blocks import Hook, has_fused_path
 from guardtrain.parity.modes import AttentionWatch
@@ -22,7 +23,7 @@ class AttentionLogits:
 
     @contextmanager
     def sampling(self, model: Model, uncompiled: bool = False) -> Iterator[None]:
-        """Surrounds a pass. In a compiled model only TE's attention is seen, unless the pass is `uncompiled`."""
+        """Surrounds a pass. In compiled code only TE's attention is seen, unless the pass is `uncompiled`."""
         watch = AttentionWatch(lambda logit: self._seen.append((logit, self._block)))
         allowed = model.hookable()
         with ExitStack() as stack:
@@ -36,11 +37,8 @@ class AttentionLogits:
                     stack.enter_context(module.register_forward_pre_hook(hook))
             if uncompiled:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            # The mode would make a graph compile again, and a fused path be left.
-            if (uncompiled or not model.is_compiled()) and not any(
-                map(has_fused_path, model.module.modules())
-            ):
-                stack.enter_context(watch)
+            if not any(map(has_fused_path, model.module.modules())):  # which the mode would make it leave
+                stack.enter_context(in_eager_code(watch))
             yield
 
     def _now_in(self, block: str | None, *_: Any) -> None:

@@ -109,7 +109,8 @@ def capturing(
     def finish(is_first_pass: bool, is_recomputation: bool, call: Call) -> None:
         if is_first_pass:
             first_passes.extend(call.fingerprint())
-        done(replace(call, first_passes=first_passes) if is_recomputation else call)
+        with pytorch.flat_weights_by_name(module):
+            done(replace(call, first_passes=first_passes) if is_recomputation else call)
 
     def before(module: nn.Module, args: Any, kwargs: Any) -> None:
         nonlocal ran_without_graph
@@ -143,7 +144,8 @@ class _Recording:
         done: Callable[[Call], None],
         shielded: Shielded,
     ) -> None:
-        weights: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
+        with pytorch.flat_weights_by_name(module):
+            weights: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         inputs = map_tensors(lambda tensor: tensor.detach().clone(), with_own_cache(args, kwargs))
         self._rng = rng.capture(device)

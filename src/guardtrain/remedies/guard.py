@@ -16,7 +16,7 @@ from torch import Tensor
 
 from guardtrain.core.disk import DiskPlan
 from guardtrain.core.events import build_event
-from guardtrain.core.findings import Incident
+from guardtrain.core.findings import Experiment, Incident
 from guardtrain.core.guard import Guard, options
 from guardtrain.core.incidents import Handler
 from guardtrain.core.loop import Pass
@@ -305,7 +305,10 @@ class Remedies(Guard):
         """Search for remedies for modules. Those that have `failed` are left out meanwhile, and undone on success."""
         step, place = case.incident.step, _place(case.incident)
         is_known = self._hopeless.get(place, -self.probation) > step - self.probation
-        if not trials.passes.can_rerun or (is_known and not case.halts):
+        # A script's step cannot be finished with a remedy. If its model's call has failed again, that is tested.
+        is_exact = trials.passes.can_rerun
+        is_testable = case.incident.experiments.get(Experiment.SAME_BATCH) is False and trials.can_go_back()
+        if not (is_exact or is_testable) or (is_known and not case.halts):
             return None
         staying = [
             remedy for entry, remedy in self._active.items() if entry not in failed or not remedy.experiment
@@ -329,7 +332,7 @@ class Remedies(Guard):
         ]
         for incident in cured[:-1]:
             self.run.report(build_event(incident, Decision("remedy")))
-        return replace(cured[-1], cured=measurement)
+        return replace(cured[-1], cured=measurement if is_exact else None)
 
     def _cure_updates(self, case: Case, failed: list[Entry], trials: Trials) -> Incident | None:
         """Apply the first remedy for updates that fits. The core then rolls back, and the next steps test it."""

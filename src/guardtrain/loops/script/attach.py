@@ -287,10 +287,8 @@ class Attachment:
 
     def _refuse(self, optimizers: Sequence[Any], reason: str) -> None:
         self._refused.update(each for optimizer in optimizers for each in levels(optimizer))
-        if self._has_met:
-            self._session.recorder.notice(reason)
-        else:
-            remark(reason)
+        (self._session.recorder.notice if self.step else remark)(reason)
+        if not self._has_met:
             self._leave_model()
 
     # Ending

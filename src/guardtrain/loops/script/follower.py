@@ -222,8 +222,9 @@ class Follower:
         if self._has_stopped or self._is_open or not self._stepped:
             return
         with self._guarding():
-            # The engine's own hook comes before the script's hooks, which may write to the weights too.
-            if identity(outer) != identity(optimizer) or pytorch.count_step_hooks(outer) != 1:
+            # The engine's own hook is left out of a compiled update, and others may write to the weights after it.
+            is_last_writer = identity(outer) == identity(optimizer) and pytorch.count_step_hooks(outer) == 1
+            if not (is_last_writer and engine.is_done):
                 engine.on_update(outer)
             if engine.is_in_step and engine.is_done:
                 engine.end_step()

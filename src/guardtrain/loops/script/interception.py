@@ -153,7 +153,8 @@ def _is_scripts_call() -> bool:
 
 
 def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    if calls.is_being_traced():
+    # Fabric's wrapper allows only its own backward. Inside it, its precision shows as an autocast.
+    if calls.is_being_traced() or type(module).__name__ == "_FabricModule":
         return original(module, *args, **kwargs)
     with _state(is_busy=True):
         followers = [listener.follower_of_pass(module) for listener in list(_listeners)]
