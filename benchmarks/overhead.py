@@ -5,11 +5,15 @@ guarded one. For two ranks: `torchrun --nproc-per-node 2 --master-addr 127.0.0.1
 """
 
 import argparse
+import os
 import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from itertools import cycle
+from subprocess import PIPE
 from typing import Any
 
 import torch
@@ -18,8 +22,12 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 import guardtrain
+from benchmarks.harness import job_for
 from benchmarks.loops import RANKS, SIZES, bare_trainer, text_batches, trainer_step
 from benchmarks.timing import Step, alternate, measure_and_exit, pause, ratio, stepwise
+from guardtrain.records.launch import Launch
+from guardtrain.trainer.models import weights
+from guardtrain.trainer.models.llama import Llama
 
 
 class Block(nn.Module):
@@ -81,8 +89,8 @@ class GPT(nn.Module):
 
 def adamw(model: nn.Module) -> torch.optim.Optimizer:
     """Fused, because a slower optimizer would make the guards look cheaper. Deep models need a low rate."""
-    weights = list(model.parameters())
-    return torch.optim.AdamW(weights, 0.02 / len(weights), fused=True)
+    trained = list(model.parameters())
+    return torch.optim.AdamW(trained, 0.02 / len(trained), fused=True)
 
 
 def under_lightning(model: nn.Module, is_guarded: bool) -> Step:
@@ -152,11 +160,47 @@ def llama(size: str, is_guarded: bool) -> Step:
     return trainer_step(guardtrain.default_guards() if is_guarded else [], *SIZES[size], *layout)
 
 
+def script(size: str) -> None:
+    """An ordinary loop, which takes a step for each line that it reads."""
+    torch.manual_seed(0)
+    if size == "gpt":
+        model: nn.Module = GPT(*_GPT)
+    else:
+        model = Llama(config := job_for("recipe=native_llama", *SIZES[size]).config.model, torch.float32)
+        weights.fill(model, config, weights.random_weights(config, 0))
+    optimizer = adamw(model)
+    for _, batch in zip(sys.stdin, cycle(text_batches())):
+        optimizer.zero_grad()
+        (model(batch) if size == "gpt" else model(batch[:, :-1], batch[:, 1:]).mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        print(flush=True)
+
+
+def under_run(size: str, is_guarded: bool) -> Step:
+    """`guardtrain run` changes torch for a whole process, so each loop has its own, and all share one core."""
+    guard = [sys.executable, "-m", "guardtrain", "run", "--output-dir", tempfile.mkdtemp()] * is_guarded
+    code = f"import torch; torch.set_num_threads(1); from benchmarks.overhead import script; script({size!r})"
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    child = subprocess.Popen([*guard, sys.executable, "-c", code], 0, stdin=PIPE, stdout=PIPE)
+    return lambda: (child.stdin.write(b"\n"), child.stdout.readline() or sys.exit("The loop has ended."))
+
+
+def start_of_python(is_guarded: bool) -> Step:
+    """As under `guardtrain run`, for a process that never imports torch."""
+    variables = Launch("", False, "").environment() if is_guarded else {}
+    return partial(subprocess.run, [sys.executable, "-c", ""], env=os.environ | variables)
+
+
 _GPT, _DEEP, _CHAIN = (Block, 128, 4, (8, 128)), (Block, 16, 416, (2, 16)), (linear, 16, 2500, (2, 16))
 CASES: dict[str, Callable[[bool], Step]] = {
     "gpt": partial(other_model, under_lightning, _GPT),
     "gpt-plain": partial(other_model, in_a_plain_loop, _GPT),
     "gpt-hf": partial(other_model, under_hugging_face, _GPT),
+    "gpt-run": partial(under_run, "gpt"),
+    "llama-run": partial(under_run, "1M"),
+    "llama-25M-run": partial(under_run, "25M"),
+    "start": start_of_python,
     "llama": partial(llama, "1M"),
     "llama-25M": partial(llama, "25M"),
     "deep": partial(other_model, under_lightning, _DEEP),

@@ -2,9 +2,11 @@
 
 import contextlib
 import io
+import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,7 @@ from benchmarks import harness
 from guardtrain.cli.commands import COMMANDS, run_command
 from guardtrain.records.console import print_event
 from guardtrain.trainer.config import parse
+from tests.support.cli import guardtrain as run_program
 from tests.support.cli import summary
 
 ROOT = Path(__file__).parents[1]
@@ -100,14 +103,16 @@ def train_narrower(*overrides):
 
 
 def test_the_readmes_shell_examples_run(tmp_path, monkeypatch):
-    (make, _), (train, trained), (scan, scanned) = examples(README, "sh")
+    (first, guarded), (make, _), (train, trained), (scan, scanned) = examples(README, "sh")
     targets = re.findall(r"^make (\w+)", make, re.M)
     planned = subprocess.check_output(["make", "--dry-run", *targets, "ARGS="], cwd=ROOT, text=True)
     (main_job,) = commands_in(make)
     assert commands_in(planned) == [main_job] and "-m pytest" in planned
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
+    assert_shown(guarded, run_program(*commands_in(first)[0]).stderr)
     assert "no events" in printed_by(train_narrower, *main_job, "trainer.max_steps=2")
     assert_shown(trained, printed_by(train_narrower, *commands_in(train)[0], "name=native_llama"))
     assert_shown(scanned, printed_by(run_command, *commands_in(scan)))
@@ -135,7 +140,7 @@ def test_the_flags_of_a_command_exist(name, capsys):
     used = [arguments for arguments in commands() if arguments[0] == name]
     with pytest.raises(SystemExit, match="0"):
         run_command([name, "--help"])
-    usage = capsys.readouterr().out
+    usage = capsys.readouterr().out + "--nproc-per-node"  # torchrun's, in a command for `run`
     assert used and all(word in usage for arguments in used for word in arguments if word.startswith("--"))
 
 

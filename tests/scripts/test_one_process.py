@@ -179,6 +179,16 @@ def test_each_half_of_a_gan_is_judged_by_its_own_gradients(tmp_path):
     assert actions(tmp_path / "faulty") == [(12, "skip"), (46, "rollback")]
 
 
+def test_the_step_of_an_optimizer_that_is_not_ours_changes_nothing(parts, tmp_path):
+    other = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    with guardtrain.attach(*parts, tmp_path):
+        for step in range(3):
+            loss_on(parts[0], step).backward()
+            other.step()
+            parts[1].step()
+    assert summary(tmp_path)["steps"] == 3
+
+
 def test_a_step_that_the_script_skips_itself_is_not_held_against_the_next(parts, tmp_path):
     model, optimizer = parts
     with guardtrain.attach(*parts, tmp_path):

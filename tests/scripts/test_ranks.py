@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, Shard, parallel
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import guardtrain
@@ -93,6 +94,27 @@ def fsdp2(trial):
     for module in (*model.layers, model):
         fsdp.fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
     train(trial, model)
+
+
+def sequence_parallel(trial):
+    """The gradients of the first layer are sums over the ranks, which nobody has added up yet."""
+    model = trial.watch(Tower())
+    plan = {
+        "first": parallel.SequenceParallel(sequence_dim=0),
+        "layers": parallel.PrepareModuleInput(
+            input_layouts=Shard(0), desired_input_layouts=Replicate(), use_local_output=True
+        ),
+    }
+    parallel.parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+
+    def norm():
+        return get_total_norm([getattr(w.grad, "full_tensor", w.grad.clone)() for w in model.parameters()])
+
+    def forward(x, own=model.forward):
+        return own(x.chunk(2)[rank()])
+
+    model.forward = forward
+    train(trial, model, norm, trial.updating(torch.optim.AdamW(model.parameters(), 1e-2, foreach=False)), 0)
 
 
 class Sliced(Layer):
@@ -382,7 +404,7 @@ def a_wrong_te_layer_under_fsdp1(folder, use_orig_params):
 SCENARIOS = {
     **{
         setup.__name__: partial(check, setup)
-        for setup in (ddp, reducing_by_hand, fsdp1, fsdp2, slices, experts, pipeline)
+        for setup in (ddp, reducing_by_hand, fsdp1, fsdp2, sequence_parallel, slices, experts, pipeline)
     },
     "fsdp1, attached, with its original weights": partial(
         check, partial(fsdp1, use_orig_params=True), finds=False

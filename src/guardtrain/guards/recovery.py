@@ -49,8 +49,8 @@ class Recovery(Guard):
 
     Limits:
         - State in a module's plain attributes or in other callbacks is not rolled back.
-        - With manual optimisation or LBFGS there are rollbacks, but no retries or skips. Under DeepSpeed,
-          FSDP1 and XLA, findings are only logged.
+        - There are no retries in an unedited script, with manual optimisation or LBFGS, or under DeepSpeed.
+          Under XLA, findings are only logged.
     """
 
     replay: bool = True

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from guardtrain.compat.pytorch import local as local
 from guardtrain.compat.pytorch import shard_offset
@@ -48,6 +48,14 @@ def shard_count(tensor: Tensor) -> int:
     return math.prod(
         tensor.device_mesh.size(i) for i, p in enumerate(tensor.placements) if not p.is_replicate()
     )
+
+
+def complete(gradient: Tensor) -> Tensor:
+    """This rank's part. Under sequence parallelism a rank has only a term of some gradients, so those are added up."""
+    if isinstance(gradient, DTensor) and any(each.is_partial() for each in gradient.placements):
+        whole = [Replicate() if each.is_partial() else each for each in gradient.placements]
+        return gradient.detach().redistribute(placements=whole).to_local()
+    return local(gradient)
 
 
 def place(tensor: Tensor) -> tuple[int, ...]:

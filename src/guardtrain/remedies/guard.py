@@ -77,7 +77,8 @@ class Remedies(Guard):
     Limits:
         - A lower rate stays for the rest of the run, and going back costs the steps since then. In a run of
           under about 200 steps, or near its end, that can be worse than no remedy.
-        - Remedies for modules need reruns, which `Recovery(replay=False)` and manual optimisation rule out.
+        - Remedies for modules need reruns, which `Recovery(replay=False)`, manual optimisation, DeepSpeed
+          and pipelines rule out.
         - If a module and its reference are different functions, nothing is changed: only you know which was
           meant.
     """

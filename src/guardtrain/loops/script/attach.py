@@ -180,7 +180,9 @@ class Attachment:
         if self._stands_back():
             return None
         is_known = self.follower is not None and self.follower.knows(optimizer)
-        if not is_known and self._wants(optimizer):
+        if not is_known and not self._wants(optimizer):
+            return None
+        if not is_known:
             self._waiting[optimizer] = None
         before, self._collectives = self._collectives, None
         if (before is not None or has_closure) and (self._waiting or (is_known and not self._has_met)):

@@ -27,7 +27,7 @@ class _Norms(NamedTuple):
 
 
 class Tally:
-    """It stays on the device, and talks to no other rank."""
+    """It stays on the device, and waits for no other stage of a pipeline."""
 
     def __init__(self, loop: Loop, state: State) -> None:
         self._loop, self._state = loop, state
@@ -93,7 +93,7 @@ class Tally:
 
     def _measure(self, optimizer: int) -> _Norms:
         parts = self._state.gradients(self.weights_of([optimizer]))
-        sizes = norms([shards.local(part.tensor) for part in parts], self._state.device)
+        sizes = norms([shards.complete(part.tensor) for part in parts], self._state.device)
         is_scaled = self._loop.scaler and optimizer not in self.unscaled and not self._state.stacks
         return _Norms([part.name for part in parts], sizes / self._scale() if is_scaled else sizes)
 
