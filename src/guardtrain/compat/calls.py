@@ -70,9 +70,8 @@ def outside_graphs(wrapper: Callable[..., Any], original: Callable[..., Any]) ->
 
     skip_code(enter.__code__)
     enter = wraps(original)(enter)
-    vars(enter)["_torchdynamo_disable"] = (
-        True  # so that a graph ends before it, as it would before the original
-    )
+    # So that a graph ends before it, as it would before the original
+    vars(enter)["_torchdynamo_disable"] = True
     return enter
 
 

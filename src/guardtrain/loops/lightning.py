@@ -20,10 +20,8 @@ class Supervisor(Callback):
 
     def __init__(self, recorder: Recorder | None = None, guest_dir: str | None = None) -> None:
         """An application that keeps the run folder itself, as our trainer does, brings its own `recorder`."""
-        self.session, self._guest_dir = (
-            Session(recorder or Recorder(is_guest=guest_dir is not None)),
-            guest_dir,
-        )
+        self.session = Session(recorder or Recorder(is_guest=guest_dir is not None))
+        self._guest_dir = guest_dir
         self.recorder = self.session.recorder
         self._fit: LightningLoop | None = None
 

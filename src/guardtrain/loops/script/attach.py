@@ -18,7 +18,6 @@ from guardtrain.compat import pytorch
 from guardtrain.core import ranks
 from guardtrain.core.guard import Detector
 from guardtrain.core.halt import GuardHalt
-from guardtrain.core.optimizers import identity
 from guardtrain.errors import InputError
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
 from guardtrain.loops.script import discovery, interception
@@ -118,6 +117,7 @@ class Attachment:
         self._collectives: int | None = None
         """How many this rank had begun before the present step's first pass. None if it has had no pass."""
         self._has_met, self._starts = False, 0
+        self._found: list[int] = []
         self._earlier_error = getattr(sys, "last_value", None)
         self._until_closed = ExitStack()
         self._until_closed.enter_context(interception.listening(self))
@@ -208,7 +208,7 @@ class Attachment:
         if self._model is None or optimizer in self._unused:
             return True
         weights = self.model.parameters() if self.model else ()
-        return not discovery.weights_of(optimizer).isdisjoint(map(id, weights))
+        return not set(map(id, weights)).isdisjoint(discovery.weights_of(optimizer))
 
     def _may_start(self) -> bool:
         return self._starts < _FREE_STARTS + self.step // _STEPS_FOR_A_START
@@ -225,7 +225,7 @@ class Attachment:
         if not found.optimizers:
             return
         self._starts += 1
-        self._found = [*map(id, found.models), *map(identity, found.optimizers)]
+        self._found = found.identities()
         self._guarded.update(dict.fromkeys(found.optimizers))
         everything = [each for optimizer in found.optimizers for each in levels(optimizer)]
         interception.intercept(everything)
@@ -264,7 +264,7 @@ class Attachment:
         # A new optimizer that begins a step of its own takes over. An old one joins again if it steps again.
         staying = [] if self._has_met and optimizer in self._unused else list(self._guarded)
         found = self._search([*staying, *waiting, *self._unused])
-        if self.follower is None or self._found != [*map(id, found.models), *map(identity, found.optimizers)]:
+        if self.follower is None or self._found != found.identities():
             self._start(found)
         if self.follower is None or session.engine is None or self._has_met:
             return None

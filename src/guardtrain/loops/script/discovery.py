@@ -6,6 +6,7 @@ collector's list of objects, which takes a tenth of a second, and asks nothing o
 
 import gc
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -25,6 +26,9 @@ class Found(NamedTuple):
     optimizers: list[Any]
     """The outermost."""
 
+    def identities(self) -> list[int]:
+        return [*map(id, self.models), *map(identity, self.optimizers)]
+
 
 def real_optimizers(optimizers: Sequence[Any]) -> list[Any]:
     """These and all inside them, but for a framework's stand-ins."""
@@ -38,10 +42,8 @@ def real_optimizers(optimizers: Sequence[Any]) -> list[Any]:
     ]
 
 
-def weights_of(optimizer: Any) -> set[int]:
-    return {
-        id(weight) for each in levels(optimizer) for group in each.param_groups for weight in group["params"]
-    }
+def weights_of(optimizer: Any) -> list[int]:
+    return [id(w) for each in levels(optimizer) for group in each.param_groups for w in group["params"]]
 
 
 def search(optimizers: Sequence[Any], known: nn.Module | None, called: nn.Module | None) -> Found:
@@ -53,40 +55,31 @@ def search(optimizers: Sequence[Any], known: nn.Module | None, called: nn.Module
     outermost = _outermost_optimizers(
         real_optimizers(optimizers), [o for o in objects if type(o) in optimizer_kinds]
     )
+    if known is not None:
+        return Found([called if called is not None and unwrapped(called) is known else known], outermost)
+    modules = [o for o in objects if type(o) in module_kinds and _is_complete(o)]
+    return Found(_models(outermost, modules, called), outermost)
 
-    stacks, held = list(filter(None, map(stack_of, outermost))), set().union(*map(weights_of, outermost))
+
+def _models(optimizers: list[Any], modules: list[nn.Module], called: nn.Module | None) -> list[nn.Module]:
+    """The fewest outermost modules that hold the trained weights, in the optimizers' order, which all ranks share."""
+    stacks = list(filter(None, map(stack_of, optimizers)))
+    places = {key: place for place, key in enumerate(chain.from_iterable(map(weights_of, optimizers)))}
 
     def trained_in(module: nn.Module) -> set[int]:
-        return {
-            id(w) for w in module.parameters() if id(w) in held or any(stack.trains(w) for stack in stacks)
-        }
-
-    modules = [o for o in objects if type(o) in module_kinds and _is_complete(o)]
-    if known is not None:
-        wrappers = [
-            each for each in (called, *modules) if each is not None and unwrapped(each) is unwrapped(known)
-        ]
-        return Found([max([*wrappers[:1] * (wrappers[:1] == [called]), known], key=_depth)], outermost)
+        return {id(w) for w in module.parameters() if id(w) in places or any(s.trains(w) for s in stacks)}
 
     # Of two modules with the same weights, the one that is called is the model. The other may hold its average.
     inner = {id(child) for module in modules for child in module.children()}
-    roots = [*([called] if called is not None else []), *(m for m in modules if id(m) not in inner)]
+    roots = [*([] if called is None else [called]), *(m for m in modules if id(m) not in inner)]
     models, covered = [], set[int]()
     for root, weights in sorted(((m, trained_in(m)) for m in roots), key=lambda pair: -len(pair[1])):
         if not weights <= covered:
             models.append(root)
             covered |= weights
     if not models and called is not None and any(w.requires_grad for w in called.parameters()):
-        models = [called]  # its optimizer holds master copies
-    order = {
-        id(w): n
-        for n, w in enumerate(
-            w for o in outermost for each in levels(o) for g in each.param_groups for w in g["params"]
-        )
-    }
-    return Found(
-        sorted(models, key=lambda m: min(order.get(key, 0) for key in trained_in(m) or [0])), outermost
-    )
+        return [called]  # its optimizer holds master copies
+    return sorted(models, key=lambda model: min(places.get(key, 0) for key in trained_in(model)))
 
 
 def _defines(kind: type, *names: str) -> bool:
@@ -96,10 +89,6 @@ def _defines(kind: type, *names: str) -> bool:
 
 def _is_complete(module: nn.Module) -> bool:
     return {"training", "_modules"} <= vars(module).keys()
-
-
-def _depth(module: nn.Module) -> int:
-    return sum(1 for _ in module.modules())
 
 
 def _outermost_optimizers(wanted: list[Any], candidates: list[Any]) -> list[Any]:

@@ -181,9 +181,8 @@ class Follower:
         if self._is_open:
             with self._guarding():
                 self._judge(mine)
-        elif (
-            not self._stepped or mine in self._stepped
-        ):  # with no pass, as when a checkpoint makes its empty state
+        elif not self._stepped or mine in self._stepped:
+            # It has had no pass, as when a checkpoint makes its empty state.
             self._stepped = []
             return True
         else:
@@ -198,10 +197,9 @@ class Follower:
     def _judge(self, first: int) -> None:
         """Only the gradients that are about to be applied count. Another model may hold those of a skipped step."""
         engine, loop, is_new = self._engine, self._loop, first not in self._together
-        if self._judged and first not in self._judged:
-            engine.guards.each(
-                lambda guard: guard.adapt()
-            )  # it has a loss of its own, as each half of a GAN has
+        if self._judged and first not in self._judged:  # its loss is its own, as for each half of a GAN
+            engine.guards.each(lambda guard: guard.adapt())
+        # The first time, any optimizer that has not stepped yet may follow in this step.
         seen = {each for together in self._together.values() for each in together}
         unseen = [each for each in map(identity, loop.optimizers()) if each not in seen and each != first]
         self._judged = [*self._together.setdefault(first, [first]), *unseen * is_new]

@@ -251,21 +251,18 @@ def _step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs:
     with _state(is_busy=True):
         if callable(closure) and not follower.has_gradients:
             judging = _judging_first_call(closure, follower, optimizer)
-            args, kwargs = (
-                (args, kwargs | {"closure": judging})
-                if "closure" in kwargs
-                else ((judging, *args[1:]), kwargs)
-            )
+            if "closure" in kwargs:
+                kwargs["closure"] = judging
+            else:
+                args = (judging, *args[1:])
             try:
                 result = original(optimizer, *args, **kwargs)
             except _LeaveStep as left:
                 result = left.args[0]
         elif follower.may_update(optimizer):
             result = original(optimizer, *args, **kwargs)
-        elif not isinstance(
-            optimizer, Optimizer
-        ):  # DeepSpeed and Megatron-Core also clear and gather in here
-            with _state(vetoes=True):
+        elif not isinstance(optimizer, Optimizer):
+            with _state(vetoes=True):  # DeepSpeed and Megatron-Core also clear and gather in here
                 result = original(optimizer, *args, **kwargs)
         pytorch.mark_as_stepped(optimizer)
         follower.updated(optimizer)
