@@ -18,7 +18,20 @@ from torch.nn.utils import clip_grad_norm_
 import guardtrain
 from guardtrain.errors import InputError
 from guardtrain.loops.script.attach import Attachment
-from tests.scripts.trial import CLIP, Layer, Tower, Trial, acted, batch, check, check_healthy, loss_on, same
+from tests.scripts.trial import (
+    BAD_ACTIVATION,
+    CLIP,
+    Layer,
+    Tower,
+    Trial,
+    acted,
+    batch,
+    check,
+    check_healthy,
+    loss_on,
+    lost_updates,
+    same,
+)
 from tests.support.cli import events, summary
 from tests.support.toy import read_lines
 
@@ -92,6 +105,21 @@ def scaled(trial, scale=2.0**10):
         scaler.update()
 
 
+def with_master_weights(trial):
+    model = trial.watch(Tower().bfloat16())
+    masters = [weight.detach().float().requires_grad_() for weight in model.parameters()]
+    optimizer = trial.adamw(masters)
+    for step in trial.steps(model, optimizer):
+        model.zero_grad()
+        (loss := loss_on(model, step, dtype=torch.bfloat16)).backward()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            master.grad = weight.grad.float()
+        trial.note(loss, clip_grad_norm_(masters, CLIP))
+        optimizer.step()
+        for master, weight in zip(masters, model.parameters(), strict=True):
+            weight.data.copy_(master)
+
+
 def accelerated(trial):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState, GradientState
@@ -129,7 +157,17 @@ def under_fabric(trial):
 @pytest.mark.filterwarnings("error:.*lr_scheduler")
 @pytest.mark.parametrize("finds", [True, False], ids=["found", "attached"])
 @pytest.mark.parametrize(
-    "setup", [accumulating, clipping_by_hand, with_closure, two_optimizers, scaled, accelerated, under_fabric]
+    "setup",
+    [
+        accumulating,
+        clipping_by_hand,
+        with_closure,
+        two_optimizers,
+        scaled,
+        with_master_weights,
+        accelerated,
+        under_fabric,
+    ],
 )
 def test_a_loop_is_unchanged_when_healthy_and_recovers_exactly(setup, finds, tmp_path):
     check(setup, tmp_path, finds)
@@ -179,6 +217,62 @@ def test_each_half_of_a_gan_is_judged_by_its_own_gradients(tmp_path):
     assert actions(tmp_path / "faulty") == [(12, "skip"), (46, "rollback")]
 
 
+def test_a_generators_graph_from_before_a_rollback_is_left_out(tmp_path):
+    def gan(trial):
+        maker, critic = Tower(outputs=6), Tower(outputs=1)
+        trial.watch(critic)
+        trial.pending -= {BAD_ACTIVATION}
+        making, judging = (torch.optim.AdamW(each.parameters()) for each in (maker, critic))
+        for step in trial.steps(None, None):
+            fake = maker(batch(step)[0])
+            for turn, (optimizer, sample) in enumerate([(judging, fake.detach()), (making, fake)]):
+                optimizer.zero_grad()
+                F.softplus(critic(sample) * (1 - 2 * turn)).mean().backward()
+                if 2 * step + turn not in left_out:
+                    optimizer.step()
+
+    left_out = ()
+    faulty, left_out = Trial(tmp_path, 0).run(gan), lost_updates(tmp_path)
+    assert actions(tmp_path) == [(46, "rollback"), (47, "skip")] and same(faulty, Trial().run(gan))
+    assert acted(tmp_path)[0]["where"].startswith("critic.layers.1")
+    assert "train/loss" in read_lines(tmp_path / "metrics.jsonl")[0]
+
+
+def test_bad_weights_are_rolled_back_although_the_script_drops_each_bad_step(parts, tmp_path):
+    model, optimizer = parts
+    with guardtrain.attach(*parts, tmp_path):
+        for step in range(9):
+            model.last.bias.data[0] += math.nan if step == 4 else 0
+            if (loss := loss_on(model, step)).isfinite():
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    assert actions(tmp_path) == [(4, "rollback")] and summary(tmp_path)["steps"] == 9
+
+
+def test_a_run_that_ends_with_bad_weights_is_degraded(parts, tmp_path):
+    with guardtrain.attach(*parts, tmp_path):
+        train(*parts, range(3))
+        parts[0].last.bias.data[0] = math.nan
+    assert summary(tmp_path)["health"] == "degraded"
+
+
+def test_value_learning_whose_loss_rises_with_its_targets_is_not_degraded(tmp_path):
+    torch.manual_seed(0)
+    values = nn.Sequential(nn.Linear(2, 32), nn.ReLU(), nn.Linear(32, 1))
+    target, optimizer = copy.deepcopy(values), torch.optim.Adam(values.parameters(), 2e-3)
+
+    def error(values, step):
+        if step % 100 == 0:
+            target.load_state_dict(values.state_dict())
+        goes_on = torch.rand(64, 1) > 0.05
+        return F.mse_loss(values(torch.randn(64, 2)), 1 + goes_on * target(torch.randn(64, 2)).detach())
+
+    with guardtrain.attach(values, optimizer, tmp_path):
+        train(values, optimizer, range(1500), error)
+    assert summary(tmp_path)["health"] == "suspect" and "untrained" in summary(tmp_path)["ailments"][-1]
+
+
 def test_the_step_of_an_optimizer_that_is_not_ours_changes_nothing(parts, tmp_path):
     other = torch.optim.SGD([nn.Parameter(torch.ones(1))])
     with guardtrain.attach(*parts, tmp_path):
@@ -198,6 +292,20 @@ def test_a_step_that_the_script_skips_itself_is_not_held_against_the_next(parts,
             if clip_grad_norm_(model.parameters(), CLIP).isfinite():
                 optimizer.step()
     assert not events(tmp_path) and summary(tmp_path)["steps"] == 7
+
+
+def test_gradients_from_torch_func_are_judged(parts, tmp_path):
+    model, optimizer = parts
+    gradients_at = torch.func.grad(lambda weights, x: torch.func.functional_call(model, weights, x).mean())
+    with guardtrain.attach(*parts, tmp_path):
+        for step in range(4):
+            x = batch(step)[0] * (math.nan if step == 2 else 1)
+            for name, gradient in gradients_at(dict(model.named_parameters()), x).items():
+                model.get_parameter(name).grad = gradient.detach()
+            clip_grad_norm_(model.parameters(), CLIP)
+            optimizer.step()
+    assert actions(tmp_path) == [(2, "skip")]
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["grad_norm/total"] > 2 * CLIP
 
 
 def test_lbfgs_is_unchanged(tmp_path):

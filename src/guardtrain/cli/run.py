@@ -84,7 +84,7 @@ def _has_terminal() -> bool:
 def _conclude(addresses: list[str], code: int) -> int:
     if not addresses:
         print(
-            "guardtrain: Nothing was guarded. No optimizer of torch's took a step in a Python that has guardtrain.",
+            "guardtrain: Nothing was guarded. No Python that has guardtrain was seen to train with a torch optimizer.",
             file=sys.stderr,
         )
         return code

@@ -33,10 +33,14 @@ def imported(places: Iterable[tuple[str, str | None, str]]) -> Iterator[tuple[An
             yield owner, name
 
 
+def is_in_torch_func() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def is_being_traced() -> bool:
     """Whether tensors are being recorded for later, and must not be read or copied."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return torch.jit.is_tracing() or torch._C._are_functorch_transforms_active() or is_capturing
+    return torch.jit.is_tracing() or is_in_torch_func() or is_capturing
 
 
 @contextmanager

@@ -150,6 +150,17 @@ def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 
 
+def reaches_before(roots: Sequence[Tensor], number: int) -> bool:
+    """Whether their graph has a node with a lower number."""
+    nodes = [root.grad_fn for root in roots if root.grad_fn]
+    seen = set(nodes)
+    for node in nodes:
+        fresh = {each for each, _ in node.next_functions if each} - seen
+        seen |= fresh
+        nodes += fresh
+    return any(node_number(node) < number for node in nodes)
+
+
 # Modes
 
 

@@ -47,9 +47,8 @@ class Disk:
 
     def open(self, step: int) -> None:
         """Take over what this run had written before it was stopped at `step`, and delete the rest."""
-        self._rank = (
-            f"rank-{shards.rank()}-of-{shards.world_size()}"  # a script may end its group before we close
-        )
+        # A script may end its process group before we close.
+        self._rank = f"rank-{shards.rank()}-of-{shards.world_size()}"
         self.plan.key = shards.gather(self.plan.key or uuid.uuid4().hex[:12])[0]
         mine = set()
         with self.shield("Reading the snapshots on disk"):

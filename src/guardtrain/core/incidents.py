@@ -9,6 +9,7 @@ import math
 from dataclasses import replace
 from typing import Any, Protocol
 
+from guardtrain.compat import pytorch
 from guardtrain.core import ranks
 from guardtrain.core.detection import first_beyond, inspect, locate
 from guardtrain.core.events import build_event
@@ -69,6 +70,8 @@ class Handler:
         """Without a `policy`, incidents are only logged."""
         self._run, self._guards, self.passes, self._policy = run, guards, passes, policy
         self._diagnosis, self._remedies = diagnosis, remedies
+        self.last_rollback: tuple[Event | None, int] = None, 0
+        """With the number of the first node that autograd has made since."""
         self._cured: list[tuple[int, str | None]] = []
         self._last_seen: dict[str, int] = {}
         """The last step with a finding that changed nothing, by its kind."""
@@ -193,6 +196,8 @@ class Handler:
             incident = self._take_new_level(incident)
 
         event = build_event(incident, decision, details)
+        if decision.restore is not None:
+            self.last_rollback = event, pytorch.next_node_number()
         if decision.action == "halt":
             # State that has just been found bad is not saved, unless it has been put back.
             run.halt.ask(event, save=incident.finding.scope != "state" or decision.restore is not None)

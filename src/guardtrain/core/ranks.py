@@ -70,10 +70,8 @@ def all_arrive(place: str, patience: timedelta) -> bool:
         store.set(f"{key}/all", "")
     try:
         store.wait([f"{key}/all"], patience)
-    except RuntimeError:
-        return store.add(key, -1) == world - 1 or store.check(
-            [f"{key}/all"]
-        )  # the last may have come just now
+    except RuntimeError:  # but the last may have come just now
+        return store.add(key, -1) == world - 1 or store.check([f"{key}/all"])
     return True
 
 

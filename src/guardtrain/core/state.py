@@ -32,7 +32,7 @@ for themselves, with `earlier statistics` as they were when the step began. The 
 `frozen` weights and all other buffers are the user's, who may keep masks, sentinels or NaN in them. They are saved
 and restored with the rest, and blamed only for a step that fails."""
 
-MASTER = "optimizer.masters."
+MASTER, OUTSIDE = "optimizer.masters.", "optimizer.params."
 
 
 class Part(NamedTuple):
@@ -129,7 +129,7 @@ class State:
         held = {
             id(w) for each in with_inner([optimizer]) for group in each.param_groups for w in group["params"]
         }
-        return [part for part in self._trained if id(part.tensor) in held or self._trains_copies]
+        return [part for part in self._trained if id(part.tensor) in held or self.trains_copies]
 
     def _optimizer_parts(self) -> Iterator[Part]:
         for state in own_states(self.all_optimizers).values():
@@ -249,7 +249,7 @@ class State:
         masters = {id(w): w for stack in self.stacks for w in stack.held() if id(w) not in in_model}
         for key, weight in held.items():
             if key not in in_model and key not in masters:
-                named[f"optimizer.params.{len(named)}"] = weight
+                named[f"{OUTSIDE}{len(named)}"] = weight
         self.masters = {f"{MASTER}{index}": weight for index, weight in enumerate(masters.values())}
         """The fp32 weights of DeepSpeed or Megatron-Core, which the model's are copied from after each update."""
         named |= self.masters
@@ -258,8 +258,9 @@ class State:
         # A weight stays trained while it is frozen for a moment, as each half of a GAN is in turn.
         trained = {id(part.tensor) for part in self._trained} & held.keys()
         trained |= masters.keys() | self._stack_of.keys()
-        self._trains_copies = not self.stacks and held.keys().isdisjoint(in_model)
-        if self._trains_copies:  # from the model's gradients
+        self.trains_copies = not self.stacks and held.keys().isdisjoint(in_model)
+        """Whether the optimizer holds master weights that the script itself keeps in step with the model's."""
+        if self.trains_copies:
             trained = set(held)
             held |= in_model
         trained |= {key for key, weight in held.items() if weight.requires_grad}

@@ -34,6 +34,7 @@ from guardtrain.core.snapshots import SnapshotPlan, Snapshots
 from guardtrain.core.state import State
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook
+from guardtrain.records.event import Event
 
 _OPTIMIZER_EVERY = 4
 """The optimizer's state is twice the size of the weights, and can do harm only through them or through a copy. So
@@ -204,6 +205,11 @@ class Engine:
     def is_done(self) -> bool:
         """Whether nothing but `end_step` remains of this step."""
         return self._state_after is not None or not self._awaits_update
+
+    def veto(self, event: Event) -> None:
+        """The adapter knows of a reason not to apply gradients that have passed."""
+        self.is_left_out, self._awaits_update = True, False
+        self.run.report(event)
 
     def leave_out(self) -> None:
         """Call when the result was not `ok`, outside the optimizer. It raises `GuardHalt` if one is due."""

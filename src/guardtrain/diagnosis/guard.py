@@ -120,9 +120,7 @@ class Diagnosis(Guard):
     def experiment(self, incident: Incident, passes: Passes, may_halt: bool) -> Incident:
         if not (may_halt or self._may_investigate(incident.step)):
             return incident
-        if (
-            not passes.can_rerun
-        ):  # only the model's call can run again, so see first whether the fault is in it
+        if not passes.can_rerun:  # only the model's call can, so see first whether the fault is in that
             again = passes.rerun(passes.current) if incident.finding.is_bad_value else None
             if again is None:
                 return incident

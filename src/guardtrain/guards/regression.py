@@ -148,6 +148,8 @@ class RegressionGuard(Guard):
         self._recent: deque[Measurement] = deque(maxlen=self.window + 1)
         """The latest steps, as far as they led to each other with no rollback or resume in between."""
         self._damage: Finding | None = None
+        self._still_leap = -1
+        """The last step at which a rise began with a leap, though the weights had hardly moved."""
         yield
 
     def accept(self, measurement: Measurement) -> None:
@@ -191,6 +193,8 @@ class RegressionGuard(Guard):
         lately = self._well if self._well and self._well.step > self._recent[0].step else self._recent[0]
         has_exploded = self._growth(lately, now).factor >= _EXPLOSION
         since = self._first_step_not_well
+        # After a leap on still weights, slow growth is the model following new targets, as in value learning.
+        has_grown &= self._still_leap < since or now.step <= since + _SETTLED * self.window
         text = f"its loss has been far above the untrained model's since step {since}"
         health.open(_RUIN, text, was_harm or has_grown or has_exploded, since)
 
@@ -208,6 +212,8 @@ class RegressionGuard(Guard):
             )
         )
         if jump is None:
+            is_still = self._growth(before, now).factor < _STILL and first.step == self._first_step_not_well
+            self._still_leap = first.step if is_still else self._still_leap
             return
         message = (
             f"The loss rose from {curve.leapt_from:.3g} to {level:.3g} at step {first.step}, and stayed there. "
@@ -265,7 +271,7 @@ class RegressionGuard(Guard):
 
     def after_step(self, measurement: Measurement) -> None:
         self._damage = None
-        if self._recent:
+        if len(self._recent) > 1:  # the losses of two optimizers that take turns cannot be compared
             self._judge_ruin(measurement)
 
     def rolled_back(self, step: int) -> None:

@@ -5,9 +5,9 @@ It runs in the middle of `import torch`, so it imports the guards only once the 
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial, wraps
+from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -24,9 +24,9 @@ def imported(module: ModuleType) -> None:
     if module.__name__ == "torch.optim.optimizer":
         _wrap(module.Optimizer, "__init__", _make_optimizer, launch)
     elif module.__name__ == "transformers.trainer":
-        _wrap(module.Trainer, "train", _train, launch)
+        _wrap(module.Trainer, "train", partial(_train, "huggingface"), launch)
     else:
-        _wrap(module.Trainer, "fit", _fit, launch)
+        _wrap(module.Trainer, "fit", partial(_train, "lightning"), launch)
 
 
 def _wrap(kind: type, name: str, wrapper: Callable[..., Any], launch: Launch) -> None:
@@ -67,37 +67,15 @@ def _make_optimizer(launch: Launch, optimizer: Any, make: Callable[[], None]) ->
         attachment.made(optimizer)
 
 
-@contextmanager
-def _under_trainer(launch: Launch) -> Iterator[list[Any] | None]:
-    """Yields the guards for a trainer, whose own adapter can retry a step."""
+def _train(adapter: str, launch: Launch, trainer: Any, train: Callable[[], Any]) -> Any:
+    """A trainer gets its own adapter, which can retry a step."""
     attachment = _attachment(launch, os.getpid())
     if attachment is None:
-        yield None
-        return
+        return train()
+    from guardtrain.compat.patching import replaced
     from guardtrain.loops.callbacks import Remedies, default_guards
 
-    was_paused, attachment.is_paused = attachment.is_paused, True
-    try:
-        yield default_guards(*[Remedies()] * launch.heal)
-    finally:
-        attachment.is_paused = was_paused
-
-
-def _train(launch: Launch, trainer: Any, train: Callable[[], Any]) -> Any:
-    with _under_trainer(launch) as guards:
-        if guards is None:
-            return train()
-        from guardtrain.loops.huggingface import as_guest
-
-        with as_guest(trainer, guards, launch.output_dir):
-            return train()
-
-
-def _fit(launch: Launch, trainer: Any, fit: Callable[[], Any]) -> Any:
-    with _under_trainer(launch) as guards:
-        if guards is None:
-            return fit()
-        from guardtrain.loops.lightning import as_guest
-
-        with as_guest(trainer, guards, launch.output_dir):
-            return fit()
+    as_guest = import_module(f"guardtrain.loops.{adapter}").as_guest
+    guards = default_guards(*[Remedies()] * launch.heal)
+    with replaced(attachment, "is_paused", True), as_guest(trainer, guards, launch.output_dir):
+        return train()

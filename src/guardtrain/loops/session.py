@@ -25,6 +25,7 @@ from guardtrain.guards.regression import RegressionGuard
 from guardtrain.guards.setup.guard import SetupGuard
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
+from guardtrain.loops.script.loop import Models
 from guardtrain.numerics import shards
 from guardtrain.records import launch, older
 from guardtrain.records.console import remark
@@ -168,7 +169,9 @@ def _describe(state: State) -> str:
         *(type(each).__name__ for each in state.optimizers),
     ]
     ranks = f" on {shards.world_size()} ranks" if shards.world_size() > 1 else ""
-    return f"{type(state.model.module).__name__} with {' and '.join(dict.fromkeys(optimizers))}{ranks}"
+    module = state.model.module
+    models = dict(module.named_children()) if isinstance(module, Models) else [type(module).__name__]
+    return f"{' and '.join(models)} with {' and '.join(dict.fromkeys(optimizers))}{ranks}"
 
 
 def _status(error: BaseException | None) -> str:

@@ -54,7 +54,7 @@ def complete(gradient: Tensor) -> Tensor:
     """This rank's part. Under sequence parallelism a rank has only a term of some gradients, so those are added up."""
     if isinstance(gradient, DTensor) and any(each.is_partial() for each in gradient.placements):
         whole = [Replicate() if each.is_partial() else each for each in gradient.placements]
-        return gradient.detach().redistribute(placements=whole).to_local()
+        return local(gradient.redistribute(placements=whole))
     return local(gradient)
 
 

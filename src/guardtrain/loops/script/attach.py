@@ -140,6 +140,8 @@ class Attachment:
         self.open.discard(self)
         if self._model and not self.step and error is None and shards.rank() == 0:
             remark("attach saw no step of its optimizer, so nothing was guarded.")
+        if self.follower and self._has_met:
+            self.follower.last_look()
         self.follower = None
         self._session.leave_model(is_over=error is None or isinstance(error, GuardHalt))
         self._session.stop(error)

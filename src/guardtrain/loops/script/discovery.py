@@ -5,6 +5,7 @@ collector's list of objects, which takes a tenth of a second, and asks nothing o
 """
 
 import gc
+import traceback
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import nn
 from guardtrain.compat.stacks import stack_of
 from guardtrain.core.optimizers import identity
 from guardtrain.loops.script.follower import levels
+from guardtrain.loops.script.loop import Models
 from guardtrain.numerics.blocks import unwrapped
 
 _ONLY_FORWARD = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "torchtitan.")
@@ -49,8 +51,12 @@ def weights_of(optimizer: Any) -> list[int]:
 def search(optimizers: Sequence[Any], known: nn.Module | None, called: nn.Module | None) -> Found:
     """`known` is a model that the user has named, and `called` the module that the script has called last."""
     objects = gc.get_objects()
+    if optimizers and id(optimizers[0]) not in map(id, objects):  # the script has called `gc.freeze`
+        gc.unfreeze()
+        objects = gc.get_objects()
+        gc.freeze()
     kinds = set(map(type, objects))
-    module_kinds = {kind for kind in kinds if nn.Module in type.mro(kind)}
+    module_kinds = {kind for kind in kinds if nn.Module in type.mro(kind)} - {Models}
     optimizer_kinds = {kind for kind in kinds - module_kinds if _defines(kind, "step", "zero_grad")}
     outermost = _outermost_optimizers(
         real_optimizers(optimizers), [o for o in objects if type(o) in optimizer_kinds]
@@ -117,12 +123,19 @@ def _parts(optimizer: Any) -> list[Any]:
 
 
 def as_one(models: Sequence[nn.Module]) -> tuple[nn.Module, nn.Module]:
-    """The model whose names the events use, and that inside its wrappers. Several go by the names of their classes."""
+    """The model whose names the events use, and that inside its wrappers. Several go by the script's own names."""
     if len(models) == 1:
         return unwrapped(models[0]), models[0]
-    plain, wrapped = nn.Module(), nn.Module()
+    names = {
+        id(unwrapped(value)): name
+        for frame, _ in traceback.walk_stack(None)
+        if not frame.f_globals.get("__name__", "").startswith(("guardtrain.", "torch."))
+        for name, value in frame.f_locals.items()
+        if issubclass(type(value), nn.Module) and _is_complete(value) and name.isidentifier()
+    }
+    plain, wrapped = Models(), Models()
     for index, model in enumerate(models):
-        name = type(unwrapped(model)).__name__
+        name = names.get(id(unwrapped(model)), type(unwrapped(model)).__name__)
         name += f"_{index}" * hasattr(plain, name)
         plain.add_module(name, unwrapped(model))
         wrapped.add_module(name, model)

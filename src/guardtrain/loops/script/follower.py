@@ -5,6 +5,7 @@ that follow with no pass in between share the verdict. The ranks talk to each ot
 stages of a pipeline wait for each other at any other time.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,10 +17,13 @@ from torch.amp import GradScaler
 from guardtrain.compat import pytorch
 from guardtrain.compat.stacks import stack_of
 from guardtrain.core.optimizers import identity, with_inner
+from guardtrain.core.raising import holds_nan
 from guardtrain.core.step import Engine
-from guardtrain.loops.script.loop import ScriptLoop, precision_now
+from guardtrain.loops.script.loop import Models, ScriptLoop, precision_now
 from guardtrain.loops.script.tally import Tally
+from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
+from guardtrain.records.event import Event
 
 _MOST_CALLS = 1000
 """Of one pass. More are surely an evaluation with gradients left on, whose readings would fill the memory."""
@@ -51,6 +55,7 @@ class Follower:
         self.tally = Tally(loop, engine.state)
         loop.clear, loop.remeasure = self._zero_gradients, self._remeasure
         self._model: object = None
+        self._modules: set[nn.Module] = set()
         self._is_open = False
         """Whether a step has begun, and has not been judged."""
         self._calls = self._backwards = 0
@@ -64,6 +69,10 @@ class Follower:
         """For each optimizer that has been a step's first, all that have stepped in such a step."""
         self._judged: list[int] = []
         self._has_stopped = False
+        self._passes, self._most_passes, self._enough_passes = 0, 0, math.inf
+        """The calls since the last update, the most in any step, and how many suggest that steps are being dropped."""
+        self._outdated_by: Event | None = None
+        """A rollback that has come since this step's forward pass, in another optimizer's step."""
 
     # As a listener, under a trainer that has started the engine itself
 
@@ -114,6 +123,8 @@ class Follower:
 
     def begin_call(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
         """Whether this is a training pass of the model or of a part of it. If so, `end_scope` follows."""
+        if self._passes >= self._enough_passes and module in self._modules:
+            self._look_without_update()
         with self.shield:
             loop, passes = self._loop, self._engine.passes
             if self._model is not self._engine.state.model:
@@ -121,7 +132,7 @@ class Follower:
             if module not in self._modules or self._mode not in (None, _mode_of(loop.model)):
                 return False
             self.begin_step(saw_call=True)
-            self._calls, self._saw_call = self._calls + 1, True
+            self._calls, self._passes, self._saw_call = self._calls + 1, self._passes + 1, True
             if self._calls == 1:
                 for fault in self._faults:
                     fault.before_pass((args, kwargs))
@@ -133,18 +144,42 @@ class Follower:
             return True
         return False
 
+    def _look_without_update(self) -> None:
+        """A script that drops each step with a NaN loss never updates bad weights, and so would keep them for ever."""
+        engine, self._enough_passes = self._engine, 2 * self._passes
+        with self._guarding():
+            if shards.world_size() == 1 and self._has_bad_weights():
+                engine.abandon_step()
+                engine.check_state()
+                self._zero_gradients(list(map(identity, self._loop.optimizers())))
+                self._is_open = False
+                self._counted()
+
+    def last_look(self) -> None:
+        """At the end, when the ranks cannot talk any more."""
+        with self.shield:
+            if self._has_bad_weights():
+                self._engine.run.health.open("weights", "it has ended with NaN in its weights", is_harm=True)
+
+    def _has_bad_weights(self) -> bool:
+        return holds_nan([part.tensor for part in self._engine.state.parts("weights")])
+
     def end_scope(self) -> None:
         self._engine.passes.end_pass()
 
     @contextmanager
     def backward(self, *terms: Tensor) -> Iterator[None]:
-        passes = self._engine.passes
+        engine, passes = self._engine, self._engine.passes
         with self.shield:
             self.begin_step()
             if not self._calls:  # it is compiled, or a pipeline has run it earlier
                 passes.begin_pass((None,), "first call")
                 passes.is_repeatable = False
             passes.begin_pass((None,), "backward")
+            rollback, node = engine.handler.last_rollback
+            is_recent = rollback and engine.step <= rollback.step + len(self._loop.optimizers())
+            if is_recent and pytorch.reaches_before(terms, node):
+                self._outdated_by = rollback
             for term in terms:
                 passes.show_loss(term)
                 self.tally.add_loss(term)
@@ -205,14 +240,21 @@ class Follower:
         self._judged = [*self._together.setdefault(first, [first]), *unseen * is_new]
         self._is_open, self._stepped, self._mode = False, [first], _mode_of(loop.model)
 
+        self._most_passes = max(self._most_passes, self._passes)
+        self._passes, self._enough_passes = 0, self._most_passes or math.inf
+
         engine.state.follow()
         engine.passes.is_repeatable &= not engine.state.has_stages
         engine.state.gradient_norms = self.tally.norms(self._judged)
         engine.passes.add_loss(self.tally.loss())
         result = engine.before_update()
         self._judged = self._together[first] if result.ok else self._judged
+        if result.ok and self._outdated_by:
+            message = "Its forward pass ran before the rollback, on the weights that were given up."
+            engine.veto(Event(step=engine.step, kind=self._outdated_by.kind, action="skip", message=message))
+        self._outdated_by = None
         self._counted()
-        if not result.ok:
+        if engine.is_left_out:
             engine.leave_out()
 
     def updated(self, optimizer: Any) -> None:
@@ -247,7 +289,4 @@ class Follower:
 
 
 def _mode_of(model: nn.Module) -> bool:
-    """Several models are held by a plain module of ours, whose own mode never changes."""
-    return model.training and (
-        type(model) is not nn.Module or any(each.training for each in model.children())
-    )
+    return any(each.training for each in model.children()) if isinstance(model, Models) else model.training

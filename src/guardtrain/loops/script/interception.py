@@ -51,6 +51,8 @@ class _Now:
     """Whether backward, an update or the guards' own work is running. Calls from inside those are not the script's."""
     vetoes = False
     """Whether an update that is left out is running all the same, for the bookkeeping around its optimizers."""
+    has_hidden_pass = False
+    """Whether `torch.func` has made a call that no follower has been told of. It takes gradients with no backward."""
     thread = 0
     """The one that trains. Others may call modules too, as to prepare data."""
 
@@ -118,6 +120,7 @@ def _notice(owner: Any, name: str, tell: Callable[..., None]) -> None:
     """`tell` gets each follower, and then the leading arguments. A compiled graph goes by unseen, and unbroken."""
 
     def tell_all(*args: Any) -> None:
+        _tell_of_hidden_pass()
         for follower in () if _Now.is_busy else _followers():
             with follower.shield:
                 tell(follower, *args[: tell.__code__.co_argcount - 1])
@@ -155,6 +158,7 @@ def _is_scripts_call() -> bool:
 def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     # Fabric's wrapper allows only its own backward. Inside it, its precision shows as an autocast.
     if calls.is_being_traced() or type(module).__name__ == "_FabricModule":
+        _Now.has_hidden_pass |= calls.is_in_torch_func()
         return original(module, *args, **kwargs)
     with _state(is_busy=True):
         followers = [listener.follower_of_pass(module) for listener in list(_listeners)]
@@ -164,6 +168,14 @@ def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwa
         return original(module, *args, **kwargs)
     finally:
         _end_call()
+
+
+def _tell_of_hidden_pass() -> None:
+    if _Now.has_hidden_pass and not (_Now.is_busy or calls.is_being_traced()):
+        _Now.has_hidden_pass = False
+        with _state(is_busy=True):
+            for follower in filter(None, [each.follower_of_pass(None) for each in list(_listeners)]):
+                follower.begin_step()
 
 
 def _end_call() -> None:
@@ -227,6 +239,7 @@ def _in_front_of_own_step(optimizer: "weakref.ref[Any]", own: Callable[..., Any]
 def _follower_of(optimizer: Any, has_closure: bool = False) -> Follower | None:
     if _Now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
         return None
+    _tell_of_hidden_pass()
     with _state(is_busy=True):
         found = (listener.follower_of_update(optimizer, has_closure) for listener in list(_listeners))
         follower = next(filter(None, found), None)

@@ -13,7 +13,7 @@ from torch import Tensor
 from guardtrain.compat import pytorch
 from guardtrain.core.loop import Loop
 from guardtrain.core.optimizers import identity
-from guardtrain.core.state import Part, State
+from guardtrain.core.state import OUTSIDE, Part, State
 from guardtrain.numerics import shards
 from guardtrain.numerics.norms import norms
 
@@ -88,11 +88,15 @@ class Tally:
             self._is_clipped, self._earlier = True, self._measure_all()
 
     def _measure_all(self) -> dict[int, _Norms]:
+        if not self._state.is_shared:  # the first pass makes the weights of lazy modules
+            self._state.follow()
         self._follow_model()
         return {each: self._measure(each) for each in self._weights}
 
     def _measure(self, optimizer: int) -> _Norms:
         parts = self._state.gradients(self.weights_of([optimizer]))
+        if self._state.trains_copies:  # whose gradients are the model's over again
+            parts = [part for part in parts if part.name.startswith(OUTSIDE)] or parts
         sizes = norms([shards.complete(part.tensor) for part in parts], self._state.device)
         is_scaled = self._loop.scaler and optimizer not in self.unscaled and not self._state.stacks
         return _Norms([part.name for part in parts], sizes / self._scale() if is_scaled else sizes)
