@@ -25,8 +25,8 @@ from guardtrain.guards.regression import RegressionGuard
 from guardtrain.guards.setup.guard import SetupGuard
 from guardtrain.guards.spike import SpikeGuard
 from guardtrain.guards.validation import ValidationGuard
-from guardtrain.loops.script.loop import Models
 from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import Models
 from guardtrain.records import launch, older
 from guardtrain.records.console import remark
 from guardtrain.records.destination import Destination

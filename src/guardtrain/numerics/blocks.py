@@ -20,6 +20,10 @@ _INSIDE = ("_orig_mod", "module", "_fsdp_wrapped_module", "_forward_module")
 FUSED_IN_EVAL = (nn.TransformerEncoderLayer, nn.MultiheadAttention)
 
 
+class Models(nn.Module):
+    """Holds the models of a script that trains several."""
+
+
 def plain_name(name: str) -> str:
     """A qualified name without the levels that compilation and checkpointing wrappers add."""
     return ".".join(p for p in name.split(".") if p not in pytorch.WRAPPER_LEVELS)

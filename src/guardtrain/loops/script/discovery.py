@@ -15,8 +15,7 @@ from torch import nn
 from guardtrain.compat.stacks import stack_of
 from guardtrain.core.optimizers import identity
 from guardtrain.loops.script.follower import levels
-from guardtrain.loops.script.loop import Models
-from guardtrain.numerics.blocks import unwrapped
+from guardtrain.numerics.blocks import Models, unwrapped
 
 _ONLY_FORWARD = ("accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric.", "torchtitan.")
 """Their optimizers only hand a call on to torch's, or drop it during accumulation."""

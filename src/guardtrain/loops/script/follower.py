@@ -19,10 +19,10 @@ from guardtrain.compat.stacks import stack_of
 from guardtrain.core.optimizers import identity, with_inner
 from guardtrain.core.raising import holds_nan
 from guardtrain.core.step import Engine
-from guardtrain.loops.script.loop import Models, ScriptLoop, precision_now
+from guardtrain.loops.script.loop import ScriptLoop, precision_now
 from guardtrain.loops.script.tally import Tally
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import unwrapped
+from guardtrain.numerics.blocks import Models, unwrapped
 from guardtrain.records.event import Event
 
 _MOST_CALLS = 1000

@@ -18,10 +18,6 @@ NAME = "script"
 AUTOCAST = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 
 
-class Models(nn.Module):
-    """Holds the models of a script that trains several."""
-
-
 class ScriptLoop(Loop):
     name, replay_arguments = NAME, "model"
     gradients_are_scaled = False
