@@ -86,7 +86,7 @@ HOMES = {
     "torch.distributed.pipelining.stage": "_PipelineStageBase",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
-    "torch.autograd": "_get_sequence_nr",
+    "torch.autograd": "_get_sequence_nr _unsafe_preserve_version_counter",
     "torch.cpu": "_is_avx512_bf16_supported",
     "torch.distributed:ProcessGroup": "_get_sequence_number_for_group",
     "torch.distributed.distributed_c10d": "_world _get_default_store",

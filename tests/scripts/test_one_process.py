@@ -515,7 +515,7 @@ def count_graphs(what, folder):
     optimizer = torch.optim.AdamW(model.parameters(), torch.tensor(1e-2))
     loss = (compiled if what == "loss" else partial)(lambda x: model(x).square().mean())
     update = (compiled if what == "update" else partial)(lambda: optimizer.step())
-    attachment = folder and Attachment(str(folder), None, [], 0)
+    attachment = folder and Attachment(str(folder), guardtrain.default_guards(guardtrain.Remedies()), [], 0)
     if attachment:
         attachment.take([optimizer])
     for step in range(62):
@@ -526,6 +526,7 @@ def count_graphs(what, folder):
     if attachment:
         attachment.close()
         assert [row["step"] for row in read_lines(folder / "metrics.jsonl")] == list(range(62))
+        assert "watch_failures" not in summary(folder)
     return graphs
 
 

@@ -118,14 +118,19 @@ def in_eager_code(mode: TorchFunctionMode) -> Iterator[None]:
     switch, callers = existing(eval_frame, "_maybe_set_eval_frame"), list[object]()
 
     def switching(compiler: Any) -> Any:
-        """A compiled function calls this as it begins, and again as it ends."""
-        if callers == [sys._getframe(1)]:
+        """A compiled function calls this as it begins and as it ends, perhaps through that of another mode."""
+        caller: Any = sys._getframe()
+        while caller.f_code is switching.__code__:
+            caller = caller.f_back
+        if compiler and not callers and _get_current_function_mode() is mode:
+            callers.append(caller)
+            mode.__exit__(None, None, None)
+            return switch(compiler)
+        before = switch(compiler)
+        if callers == [caller]:
             callers.clear()
             mode.__enter__()
-        elif compiler and not callers and _get_current_function_mode() is mode:
-            callers.append(sys._getframe(1))
-            mode.__exit__(None, None, None)
-        return switch(compiler)
+        return before
 
     with mode, _replaced(eval_frame, "_maybe_set_eval_frame", switching):
         yield

@@ -60,6 +60,12 @@ def foreach_copy(targets: Sequence[Tensor], sources: Sequence[Tensor], non_block
 is_wrapped_by_vmap: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 
 
+def put_back(target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+    """A copy that autograd does not see. A script may still hold a graph, as a GAN does for its generator."""
+    with torch.autograd._unsafe_preserve_version_counter(() if target.is_inference() else target):
+        target.copy_(source, non_blocking=non_blocking)
+
+
 def version(tensor: Tensor) -> int:
     """It rises with each write in place."""
     return 0 if tensor.is_inference() else tensor._version

@@ -130,8 +130,7 @@ class Snapshot:
         So is a weight or an optimizer that is newer than the copy.
         """
         for parameter, host in self.weights():
-            # Unseen by autograd, because a script may still hold a graph, as a GAN does for its generator.
-            local(parameter).data.copy_(host, non_blocking=is_asynchronous(parameter.device))
+            pytorch.put_back(local(parameter), host, is_asynchronous(parameter.device))
         for optimizer, (state, others) in self._layouts.items():
             if state is not None:
                 self._fill(state, optimizer.state)

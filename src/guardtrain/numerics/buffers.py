@@ -107,7 +107,7 @@ class Buffers:
                 continue
             elif old.source() is buffer or "fp8_meta." in name:
                 if not torch.equal(local(buffer), value := old.value.to(buffer.device)):
-                    local(buffer).data.copy_(value)
+                    pytorch.put_back(local(buffer), value)
             else:
                 owner = owners[f"{path}.".lstrip(".")]
                 pytorch.own_buffers(owner)[field] = old.value.to(buffer.device, copy=True)
