@@ -130,8 +130,10 @@ class Meter:
 
         for role in roles:
             parts, first = state.parts(role), len(tensors)
-            read = shards.complete if role == "gradients" else shards.local
-            tensors += [read(part.tensor) for part in parts]
+            if role == "gradients":
+                tensors += state.local_gradients(parts)
+            else:
+                tensors += [shards.local(part.tensor) for part in parts]
             sources += range(first, len(tensors))
             slots += [row + _COLUMNS[role]] * len(parts)
             if role in ("weights", "frozen", "gradients") and state.is_shared:

@@ -109,6 +109,11 @@ class State:
         )
         return [part for part in found if part.tensor is not None]
 
+    def local_gradients(self, gradients: Iterable[Part]) -> list[Tensor]:
+        """The ranks that share a weight call this together."""
+        weights = self.model.parameters
+        return [shards.local_gradient(tensor, weights.get(name)) for name, tensor, _ in gradients]
+
     def zero_gradients(self, weights: list[Part]) -> None:
         """In place, and wherever they are kept."""
         for stack in self.stacks:

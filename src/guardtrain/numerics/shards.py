@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor
 
 from guardtrain.compat.pytorch import local as local
 from guardtrain.compat.pytorch import shard_offset
@@ -50,11 +50,10 @@ def shard_count(tensor: Tensor) -> int:
     )
 
 
-def complete(gradient: Tensor) -> Tensor:
-    """This rank's part. Under sequence parallelism a rank has only a term of some gradients, so those are added up."""
-    if isinstance(gradient, DTensor) and any(each.is_partial() for each in gradient.placements):
-        whole = [Replicate() if each.is_partial() else each for each in gradient.placements]
-        return local(gradient.redistribute(placements=whole))
+def local_gradient(gradient: Tensor, weight: Any) -> Tensor:
+    """The part for this rank's elements of `weight`. Tensor parallelism leaves some whole, or as a term of a sum."""
+    if isinstance(gradient, DTensor) and gradient.placements != weight.placements:
+        return local(gradient.redistribute(placements=weight.placements))
     return local(gradient)
 
 

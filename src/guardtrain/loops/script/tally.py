@@ -97,7 +97,7 @@ class Tally:
         parts = self._state.gradients(self.weights_of([optimizer]))
         if self._state.trains_copies:  # whose gradients are the model's over again
             parts = [part for part in parts if part.name.startswith(OUTSIDE)] or parts
-        sizes = norms([shards.complete(part.tensor) for part in parts], self._state.device)
+        sizes = norms(self._state.local_gradients(parts), self._state.device)
         is_scaled = self._loop.scaler and optimizer not in self.unscaled and not self._state.stacks
         return _Norms([part.name for part in parts], sizes / self._scale() if is_scaled else sizes)
 
