@@ -9,7 +9,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -19,7 +18,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu_parts import ROW_MARK, TIMED_PARTS, UNTIMED_PARTS
-from benchmarks.harness import table_lines
+from benchmarks.harness import free_port, table_lines
 from benchmarks.speed import Row
 from guardtrain.files import write_text
 from guardtrain.hardware import why_gpu_is_unusable
@@ -33,8 +32,7 @@ UNTIMED_SHARE = 0.6
 def run_part(name: str, arguments: list[str], deadline: float, log: Path, ranks: int) -> list[Row]:
     """Its rows, as far as it got, and one more if it failed."""
     command, parts = [sys.executable, "-m", "benchmarks.gpu_parts", name, *arguments], []
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with log.open("w") as output:
         for rank in range(ranks):
             place = meeting | {"WORLD_SIZE": str(ranks), "RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -4,6 +4,7 @@ import contextlib
 import io
 import platform
 import signal
+import socket
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -62,6 +63,11 @@ def run(*overrides: str) -> Run:
         train(job, environment)
     signal.signal(signal.SIGINT, interrupt)
     return Run.load(Path(job.config.output_dir))
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def table_lines(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:

@@ -8,7 +8,6 @@ import argparse
 import json
 import math
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import print_table
+from benchmarks.harness import free_port, print_table
 from benchmarks.stacks_on_cpu import STEPS
 from guardtrain.reports.run import Run
 
@@ -38,8 +37,7 @@ LAYOUTS = {
 def launch(arguments: Sequence[str], is_guarded: bool, **trial: Any) -> tuple[list[Any], Path]:
     """What each rank has saved, and the run folder."""
     folder = Path(tempfile.mkdtemp())
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     guard = [sys.executable, "-m", "guardtrain", "run", "--output-dir", folder / "records"] * is_guarded
     ranks = ["-m", "torch.distributed.run", "--nproc-per-node=2", *address] * (arguments[0] != "nanogpt")
     trial = {"folder": str(folder), "has_faults": False, "leave_out": []} | trial

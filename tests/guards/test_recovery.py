@@ -345,6 +345,17 @@ def test_manual_optimisation_says_what_is_covered_and_skips():
     assert outcome.actions == [(5, "skip")] and is_finite(outcome.state)
 
 
+def test_lbfgs_is_unchanged_when_healthy_and_skips_a_bad_batch():
+    class Searching(Toy):
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), 0.1, max_iter=2)
+
+    with pytest.warns(UserWarning, match="LBFGS.*not retried"):
+        assert_same(fit(Searching(), default_guards()), fit(Searching(), []))
+        outcome = fit(Searching(), [Fault(target="batch", step=5), *default_guards()])
+    assert outcome.actions == [(5, "skip")] and is_finite(outcome.state)
+
+
 def test_an_unknown_strategy_is_only_watched():
     members = {
         name: value

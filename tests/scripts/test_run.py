@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.harness import free_port
 from tests.scripts.trial import acted
 from tests.support.cli import COMMAND, guardtrain, refused, summary
 from tests.support.programs import stand_in
@@ -57,8 +57,7 @@ def test_trainers_get_their_own_adapters_and_so_retry(run, tmp_path):
 
 
 def test_ranks_are_guarded_through_a_shell_and_a_launcher(run, tmp_path, monkeypatch):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     launcher = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     stand_in("srun", 'PYTHONPATH=/elsewhere exec "$@"', tmp_path, monkeypatch)
     run("srun", *launcher, SCRIPT, "ddp")

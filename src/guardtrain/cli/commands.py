@@ -19,8 +19,11 @@ def _add_trust(parser: Parser) -> None:
 
 def run(parser: Parser, arguments: list[str]) -> int:
     """guard your own training command, unedited"""
+    from guardtrain.cli.run import run_guarded
+    from guardtrain.records.launch import DEFAULT_OUTPUT_DIR
+
     parser.add_argument(
-        "--output-dir", type=Path, default=Path("guardtrain_run"), metavar="DIR", help="the run folder"
+        "--output-dir", type=Path, default=Path(DEFAULT_OUTPUT_DIR), metavar="DIR", help="the run folder"
     )
     parser.add_argument("--heal", action="store_true", help="let the guards change the run to cure it")
     parser.add_argument(
@@ -30,8 +33,6 @@ def run(parser: Parser, arguments: list[str]) -> int:
     command = options.command[options.command[:1] == ["--"] :]
     for argument in arguments[: len(arguments) - len(command)]:
         refuse_url(argument, "--output-dir")
-    from guardtrain.cli.run import run_guarded
-
     return run_guarded(command, options.output_dir, options.heal)
 
 

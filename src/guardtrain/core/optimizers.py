@@ -5,7 +5,7 @@ and many outside torch keep counters and tensors in attributes or in their param
 """
 
 import copy
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,6 +28,10 @@ Place = tuple[int | None, str]
 def identity(optimizer: object) -> int:
     """The same for an optimizer and for a twin that shares its attributes, as `attach` holds."""
     return id(vars(optimizer))
+
+
+def held_by(optimizers: Iterable[Any]) -> list[Tensor]:
+    return [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
 
 
 def with_inner(optimizers: Sequence[Optimizer]) -> list[Optimizer]:

@@ -19,7 +19,7 @@ from guardtrain.compat import pytorch
 from guardtrain.compat.stacks import Stack, stack_of
 from guardtrain.core.layout import Held, Weight, checksums, lay_out
 from guardtrain.core.loop import Loop
-from guardtrain.core.optimizers import HYPERPARAMETERS, MovingNumbers, own_states, with_inner
+from guardtrain.core.optimizers import HYPERPARAMETERS, MovingNumbers, held_by, own_states, with_inner
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, plain_name
 from guardtrain.numerics.buffers import Buffers
@@ -131,9 +131,7 @@ class State:
         """The weights whose gradients one of the loop's optimizers applies."""
         if stack := next((each for each in self.stacks if each.optimizer is optimizer), None):
             return [part for part in self._trained if self._stack_of.get(id(part.tensor)) is stack]
-        held = {
-            id(w) for each in with_inner([optimizer]) for group in each.param_groups for w in group["params"]
-        }
+        held = set(map(id, held_by(with_inner([optimizer]))))
         return [part for part in self._trained if id(part.tensor) in held or self.trains_copies]
 
     def _optimizer_parts(self) -> Iterator[Part]:
@@ -244,9 +242,7 @@ class State:
         self.buffers.find_in(module)
 
         named: dict[str, Tensor] = {plain_name(name): weight for name, weight in module.named_parameters()}
-        held = {
-            id(w): w for each in self.all_optimizers for group in each.param_groups for w in group["params"]
-        }
+        held = {id(weight): weight for weight in held_by(self.all_optimizers)}
         in_model = {id(weight): weight for weight in named.values()}
         self._stack_of = {
             key: stack for stack in self.stacks for key, w in in_model.items() if stack.trains(w)

@@ -114,10 +114,8 @@ class BlowupGuard(Guard):
 
     def _note_norms(self, measurement: Measurement) -> None:
         if measurement.has_state:
-            self.memory.norms, self._generation = (
-                self.run.trained_norms(measurement),
-                self.run.state.generation,
-            )
+            self.memory.norms = self.run.trained_norms(measurement)
+            self._generation = self.run.state.generation
 
     def rolled_back(self, step: int) -> None:
         self.memory.norms = {}

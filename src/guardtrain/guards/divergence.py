@@ -182,10 +182,8 @@ class DivergenceProbe(Guard):
                     self._without_graph = {}
                 for name, module in self._live.items():
                     shielded = partial(self.run.shield.wrap, f"Probing {name}")
-                    compare, earlier = (
-                        partial(self._compare, name, micro_batch),
-                        self._without_graph.setdefault(name, []),
-                    )
+                    compare = partial(self._compare, name, micro_batch)
+                    earlier = self._without_graph.setdefault(name, [])
                     stack.enter_context(capturing(module, self.run.device, compare, shielded, earlier))
             yield
 

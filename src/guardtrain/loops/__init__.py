@@ -4,7 +4,8 @@ script/            `attach`, for a loop that stays as it is; the others fall bac
 everywhere.py      what `guardtrain run` does in each Python process
 plain.py           `GuardedLoop`, also for Fabric; `plain_checkpoints.py` saves its halt, and
                    `plain_mistakes.py` refuses what would train wrongly in silence
-huggingface.py     `guard_hf_trainer`; `trl_logs.py` takes a failed pass out of TRL's logs
+huggingface.py     `guard_hf_trainer`; `huggingface_checkpoints.py` has its checkpoints, and `trl_logs.py` takes a
+                   failed pass out of TRL's logs
 lightning.py       the callback that Lightning's hooks reach; `lightning_loop.py` is the adapter, with
                    `lightning_logs.py`, `lightning_checkpoints.py` and `requeue.py` as its helpers
 callbacks.py       the public guards, as Lightning callbacks, and `default_guards`

@@ -9,7 +9,6 @@ DeepSpeed updates the weights inside `training_step`, so there the trainer is fo
 """
 
 import math
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial, update_wrapper
@@ -24,12 +23,11 @@ from torch.optim import Optimizer
 from guardtrain.compat import huggingface, pytorch
 from guardtrain.compat.patching import existing, replaced, wrapped
 from guardtrain.core.loop import Coverage, Forward, Loop
-from guardtrain.core.optimizers import loading_state_only
 from guardtrain.core.step import Engine
 from guardtrain.errors import InputError
-from guardtrain.files import atomic
 from guardtrain.guards.validation import ValidationGuard
 from guardtrain.loops.callbacks import default_guards
+from guardtrain.loops.huggingface_checkpoints import TrainerCheckpoints
 from guardtrain.loops.script.interception import following
 from guardtrain.loops.script.loop import ScriptLoop
 from guardtrain.loops.session import GuardList, first_of, if_enabled
@@ -39,7 +37,6 @@ from guardtrain.numerics.blocks import unwrapped
 from guardtrain.records.views import SharedWandbView
 
 T = TypeVar("T")
-_STATE_FILE = "guardtrain.pt"
 
 
 def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
@@ -102,8 +99,9 @@ def _train(
 
     loop = HuggingFaceLoop(trainer, guards, kwargs.get("resume_from_checkpoint"), guest_dir)
     callback = TrainerCallback()
-    for hook in ("on_train_begin", "on_step_end", "on_epoch_end", "on_evaluate", "on_save"):
+    for hook in ("on_train_begin", "on_step_end", "on_epoch_end", "on_evaluate"):
         setattr(callback, hook, getattr(loop, hook))
+    callback.on_save = loop.checkpoints.on_save
     trainer.callback_handler.callbacks.append(callback)  # last, to see what the others have asked for
     try:
         output = original(*args, **kwargs)
@@ -117,17 +115,19 @@ def _train(
 
 
 class HuggingFaceLoop(Loop):
-    """One call of `train`. It is also its own `Checkpoints`."""
+    """One call of `train`."""
 
     name, replay_arguments = "transformers", "trainer"
     libraries = ("torch", "transformers")
     engine: Engine
+    checkpoints: TrainerCheckpoints
 
     def __init__(
         self, trainer: Any, guards: GuardList, resumed_from: str | None, guest_dir: str | None
     ) -> None:
         self._trainer, self._list, self._resumed_from = trainer, guards, resumed_from
         self.session = guards.new_session(is_guest=guest_dir is not None)
+        self.checkpoints = TrainerCheckpoints(trainer, self, guards, self.session)
         self._address = guest_dir or trainer.args.output_dir
         self.publishes_its_folder = not guest_dir or Path(guest_dir).is_relative_to(
             Path(trainer.args.output_dir).absolute()
@@ -139,16 +139,15 @@ class HuggingFaceLoop(Loop):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         trainer, session = self._trainer, self.session
         self.outermost = trainer.model_wrapped
-        self.model, self.device, self.checkpoints = unwrapped(self.outermost), args.device, self
+        self.model, self.device = unwrapped(self.outermost), args.device
         self.precision = "16-mixed" if args.fp16 else "bf16-mixed" if args.bf16 else "32-true"
         self.scaler = if_enabled(trainer.accelerator.scaler)
         self.coverage = _coverage(trainer)
         self.loads_checkpoints = not args.save_only_model and not any(
             isinstance(p, DTensor) for p in self.model.parameters()
         )
-        self._latest: tuple[int, Path] | None = None
         if self._resumed_from:
-            self._resume(Path(self._resumed_from))
+            self.checkpoints.resume(Path(self._resumed_from))
         self._forward: Forward | None = None
         self._logged_before: Tensor | None = None
         """The sum of the losses that the Trainer will log, as this step began. None between steps."""
@@ -187,11 +186,6 @@ class HuggingFaceLoop(Loop):
             session.until_the_end(
                 wrapped(trainer, "prediction_step", partial(self._prediction_step, validation))
             )
-
-    def _resume(self, folder: Path) -> None:
-        self._latest = self.step(), folder
-        if (folder / _STATE_FILE).exists():  # a checkpoint of an unguarded run has none
-            self._list.load_state_dict(self.session, torch.load(folder / _STATE_FILE, weights_only=True))
 
     def _training_step(self, original: Callable[..., Tensor], model: Any, inputs: Any, *rest: Any) -> Tensor:
         engine, passes = self.engine, self.engine.passes
@@ -321,21 +315,6 @@ class HuggingFaceLoop(Loop):
         }
         self.engine.after_validation({f"val/{name[5:]}": value for name, value in numbers.items()})
 
-    def on_save(self, *_: Any, **__: Any) -> None:
-        self._add_own_state(self._checkpoint_folder())
-
-    def _add_own_state(self, folder: Path) -> None:
-        self._latest = self.step(), folder
-        if self._trainer.args.should_save and folder.is_dir():
-            with (
-                self.session.recorder.shield("Saving the guards' state"),
-                atomic(folder / _STATE_FILE) as scratch,
-            ):
-                torch.save(self._list.state_dict(self.session), scratch)
-
-    def _checkpoint_folder(self) -> Path:
-        return Path(self._trainer.args.output_dir, f"checkpoint-{self.step()}")
-
     # The engine drives the Trainer
 
     def step(self) -> int:
@@ -381,35 +360,6 @@ class HuggingFaceLoop(Loop):
             replaced(trainer, "current_gradient_accumulation_steps", count),
         ):
             return self._run(step, forward, self.outermost, *args) * count
-
-    def latest_step(self) -> int | None:
-        exists = shards.gather(
-            bool(self.loads_checkpoints and self._latest and (self._latest[1] / "optimizer.pt").exists())
-        )
-        return self._latest[0] if self._latest and all(exists) else None
-
-    def restore_latest(self) -> None:
-        assert self._latest is not None
-        folder, (optimizer,) = self._latest[1], self.optimizers()
-        huggingface.load_weights(self._trainer, str(folder))
-        with loading_state_only(optimizer):
-            optimizer.load_state_dict(torch.load(folder / "optimizer.pt", "cpu", weights_only=True))
-
-    def save_now(self) -> Path:
-        """A later run's Trainer may overwrite or delete `checkpoint-N`, so a halt also gets a folder of its own."""
-        usual, recorder = self._checkpoint_folder(), self.session.recorder
-        free = recorder.destination.unused(recorder.folder.private(f"halted-step={self.step()}"))
-        own, is_taken = shards.gather((free / usual.name, usual.exists()))[0]
-        # One that the Trainer has saved at this step was checked too, and may be newer than the state now.
-        if self._latest and self._latest[0] == self.step():
-            if self._trainer.args.should_save:
-                with recorder.shield("Copying the halt's checkpoint"), atomic(own) as scratch:
-                    shutil.copytree(self._latest[1], scratch)
-            return own if shards.gather(own.exists())[0] else self._latest[1]
-        for folder in [own] if is_taken else [own, usual]:
-            huggingface.save_checkpoint(self._trainer, folder.parent)
-            self._add_own_state(folder)
-        return own
 
 
 def _raise(error: Exception) -> None:

@@ -17,7 +17,7 @@ from guardtrain.compat.lightning import fabric_strategy, optimizer_without_fabri
 from guardtrain.compat.stacks import stack_of
 from guardtrain.core.findings import StepResult
 from guardtrain.core.loop import Coverage, Forward, Loop
-from guardtrain.core.optimizers import with_inner
+from guardtrain.core.optimizers import held_by, with_inner
 from guardtrain.core.raising import holds_nan
 from guardtrain.core.step import Engine
 from guardtrain.errors import InputError
@@ -26,9 +26,10 @@ from guardtrain.loops.callbacks import default_guards
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
 from guardtrain.loops.plain_mistakes import SharedBuffers, refuse_accumulation
 from guardtrain.loops.script.loop import precision_now
-from guardtrain.loops.session import DEFAULT_OUTPUT_DIR, GuardList, if_enabled
+from guardtrain.loops.session import GuardList, if_enabled
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, unwrapped
+from guardtrain.records.launch import DEFAULT_OUTPUT_DIR
 from guardtrain.records.views import SharedWandbView, View, WandbView, views_for
 
 
@@ -256,7 +257,7 @@ class PlainLoop(Loop):
 
     def look_at_model(self) -> None:
         self.checks_before_saves = shards.world_size() == 1  # of several ranks, often only one saves
-        self.device = shards.device_of(self.model, self._optimizers)
+        self.device = shards.device_of(self.model, held_by(self._optimizers))
         self._ddp = next(
             (m for m in self.outermost.modules() if isinstance(m, DistributedDataParallel)), None
         )
@@ -323,7 +324,7 @@ class PlainLoop(Loop):
 
 
 def _weights_of(optimizer: Optimizer) -> set[int]:
-    return {id(weight) for group in optimizer.param_groups for weight in group["params"]}
+    return set(map(id, held_by([optimizer])))
 
 
 def _coverage(optimizers: Sequence[Optimizer], strategy: object) -> Coverage:

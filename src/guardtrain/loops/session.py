@@ -36,7 +36,6 @@ from guardtrain.remedies.catalogue import Advice
 from guardtrain.remedies.guard import Remedies
 
 G = TypeVar("G")
-DEFAULT_OUTPUT_DIR = "guardtrain_run"
 DEFAULT_KINDS: tuple[type[Guard], ...] = (
     *(NonFiniteGuard, BlowupGuard, SpikeGuard, RegressionGuard, Recovery),
     *(Diagnosis, ValidationGuard, DriftGuard, SetupGuard, GradNormMonitor),

@@ -110,11 +110,8 @@ def ranks_on_node() -> int:
     return gather(socket.gethostname()).count(socket.gethostname())
 
 
-def device_of(model: nn.Module, optimizers: Iterable[Any]) -> torch.device:
-    """Where this rank computes. Some weights may be offloaded."""
-    held = (
-        weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]
-    )
+def device_of(model: nn.Module, held: Iterable[Tensor]) -> torch.device:
+    """Where this rank computes. Some weights may be offloaded. `held` are those of the optimizers."""
     device = next((w.device for w in chain(model.parameters(), held) if not w.is_meta), torch.device("cpu"))
     if device.type == "cpu" and dist.is_initialized() and dist.get_backend() == "nccl":
         return torch.device("cuda", torch.cuda.current_device())

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
 
+DEFAULT_OUTPUT_DIR = "guardtrain_run"
 VARIABLE = "PYTHON_GUARDTRAIN_RUN"
 """DeepSpeed's launcher passes only variables with some prefixes on to other machines, and this is one of them.
 `_guardtrain_startup.py` has the name too."""

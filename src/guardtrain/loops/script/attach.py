@@ -23,10 +23,11 @@ from guardtrain.loops.plain_checkpoints import HaltCheckpoint
 from guardtrain.loops.script import discovery, interception
 from guardtrain.loops.script.follower import Follower, levels
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import DEFAULT_KINDS, DEFAULT_OUTPUT_DIR, GuardList, Session
+from guardtrain.loops.session import DEFAULT_KINDS, GuardList, Session
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.records.console import remark
+from guardtrain.records.launch import DEFAULT_OUTPUT_DIR
 from guardtrain.records.views import View, views_for
 
 _PATIENCE = timedelta(seconds=60)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from guardtrain.compat.stacks import stack_of
-from guardtrain.core.optimizers import identity
+from guardtrain.core.optimizers import held_by, identity
 from guardtrain.loops.script.follower import levels
 from guardtrain.numerics.blocks import Models, unwrapped
 
@@ -44,7 +44,7 @@ def real_optimizers(optimizers: Sequence[Any]) -> list[Any]:
 
 
 def weights_of(optimizer: Any) -> list[int]:
-    return [id(w) for each in levels(optimizer) for group in each.param_groups for w in group["params"]]
+    return list(map(id, held_by(levels(optimizer))))
 
 
 def search(optimizers: Sequence[Any], known: nn.Module | None, called: nn.Module | None) -> Found:

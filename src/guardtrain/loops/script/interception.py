@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import wraps
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from guardtrain.compat import calls, pytorch
+from guardtrain.compat.patching import replaced
 from guardtrain.core.step import Engine
 from guardtrain.loops.script.follower import Follower, levels
 from guardtrain.loops.script.loop import ScriptLoop
@@ -42,24 +44,28 @@ _patched: set[tuple[int, str]] = set()
 os.register_at_fork(after_in_child=_listeners.clear)  # the records are the parent's
 
 
+@dataclass
 class _Now:
     """Not for each thread, because a device runs backward on a thread of its own."""
 
     called: Follower | None = None
     """The follower whose model is running its forward pass."""
-    is_busy = False
+    is_busy: bool = False
     """Whether backward, an update or the guards' own work is running. Calls from inside those are not the script's."""
-    vetoes = False
+    vetoes: bool = False
     """Whether an update that is left out is running all the same, for the bookkeeping around its optimizers."""
-    has_hidden_pass = False
+    has_hidden_pass: bool = False
     """Whether `torch.func` has made a call that no follower has been told of. It takes gradients with no backward."""
-    thread = 0
+    thread: int = 0
     """The one that trains. Others may call modules too, as to prepare data."""
+
+
+_now = _Now()
 
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    _Now.thread = threading.get_ident()
+    _now.thread = threading.get_ident()
     _listeners.insert(0, listener)  # the newest is the most particular
     try:
         if not _patched:
@@ -109,11 +115,13 @@ def intercept(optimizers: Iterable[Any]) -> None:
         _patch(*place, _average_micro_batches)
 
 
-def _patch(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original, and then the arguments."""
+def _patch(
+    owner: Any, name: str, wrapper: Callable[..., Any], how: Callable[..., Any] = calls.around
+) -> None:
+    """Once for each function. By default, `wrapper` gets the original, and then the arguments."""
     if (id(owner), name) not in _patched:
         _patched.add((id(owner), name))
-        _patches.enter_context(calls.around(owner, name, wrapper))
+        _patches.enter_context(how(owner, name, wrapper))
 
 
 def _notice(owner: Any, name: str, tell: Callable[..., None]) -> None:
@@ -121,29 +129,20 @@ def _notice(owner: Any, name: str, tell: Callable[..., None]) -> None:
 
     def tell_all(*args: Any) -> None:
         _tell_of_hidden_pass()
-        for follower in () if _Now.is_busy else _followers():
+        for follower in () if _now.is_busy else _followers():
             with follower.shield:
                 tell(follower, *args[: tell.__code__.co_argcount - 1])
 
-    if (id(owner), name) not in _patched:
-        _patched.add((id(owner), name))
-        _patches.enter_context(calls.before(owner, name, tell_all))
+    _patch(owner, name, tell_all, calls.before)
 
 
 def _followers() -> list[Follower]:
     return [listener.follower for listener in _listeners if listener.follower]
 
 
-@contextmanager
-def _state(**values: Any) -> Iterator[None]:
-    before = {name: getattr(_Now, name) for name in values}
-    for name, value in values.items():
-        setattr(_Now, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(_Now, name, value)
+def _followers_of_pass(module: nn.Module | None) -> list[Follower]:
+    """Unlike `_followers`, this may start one."""
+    return [follower for listener in list(_listeners) if (follower := listener.follower_of_pass(module))]
 
 
 # The passes
@@ -151,19 +150,19 @@ def _state(**values: Any) -> Iterator[None]:
 
 def _is_scripts_call() -> bool:
     return (
-        not (_Now.called or _Now.is_busy) and torch.is_grad_enabled() and _Now.thread == threading.get_ident()
+        not (_now.called or _now.is_busy) and torch.is_grad_enabled() and _now.thread == threading.get_ident()
     )
 
 
 def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     # Fabric's wrapper allows only its own backward. Inside it, its precision shows as an autocast.
     if calls.is_being_traced() or type(module).__name__ == "_FabricModule":
-        _Now.has_hidden_pass |= calls.is_in_torch_func()
+        _now.has_hidden_pass |= calls.is_in_torch_func()
         return original(module, *args, **kwargs)
-    with _state(is_busy=True):
-        followers = [listener.follower_of_pass(module) for listener in list(_listeners)]
-        follower = next((each for each in followers if each and each.begin_call(module, args, kwargs)), None)
-    _Now.called = follower
+    with replaced(_now, "is_busy", True):
+        followers = _followers_of_pass(module)
+        follower = next((each for each in followers if each.begin_call(module, args, kwargs)), None)
+    _now.called = follower
     try:
         return original(module, *args, **kwargs)
     finally:
@@ -171,27 +170,27 @@ def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwa
 
 
 def _tell_of_hidden_pass() -> None:
-    if _Now.has_hidden_pass and not (_Now.is_busy or calls.is_being_traced()):
-        _Now.has_hidden_pass = False
-        with _state(is_busy=True):
-            for follower in filter(None, [each.follower_of_pass(None) for each in list(_listeners)]):
+    if _now.has_hidden_pass and not (_now.is_busy or calls.is_being_traced()):
+        _now.has_hidden_pass = False
+        with replaced(_now, "is_busy", True):
+            for follower in _followers_of_pass(None):
                 follower.begin_step()
 
 
 def _end_call() -> None:
     """Backward or an update also ends it, since some modules take a whole step in their forward."""
-    follower, _Now.called = _Now.called, None
+    follower, _now.called = _now.called, None
     if follower:
         follower.end_scope()
 
 
 def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _Now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
+    if _now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
         return original(*args, **kwargs)
     _end_call()
-    _Now.thread = threading.get_ident()
-    with _state(is_busy=True), ExitStack() as scopes:
-        followers = [each for listener in list(_listeners) if (each := listener.follower_of_pass(None))]
+    _now.thread = threading.get_ident()
+    with replaced(_now, "is_busy", True), ExitStack() as scopes:
+        followers = _followers_of_pass(None)
         for follower in [each for each in followers if each.awaits_backward] or followers:
             scopes.enter_context(follower.backward(*_loss_in(*args, **kwargs)))
         return original(*args, **kwargs)
@@ -237,10 +236,10 @@ def _in_front_of_own_step(optimizer: "weakref.ref[Any]", own: Callable[..., Any]
 
 
 def _follower_of(optimizer: Any, has_closure: bool = False) -> Follower | None:
-    if _Now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
+    if _now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
         return None
     _tell_of_hidden_pass()
-    with _state(is_busy=True):
+    with replaced(_now, "is_busy", True):
         found = (listener.follower_of_update(optimizer, has_closure) for listener in list(_listeners))
         follower = next(filter(None, found), None)
     if follower:
@@ -253,7 +252,7 @@ class _LeaveStep(Exception):
 
 
 def _step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _Now.vetoes and isinstance(optimizer, Optimizer):
+    if _now.vetoes and isinstance(optimizer, Optimizer):
         return None
     closure = kwargs.get("closure", args[0] if args else None)
     follower = _follower_of(optimizer, callable(closure))
@@ -261,7 +260,7 @@ def _step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs:
         return original(optimizer, *args, **kwargs)
 
     result = None
-    with _state(is_busy=True):
+    with replaced(_now, "is_busy", True):
         if callable(closure) and not follower.has_gradients:
             judging = _judging_first_call(closure, follower, optimizer)
             if "closure" in kwargs:
@@ -275,7 +274,7 @@ def _step(original: Callable[..., Any], optimizer: Any, /, *args: Any, **kwargs:
         elif follower.may_update(optimizer):
             result = original(optimizer, *args, **kwargs)
         elif not isinstance(optimizer, Optimizer):
-            with _state(vetoes=True):  # DeepSpeed and Megatron-Core also clear and gather in here
+            with replaced(_now, "vetoes", True):  # DeepSpeed and Megatron-Core also clear and gather in here
                 result = original(optimizer, *args, **kwargs)
         pytorch.mark_as_stepped(optimizer)
         follower.updated(optimizer)
@@ -292,7 +291,7 @@ def _judging_first_call(closure: Callable[[], Any], follower: Follower, optimize
         if not is_first:
             return closure()
         is_first = False
-        with _state(is_busy=False):
+        with replaced(_now, "is_busy", False):
             loss = closure()
         if not follower.may_update(optimizer):
             raise _LeaveStep(loss)
@@ -308,10 +307,13 @@ def _scaler_step(
     follower = _follower_of(optimizer) if scaler.is_enabled() else None
     if follower is None:
         return original(scaler, optimizer, *args, **kwargs)
-    with _state(is_busy=True):
+    with replaced(_now, "is_busy", True):
         is_left_out = not follower.may_update(optimizer)
         # The scaler goes through its motions on gradients of zero, so that it keeps its scale.
-        with _state(vetoes=is_left_out), calls.idle(scaler, optimizer) if is_left_out else nullcontext():
+        with (
+            replaced(_now, "vetoes", is_left_out),
+            calls.idle(scaler, optimizer) if is_left_out else nullcontext(),
+        ):
             result = original(scaler, optimizer, *args, **kwargs)
         follower.updated(optimizer)
     return result

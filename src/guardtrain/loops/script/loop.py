@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from guardtrain.compat.stacks import stack_of
 from guardtrain.core.loop import Coverage, Forward, Loop
+from guardtrain.core.optimizers import held_by
 from guardtrain.numerics import shards
 from guardtrain.numerics.norms import floats
 
@@ -33,7 +34,7 @@ class ScriptLoop(Loop):
     ) -> None:
         """`setup` says for the user what keeps the guards from running a whole step, as in "In a script"."""
         self.model, self.outermost, self._optimizers, self._step = model, outermost, optimizers, step
-        self.device, self.precision = shards.device_of(model, optimizers()), "32-true"
+        self.device, self.precision = shards.device_of(model, held_by(optimizers())), "32-true"
         self.called = outermost
         """The module whose call has been recorded."""
         self.clear: Callable[[], None] = lambda: None
