@@ -1,54 +1,54 @@
-"""`guardtrain.audit`, and its report."""
+"""`guardtrain.audit`, and its list of checks."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from guardtrain.auditing import gradients, predictions
-from guardtrain.auditing.subject import CannotTell, Subject
-from guardtrain.errors import InputError, choices
-from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import unwrapped
-from guardtrain.records.mistake import Mistake
+from guardtrain.auditing import agreement, derivative, gradients, influence, predictions
+from guardtrain.auditing.subject import CannotTell, Finding, Subject
+from guardtrain.core.ranks import OutOfStep
+from guardtrain.errors import InputError, cause_of
+from guardtrain.records.audit import Report, known_topics
 
-CHECKS: dict[str, Callable[[Subject], Mistake | None]] = {
-    "first loss": predictions.first_loss,
-    "later tokens": predictions.later_tokens,
+Check = Callable[[Subject], Finding | None]
+CHECKS: dict[str, Check] = {
+    "not finite": agreement.finite,
+    "repeatability": agreement.repeatability,
+    "uninitialised memory": agreement.uninitialised_memory,
+    "recomputation": agreement.recomputation,
     "no gradient": gradients.no_gradient,
     "stale weights": gradients.stale_weights,
+    "detached term": derivative.detached_term,
+    "derivative": derivative.derivative,
+    "later tokens": influence.later_tokens,
+    "labels": influence.labels,
+    "padding": influence.padding,
+    "packing": influence.packing,
+    "samples": influence.samples,
+    "micro-batches": predictions.micro_batches,
+    "probabilities": predictions.probabilities,
+    "first loss": predictions.first_loss,
+    "dropout in eval": agreement.dropout_in_eval,
+    "precision": agreement.precision,
+    "compiler": agreement.compiler,
+    "attention": agreement.attention,
 }
 
 
-@dataclass
-class Report:
-    findings: list[dict[str, Any]] = field(default_factory=list)
-    """Each has a `topic`, the name of a weight or None as its `where`, and a `message`."""
-    checked: list[str] = field(default_factory=list)
-    not_checked: dict[str, str] = field(default_factory=dict)
-    """Why, for each topic that the audit could not judge."""
-
-    @property
-    def ok(self) -> bool:
-        return not self.findings
-
-    def __str__(self) -> str:
-        lines = [f"{each['topic']}: {each['message']}" for each in self.findings] or ["Nothing was found."]
-        lines.append(f"Checked: {', '.join(self.checked) or 'nothing'}.")
-        lines += [f"Not checked: {topic}, because {reason}." for topic, reason in self.not_checked.items()]
-        return "\n".join(lines)
-
-
 def audit(
-    model: nn.Module, loss_fn: Callable[[Any], Tensor], *micro_batches: Any, ignore: Iterable[str] = ()
+    model: nn.Module,
+    loss_fn: Callable[[Any], Tensor],
+    *micro_batches: Any,
+    ignore: Iterable[str] = (),
+    memory_budget_gb: float | None = None,
 ) -> Report:
-    """Test a training step before the run, for mistakes that never cause a NaN.
+    """Test a training step before the run, for mistakes that no retry cures and that may never cause a NaN.
 
-    It finds a first loss far above that of guessing, a language model that can see later tokens, weights that
-    matter and get no gradient, and a forward pass that does not read its weights. To do so it calls `loss_fn` many
-    times. The weights, gradients, buffers and global random streams are left as they were. With several ranks,
-    all of them call it.
+    It runs the step in ways that must agree, and names the first module at which they do not. So it calls `loss_fn`
+    many times. The model, its gradients and the random streams are left as they were. With several ranks, all of
+    them call it.
 
     Example:
         def loss_fn(batch):
@@ -58,32 +58,54 @@ def audit(
         assert report.ok, report
 
     Args:
-        model: What `loss_fn` calls, in the mode in which it trains.
+        model: What `loss_fn` calls, with its wrappers, and in the mode in which it trains.
         loss_fn: Takes a batch and returns its loss, as in `GuardedLoop`.
-        *micro_batches: One real batch, or several.
+        *micro_batches: One real batch, or the micro-batches of one step.
         ignore: Topics that are not checked, for what you do on purpose.
+        memory_budget_gb: What the passes in a higher precision may take. By default, three times a step's memory.
 
     Returns:
         A report that prints well. It has `ok`, and `findings` with a `topic`, a `where` and a `message` each.
     """
     if not isinstance(model, nn.Module) or not callable(loss_fn) or not micro_batches:
         raise InputError("audit takes a model, a loss function and at least one batch, in that order.")
-    ignored = [ignore] if isinstance(ignore, str) else list(ignore)
-    for topic in ignored:
-        if topic not in CHECKS:
-            raise InputError(f"{topic!r} is not a topic of the audit. {choices(topic, CHECKS)}")
+    if memory_budget_gb is not None and not (
+        isinstance(memory_budget_gb, int | float) and memory_budget_gb > 0
+    ):
+        raise InputError(f"memory_budget_gb is {memory_budget_gb!r}. Give a positive number.")
+    ignored = known_topics(ignore)
+    topics = [topic for topic in CHECKS if topic not in ignored]
+    return audit_topics(model, loss_fn, micro_batches, topics, memory_budget_gb)
 
-    subject, report = Subject(unwrapped(model), loss_fn, micro_batches), Report()
-    shards.gather_on(subject.device)
-    for topic, check in CHECKS.items():
-        if topic in ignored:
-            continue
-        try:
-            found = next(filter(None, shards.gather(check(subject))), None)
-        except CannotTell as reason:
-            report.not_checked[topic] = str(reason)
-            continue
-        report.checked.append(topic)
-        if found:
-            report.findings.append({"topic": topic, "where": found.where, "message": found.message})
+
+def audit_topics(
+    model: nn.Module,
+    loss_fn: Callable[[Any], Tensor],
+    batches: Sequence[Any],
+    topics: Iterable[str],
+    memory_budget_gb: float | None = None,
+) -> Report:
+    subject = Subject(model, loss_fn, batches, memory_budget_gb and memory_budget_gb * 1e9)
+    return subject.on_all_ranks(partial(run_checks, subject, {topic: CHECKS[topic] for topic in topics}))
+
+
+def run_checks(subject: Subject, checks: Mapping[str, Check]) -> Report:
+    report = Report(notes=subject.notes)
+    subject.plain  # noqa: B018 - an error in the user's own pass is theirs to see
+    for topic, function in checks.items():
+        check(report, topic, partial(function, subject))
+    report.passes = subject.passes
     return report
+
+
+def check(report: Report, topic: str, function: Callable[[], Finding | None]) -> None:
+    try:
+        found = function()
+    except OutOfStep:
+        raise
+    except Exception as error:
+        report.not_checked[topic] = (
+            str(error) if isinstance(error, CannotTell) else f"it raised {cause_of(error)}"
+        )
+    else:
+        report.add(topic, *found or ())

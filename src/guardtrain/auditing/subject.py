@@ -1,120 +1,360 @@
-"""The step under audit. It may be run as often as a check likes, and the model is left as it was."""
+"""The step under audit. A check runs it as often as it likes, each time from the same state, and compares the traces.
 
+The checks run on the first rank alone. The others run each pass that it asks for, on their own batches. So no
+check holds a collective, and none can take another way on another rank.
+"""
+
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
+from guardtrain.auditing import changes
+from guardtrain.auditing.backup import Backup
+from guardtrain.auditing.changes import Arithmetic, Change, Pass
+from guardtrain.auditing.trace import Key, Trace, Tracer, Value
 from guardtrain.compat import pytorch
-from guardtrain.errors import InputError
+from guardtrain.compat.patching import replaced
+from guardtrain.core import ranks
+from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
-from guardtrain.numerics.blocks import plain_name
-from guardtrain.numerics.buffers import Buffers
+from guardtrain.numerics.blocks import plain_name, unwrapped
 from guardtrain.numerics.graphs import nodes_of
-from guardtrain.numerics.norms import is_opaque, norms
-from guardtrain.numerics.trees import copy_tensors
+from guardtrain.numerics.norms import ABSURD
+from guardtrain.numerics.trees import copy_tensors, tensors_in
+from guardtrain.parity.noise import ENOUGH, THRESHOLD, noise_ratio
+
+JITTER = partial(changes.moved, size=0.1, seed="jitter")
+"""At their first values, weights of zero hide leaks and put inputs exactly on kinks."""
+_LEAST_BUDGET = 2**30
+_WIDE_ROUNDINGS = 8
+"""Wide passes can afford to allow for this many rounding errors, so that even one number can be compared."""
 
 
 class CannotTell(Exception):
     """A check does not apply to this step. Its text says why."""
 
 
-@dataclass(frozen=True)
-class Result:
-    """What a run has given on each rank."""
+class Finding(NamedTuple):
+    where: str | None
+    message: str
 
-    losses: list[float]
-    grad_norms: list[dict[str, float]]
 
-    def has_gradient(self, name: str) -> bool:
-        return any(each.get(name) for each in self.grad_norms)
+class Request(NamedTuple):
+    changes: Sequence[Change]
+    backward: bool
+    batch: int
 
 
 class Subject:
-    """All ranks call its methods together."""
-
-    def __init__(self, model: nn.Module, loss_fn: Callable[[Any], Tensor], batches: Sequence[Any]) -> None:
-        self.model, self.batches, self._loss_fn = model, batches, loss_fn
-        shards.reshard(model)
-        self.weights = {plain_name(name): w for name, w in model.named_parameters() if w.requires_grad}
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any], Tensor],
+        batches: Sequence[Any],
+        budget: float | None = None,
+    ) -> None:
+        self._outermost, self.model, self._loss_fn, self.batches = model, unwrapped(model), loss_fn, batches
+        shards.reshard(self.model)
+        self.weights = {plain_name(n): w for n, w in self.model.named_parameters() if w.requires_grad}
         if not self.weights or any(map(nn.parameter.is_lazy, self.weights.values())):
             raise InputError(
                 "The audit needs a model with trainable weights that have their values. Check requires_grad, and "
                 "call a model with lazy layers once before."
             )
-        self.device = next(iter(self.weights.values())).device
-
-    def run(self, batches: Sequence[Any], inside: AbstractContextManager[object] | None = None) -> Result:
-        """Forward and backward, uncompiled, and each time from the same buffers and random state."""
-        total = 0.0
-        with (
-            self._putting_back() as undo,
-            rng.forked(self.device),
-            torch.enable_grad(),
-            torch.compiler.set_stance("force_eager"),
+        if any(isinstance(m, FullyShardedDataParallel) for m in model.modules()) or any(
+            hasattr(weight, "ds_tensor") for weight in self.weights.values()
         ):
-            known: set[Tensor] = set(self.model.parameters())
-            for batch in batches:
-                with inside or nullcontext():
-                    loss = self._loss_fn(copy_tensors(batch))
-                if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-                    raise InputError(
-                        "loss_fn must return the loss as a tensor with one element and a gradient."
-                    )
-                for leaf in {node.variable for node in nodes_of(loss) if hasattr(node, "variable")} - known:
-                    known.add(_without_gradient(leaf, undo))
-                loss.backward()
-                total += shards.local(loss).item()
-            found = {name: shards.local(w.grad) for name, w in self.weights.items() if w.grad is not None}
-            sizes = dict(zip(found, norms(list(found.values()), self.device).tolist(), strict=True))
-        return Result(*map(list, zip(*shards.gather((total, sizes)), strict=True)))
+            raise InputError(
+                "The audit cannot run a model under FSDP1 or ZeRO 3. Audit it with FSDP2, DDP or neither."
+            )
+        self.device = shards.device_of(self.model, ())
+        shards.gather_on(self.device)
+        self.notes: list[str] = []
+        self.passes = 0
+        self._memory: dict[str, Any] = {}
+        self._budget, self._backup = budget, Backup(self.model, self.device)
+        self.is_sharded = changes.is_sharded(self.model)
 
-    @contextmanager
-    def _putting_back(self) -> Iterator[ExitStack]:
-        """A pass may write to weights too, and add, resize or replace buffers. So it gets copies of those."""
-        with ExitStack() as undo:
-            scales = Buffers(self.model)  # for FP8's state, which is in no module's buffers
-            scales.save()
-            undo.callback(scales.restore)
-            for module in self.model.modules():
-                buffers = pytorch.own_buffers(module)
-                undo.callback(vars(module).update, dict(vars(module)))
-                undo.callback(buffers.update, dict(buffers))
-                buffers.update(
-                    {n: b.clone() for n, b in buffers.items() if b is not None and not is_opaque(b)}
-                )
-            for weight in self.model.parameters():
-                if not is_opaque(weight):
-                    undo.callback(_write, weight, shards.local(weight).detach().to("cpu", copy=True))
-                _without_gradient(weight, undo)
-            undo.callback(shards.reshard, self.model)
-            undo.callback(torch.clear_autocast_cache)
-            torch.clear_autocast_cache()
-            yield undo
+    # Running
 
-    @contextmanager
-    def nudged(self, names: Sequence[str]) -> Iterator[None]:
-        """For a while, add noise of a tenth of their size to these weights."""
-        parts = [shards.local(self.weights[name]).data for name in names]
-        saved, generator = [part.to("cpu", copy=True) for part in parts], torch.Generator().manual_seed(0)
+    def on_all_ranks(self, experiment: Callable[[], Any]) -> Any:
+        """The first rank runs `experiment` while the others follow, and all get its result or its error."""
+        if shards.rank() == 0:
+            try:
+                outcome = experiment()
+            except ranks.OutOfStep:
+                raise
+            except Exception as error:
+                shards.gather(error if isinstance(error, InputError) else RuntimeError(cause_of(error)))
+                raise
+            return shards.gather([outcome])[0][0]
+        while isinstance(message := shards.gather(None)[0], Request):
+            try:
+                self._run_together(message)
+            except ranks.OutOfStep:
+                raise
+            except Exception:  # the first rank has heard of it
+                continue
+        if isinstance(message, Exception):
+            raise message
+        return message[0]  # type: ignore[index]
+
+    def run(self, *changes: Change, backward: bool = False, batch: int = 0) -> Trace:
+        request = Request(changes, backward, batch)
+        shards.gather(request)
+        self.passes += 1
+        return self._run_together(request)
+
+    def _run_together(self, request: Request) -> Trace:
+        trace, collectives = Trace(), pytorch.collectives_so_far()
         try:
-            for part, old in zip(parts, saved, strict=True):
-                size = old.abs().float().mean().item() / 10 or 0.01
-                part.copy_(old + size * torch.randn(old.shape, generator=generator))
-            yield
+            self._run(request, trace)
+        except Exception as error:
+            if self.is_sharded or pytorch.collectives_so_far() != collectives:
+                ranks.confirm_failure("A pass of the audit", error)
+            shards.gather(cause_of(error))
+            raise
         finally:
-            for part, old in zip(parts, saved, strict=True):
-                part.copy_(old)
+            self._backup.restore()
+        trace.has_collectives = pytorch.collectives_so_far() != collectives
+        everyone: list[Any] = shards.gather(trace.means)
+        for rank, means in enumerate(everyone):
+            if isinstance(means, str):
+                raise CannotTell(f"it raised {means} on rank {rank}")
+        keys = dict.fromkeys(key for means in everyone for key in means)
+        trace.means = {key: sum(means.get(key, 0.0) for means in everyone) / len(everyone) for key in keys}
+        return trace
+
+    def _run(self, request: Request, trace: Trace) -> None:
+        with ExitStack() as scope:
+            batch = copy_tensors(self.batches[request.batch % len(self.batches)])
+            run = Pass(
+                self.model,
+                self._loss_fn,
+                batch,
+                Arithmetic(self._backup.keep),
+                Tracer(trace),
+                scope,
+                self._memory,
+            )
+            self.model.zero_grad()
+            run.replace_tensors(lambda tensor: tensor)
+            with rng.forked(self.device):
+                for change in request.changes:
+                    change(run)
+            self._prepare(run)
+            trace.inputs = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(run.batch)]
+
+            def take_gradient(name: str, weight: Tensor) -> None:
+                """At once, so that a pass never holds all of them."""
+                if weight.grad is not None:
+                    with pytorch.without_any_modes():
+                        for listener in (trace.add_gradient, *run.on_gradient):
+                            listener(name, weight.grad)
+                    weight.grad = None
+
+            weights, before = run.weights, rng.capture(self.device)
+            for name, weight in weights.items() if request.backward and not self.is_sharded else ():
+                if weight is not self.weights[name]:
+                    weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
+            with ExitStack() as forward:
+                for context in run.around_forward:
+                    forward.enter_context(context)
+                loss = run.loss_fn(run.batch)
+            run.tracer.catch_up()
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+                raise InputError("loss_fn must return the loss as a tensor with one element and a gradient.")
+            trace.add(Key("loss"), None, loss)
+            trace.means["loss"], trace.is_random = (
+                shards.full(loss).item(),
+                rng.has_moved(before, self.device),
+            )
+            if request.backward:
+                for leaf in {node.variable for node in nodes_of(loss) if hasattr(node, "variable")} - {
+                    *weights.values()
+                }:
+                    scope.callback(setattr, leaf, "grad", leaf.grad)
+                    leaf.grad = None
+                loss.backward()
+                for name, weight in reversed(weights.items()):
+                    take_gradient(name, weight)
+
+    def _prepare(self, run: Pass) -> None:
+        for wrapper in self._outermost.modules():
+            if isinstance(
+                wrapper, DistributedDataParallel
+            ):  # which would wait for gradients of its own weights
+                run.scope.enter_context(replaced(wrapper, "forward", wrapper.module))
+        contexts: list[Any] = [torch.enable_grad()]
+        if run.has_hooks:
+            contexts += [run.tracer.hooking(self.model), set_checkpoint_early_stop(False)]
+        if not run.is_compiled:
+            contexts += [_uncompiled(), run.arithmetic]
+            run.around_forward.insert(0, run.tracer)
+        for context in contexts:
+            run.scope.enter_context(context)
+
+    # The passes that several checks share
+
+    @cached_property
+    def plain(self) -> Trace:
+        """The user's own pass, uncompiled."""
+        return self.run(backward=True)
+
+    @cached_property
+    def as_given(self) -> "Baseline":
+        return Baseline(self, (), self.plain.eps, backward=True, reference=self.plain)
+
+    @cached_property
+    def precision(self) -> "Precision":
+        """The widest dtype, and then the most samples, with which the model runs within the memory budget."""
+        plain, total = self.plain, changes.samples_in(self.batches[0])
+        weights = [shards.local(weight) for weight in self.model.parameters()]
+        size, count = sum(w.nbytes for w in weights), sum(w.numel() for w in weights)
+        gradients = sum(shards.local(weight).nbytes for weight in self.weights.values())
+        activations = plain.elements * (2 if plain.eps > torch.finfo(torch.float32).eps else 4)
+        budget = self._budget or max(3 * (size + gradients + activations), _LEAST_BUDGET)
+        held = size * (2 if self.device.type == "cpu" else 1)  # the backup is on the host
+
+        candidates = [(torch.float32, total)]
+        while candidates[-1][1] > 2:
+            candidates.append((torch.float32, max(candidates[-1][1] // 2, 2)))
+        for dtype, samples in [(torch.float64, total)] * (not self.is_sharded) + candidates:
+            copies = 0 if self.is_sharded or size == count * dtype.itemsize else count
+            if held + dtype.itemsize * (copies + plain.elements * (samples / total if total else 1)) > budget:
+                continue
+            fewer = [partial(changes.cut, samples=samples)] * (samples < total)
+            wide = (*fewer, changes.without_fp8, partial(changes.widened, dtype=dtype))
+            try:
+                trace = self.run(*wide, JITTER, backward=True)
+            except (ranks.OutOfStep, InputError):
+                raise
+            except Exception:  # an operation lacks that dtype, or the memory is full
+                continue
+            if fewer:
+                self.notes.append(f"To fit the memory, the passes in fp32 took {samples} of {total} samples.")
+            return Precision(wide, torch.finfo(dtype).eps, trace)
+        self.notes.append(
+            "The model did not run in fp32 within the memory budget, so small effects go unseen."
+        )
+        return Precision(
+            (changes.without_fp8,), plain.eps, self.run(changes.without_fp8, JITTER, backward=True)
+        )
+
+    @cache  # noqa: B019
+    def wide(self, *more: Change) -> "Baseline":
+        """For experiments that look for small effects: in the widest precision, and a little off the first weights."""
+        precision = self.precision
+        eps = precision.eps * (_WIDE_ROUNDINGS if precision.is_wide else 1)
+        baseline = Baseline(self, (*precision.changes, JITTER, *more), eps, is_wide=precision.is_wide)
+        baseline.require_repeatable()
+        return baseline
 
 
-def _write(weight: Tensor, values: Tensor) -> None:
-    shards.local(weight).data.copy_(values)
+class Precision(NamedTuple):
+    changes: tuple[Change, ...]
+    eps: float
+    trace: Trace
+    """With these changes and `JITTER`, forward and backward."""
+
+    @property
+    def is_wide(self) -> bool:
+        return self.eps <= torch.finfo(torch.float32).eps
 
 
-def _without_gradient(weight: Tensor, undo: ExitStack) -> Tensor:
-    undo.callback(setattr, weight, "grad", weight.grad)
-    weight.grad = None
-    return weight
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+Select = Callable[[Key, Value], Tensor | bool]
+"""Says whether a value is compared, or gives a mask of the rows that are."""
+
+
+@dataclass
+class Baseline:
+    """A pass, and its rounding noise. Another pass differs from it where the difference is far beyond that noise."""
+
+    subject: Subject
+    changes: Sequence[Change]
+    eps: float
+    backward: bool = False
+    is_wide: bool = False
+    reference: Trace = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        self.reference = self.reference or self.run()
+        if not math.isfinite(self.reference.loss):
+            raise CannotTell("the loss is not finite")
+
+    def run(self, *more: Change) -> Trace:
+        return self.subject.run(*self.changes, *more, backward=self.backward)
+
+    @cached_property
+    def nudged(self) -> Trace:
+        return self.run(partial(changes.nudged, eps=self.eps))
+
+    def require_repeatable(self) -> None:
+        if self.first_difference(self.run()):
+            raise CannotTell("the same pass gives another result when it runs again")
+
+    def differs(
+        self, key: Key, value: Value | None, rows: Tensor | bool = True, as_a_rule: bool = False
+    ) -> bool:
+        """Whether `value` differs from the reference's, in these rows of it.
+
+        `as_a_rule` overlooks the worst quarter of the rows. Where all roundings fall differently, some tokens go to
+        other experts and some inputs to the other side of a ReLU.
+        """
+        ours = self.reference.values[key]
+        if value is None or value.shape != ours.shape or not torch.as_tensor(rows).any():
+            return False
+        reference, other = ours.excerpt, value.excerpt
+        if torch.equal(*(x[rows].double() for x in (reference, other))):
+            return False
+        beside = self.nudged.values.get(key)
+        if beside is None or beside.shape != ours.shape:
+            return False
+        tables = [x[rows].double() for x in (other, reference, beside.excerpt - reference)]
+        other, reference, noise = (x.reshape(-1, x.shape[-1]) for x in tables)
+        reference = reference.where(
+            reference.abs() < ABSURD, math.nan
+        )  # how a mask says "never" is its own matter
+        if not other[reference.isfinite()].isfinite().all():
+            return True
+        if as_a_rule:
+            typical = (
+                (other - reference).nan_to_num(0, 0, 0).norm(dim=1).argsort()[: math.ceil(0.75 * len(other))]
+            )
+            other, reference, noise = other[typical], reference[typical], noise[typical]
+        if reference.numel() < ENOUGH and not self.is_wide:
+            return False
+        return bool(noise_ratio(other, reference, noise, self.eps, is_activation=True) > THRESHOLD)
+
+    def first_difference(
+        self, other: Trace, select: Select | None = None, as_a_rule: bool = False
+    ) -> Key | None:
+        for key, value in self.reference.values.items():
+            rows = select(key, value) if select else True
+            if rows is not False and self.differs(key, other.values.get(key), rows, as_a_rule):
+                return key
+        return None
+
+    def loss_differs(self, other: Trace) -> bool:
+        """On any rank."""
+        noise = abs(self.nudged.loss - self.reference.loss) if other.loss != self.reference.loss else 0.0
+        losses = torch.tensor([other.loss, self.reference.loss, noise], dtype=torch.float64)
+        return bool(noise_ratio(*losses, self.eps, is_activation=True) > THRESHOLD)
+
+    def owner(self, key: Key | None) -> str | None:
+        return self.reference.values[key].owner if key else None

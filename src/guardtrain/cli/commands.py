@@ -26,14 +26,34 @@ def run(parser: Parser, arguments: list[str]) -> int:
         "--output-dir", type=Path, default=Path(DEFAULT_OUTPUT_DIR), metavar="DIR", help="the run folder"
     )
     parser.add_argument("--heal", action="store_true", help="let the guards change the run to cure it")
+    options = _with_command(parser, arguments)
+    return run_guarded(options.command, options.output_dir, options.heal)
+
+
+def audit(parser: Parser, arguments: list[str]) -> int:
+    """test the first steps of your training command, and stop it"""
+    from guardtrain.cli.audit import run_audit
+
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the report")
+    parser.add_argument("--ignore", action="append", default=[], metavar="TOPIC", help="leave a topic out")
+    parser.add_argument(
+        "--memory-budget-gb", type=float, metavar="GB", help="by default three times a step's memory"
+    )
+    options = _with_command(parser, arguments)
+    if options.memory_budget_gb is not None and not options.memory_budget_gb > 0:
+        raise InputError(f"--memory-budget-gb is {options.memory_budget_gb}. Give a positive number.")
+    return run_audit(options.command, options.json, options.ignore, options.memory_budget_gb)
+
+
+def _with_command(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, help="such as: torchrun --nproc-per-node 8 train.py"
     )
     options = parser.parse_args(arguments)
-    command = options.command[options.command[:1] == ["--"] :]
-    for argument in arguments[: len(arguments) - len(command)]:
-        refuse_url(argument, "--output-dir")
-    return run_guarded(command, options.output_dir, options.heal)
+    options.command = options.command[options.command[:1] == ["--"] :]
+    for argument in arguments[: len(arguments) - len(options.command)]:
+        refuse_url(argument, "An option")
+    return options
 
 
 def report(parser: Parser, arguments: list[str]) -> int:
@@ -188,13 +208,15 @@ def export(parser: Parser, arguments: list[str]) -> int:
 
 COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
     command.__name__: command
-    for command in (run, report, compare, scan, dashboard, replay, bisect, doctor, export)
+    for command in (run, audit, report, compare, scan, dashboard, replay, bisect, doctor, export)
 }
 
 
 def run_command(arguments: list[str]) -> int:
     command = COMMANDS[arguments[0]]
-    for argument in arguments[1:] if command is not run else ():  # whose arguments are another program's
+    for argument in (
+        arguments[1:] if command not in (run, audit) else ()
+    ):  # whose arguments are another program's
         if argument.startswith("--") or "=" not in argument:  # an override's value may be a URL
             refuse_url(argument, "An argument")
     try:

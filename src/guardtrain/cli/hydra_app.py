@@ -29,6 +29,7 @@ from guardtrain.cli import exits, jobs
 from guardtrain.cli.recipes import find_recipes
 from guardtrain.cli.sweep import NoLoss, Stop, Sweep
 from guardtrain.errors import InputError, choices, refuse_url
+from guardtrain.records.launch import Launch
 from guardtrain.trainer.defaults import packaged, stored_config
 
 _OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
@@ -95,6 +96,8 @@ class Start(Callback):
 
 def run_hydra() -> int:
     """Run the job or the sweep that `sys.argv` asks for, and return the exit code."""
+    if (launch := Launch.of_this_process()) and launch.audits and {"-m", "--multirun"} & set(sys.argv):
+        raise InputError("An audit takes one job. Leave out -m, and give each key one value.")
     broken, task = register_recipes(), _Task()
     OmegaConf.register_new_resolver(
         "sweep_dir", lambda given: given or str(jobs.default_folder(f"sweep-{task.stamp}")), use_cache=True

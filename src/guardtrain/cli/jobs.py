@@ -2,6 +2,7 @@
 
 import os
 import signal
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +19,7 @@ from guardtrain.errors import InputError, refuse_url
 from guardtrain.files import new_folder
 from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.launch import Launch
 from guardtrain.records.secrets import Key, concealed, redacted, redacted_override, secrets_of
 from guardtrain.records.settings import settings_of
 from guardtrain.reports.origin import Origin, key_of
@@ -77,6 +79,11 @@ def default_folder(name: str) -> Path:
 
 def run_alone(request: Request, stamp: str) -> int:
     """Run the only job of a command. `stamp` is the time, for the name of its default folder."""
+    if (
+        command := Launch.of_this_process()
+    ) and command.audits:  # which leaves nothing, and sees a bad step as it is
+        request.values["output_dir"], tempfile.tempdir = str(Path(command.replies, "run")), command.replies
+        request.values["wandb"]["mode"], request.values["guards"]["enabled"] = "disabled", False
     given, hydras = request.values["output_dir"], HydraConfig.get().run.dir
     if given is None and hydras != ".":
         given = hydras

@@ -13,6 +13,7 @@ Keeps a training run alive through bad steps, and says why they happened. It gua
 trains a Llama with native or Transformer Engine blocks.
 
   guardtrain run python train.py               guard any script, under any launcher
+  guardtrain audit python train.py             test its first steps, before the run
   guardtrain recipe=NAME [key=value ...]       train, or resume in the same output_dir
   guardtrain -m recipe=A,B seed=0,1,2          run a sweep and compare its runs
   guardtrain recipe=NAME --cfg job             print every setting
@@ -27,7 +28,7 @@ Commands:
 Often set: seed, output_dir, data.path, model.backend (native, te), ++model.te_kwargs.NAME,
 trainer.max_steps, trainer.devices, checkpoint.every_n_steps, guards (heal, off), wandb.mode=online.
 
-Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard or degraded."""
+Exit codes: 0 finished, 1 crashed, 2 bad input, 3 halted by a guard, degraded, or findings of an audit."""
 
 
 def main() -> None:

@@ -20,7 +20,7 @@ _PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, si
 
 
 def run_guarded(command: Sequence[str], output_dir: Path, heal: bool) -> int:
-    _check(command)
+    check_command(command, "run")
     is_new = not output_dir.exists()
     output_dir.mkdir(parents=True, exist_ok=True)
     try:
@@ -39,12 +39,14 @@ def run_guarded(command: Sequence[str], output_dir: Path, heal: bool) -> int:
         return code
 
 
-def _check(command: Sequence[str]) -> None:
+def check_command(command: Sequence[str], verb: str) -> None:
     if not command:
-        raise InputError("Give the command to guard, as in: guardtrain run python train.py")
+        raise InputError(f"Give the command that trains, as in: guardtrain {verb} python train.py")
     if shutil.which(command[0]) is None:
         fix = (
-            f"Write: guardtrain run python {command[0]}" if command[0].endswith(".py") else "Check its name."
+            f"Write: guardtrain {verb} python {command[0]}"
+            if command[0].endswith(".py")
+            else "Check its name."
         )
         raise InputError(f"{command[0]} is not a program. {fix}")
     if not hasattr(sys.modules.get("_guardtrain_startup"), "guard_under_run"):

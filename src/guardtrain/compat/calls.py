@@ -12,7 +12,9 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback, set_eval_frame
 from torch._dynamo import eval_frame
 from torch._dynamo.eval_frame import skip_code
 from torch.amp.grad_scaler import OptState
+from torch.autograd.function import _SingleLevelFunction
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from guardtrain.compat.patching import existing
 
@@ -110,6 +112,39 @@ def around_modules(
 
     skip_code(call.__code__)  # or all compiled modules would share this frame, and its limit on recompiling
     return _replaced(nn.Module, "__call__", wraps(original)(call))
+
+
+def around_functions(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """For each custom autograd Function, `wrapper` gets the original `apply`, the class, and the arguments."""
+    original = vars(torch._C._FunctionBase)["apply"]
+    outer = vars(_SingleLevelFunction).get("apply", original)
+
+    def apply(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(outer.__get__(None, kind), kind, *args, **kwargs)
+
+    return _replaced(_SingleLevelFunction, "apply", classmethod(apply))  # type: ignore[arg-type]
+
+
+def after_loaders(listener: Callable[[Any, int, Any], None]) -> AbstractContextManager[None]:
+    """For each batch of any DataLoader, `listener` gets the iterator, its number of workers, and the batch."""
+
+    def load(original: Callable[..., Any], loader: Any) -> Any:
+        listener(loader, loader._num_workers, batch := original(loader))
+        return batch
+
+    return around(_BaseDataLoaderIter, "__next__", load)
+
+
+def before_compiled_code(listener: Callable[[], None]) -> AbstractContextManager[None]:
+    switch = existing(eval_frame, "_maybe_set_eval_frame")
+
+    def switching(compiler: Any) -> Any:
+        if compiler and get_eval_frame_callback() is None:
+            listener()
+        return switch(compiler)
+
+    skip_code(switching.__code__)
+    return _replaced(eval_frame, "_maybe_set_eval_frame", switching)
 
 
 @contextmanager

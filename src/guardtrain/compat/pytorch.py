@@ -12,7 +12,7 @@ from torch._dynamo.eval_frame import DisableContext
 from torch._dynamo.utils import counters
 from torch.autograd.graph import Node
 from torch.distributed.distributed_c10d import _get_default_store, _world
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp._flat_param import FlatParameter
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
@@ -26,6 +26,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
+
+from guardtrain.compat.patching import assign, replaced
 
 Convolution, Loss, NormWithStatistics = _ConvNd, _Loss, _NormBase
 WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -174,10 +176,28 @@ def without_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext()
 
 
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
 @contextmanager
 def without_any_modes() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), without_dispatch_modes():
+    with without_function_modes(), without_dispatch_modes():
         yield
+
+
+def is_in_custom_function() -> bool:
+    """Whether this is the forward pass of a custom autograd Function. Only that turns forward gradients off."""
+    return not torch._C._is_fwd_grad_enabled()
+
+
+def is_writing(operation: Any) -> bool:
+    return operation._schema.is_mutable
+
+
+def base(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def is_conversion(operation: Any) -> bool:
@@ -327,6 +347,17 @@ def replicated_by_ddp(model: nn.Module) -> set[int]:
     }
 
 
+def data_parallel_ranks(model: nn.Module) -> int:
+    """Among how many ranks DDP or FSDP2 divides a batch."""
+    sizes = [
+        each.process_group.size() for each in model.modules() if isinstance(each, DistributedDataParallel)
+    ]
+    for unit in model.modules():
+        groups = unit._get_fsdp_state()._fsdp_param_groups if isinstance(unit, FSDPModule) else ()
+        sizes += [group.mesh_info.mesh.size() for group in groups]
+    return max(sizes, default=1)
+
+
 def has_uneven_inputs(model: nn.Module) -> bool:
     """Whether DDP is inside a `Join`, under which a rank may stop stepping before the others."""
     return any(
@@ -344,6 +375,28 @@ def summed_ranks(model: nn.Module) -> float:
                 else 1
             )
     return 1
+
+
+@contextmanager
+def without_mixed_precision(model: nn.Module) -> Iterator[None]:
+    """FSDP2 gathers the weights in the dtype of their shards. Enter and leave it while they are sharded."""
+    with ExitStack() as undo:
+        for state in (unit._get_fsdp_state() for unit in model.modules() if isinstance(unit, FSDPModule)):
+            undo.enter_context(replaced(state, "_mp_policy", MixedPrecisionPolicy()))
+            for group in state._fsdp_param_groups:
+                undo.callback(group._init_mp_dtypes)
+                undo.enter_context(replaced(group, "mp_policy", MixedPrecisionPolicy()))
+                group._init_mp_dtypes()
+                for weight in group.fsdp_params:
+                    undo.callback(_drop_gathered, weight)
+                    _drop_gathered(weight)
+        yield
+
+
+def _drop_gathered(weight: Any) -> None:
+    """FSDP2 reuses the tensors of its first gather, and with them their dtype."""
+    assign(weight, "all_gather_outputs", [])
+    vars(weight).pop("_unsharded_param", None)
 
 
 def expect_backward(model: DistributedDataParallel, loss: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ from guardtrain.parity.capture import Call, Fingerprint, capturing
 from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, DropoutNote, Verdict
 from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
+from guardtrain.parity.noise import THRESHOLD
 from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
 from guardtrain.records.event import Event
 
@@ -101,7 +102,7 @@ class DivergenceProbe(Guard):
     from_step: NonNegativeInt = 0
     mapping: Mapping[str, str] | WeightMap | None = None
     device: str | None = None
-    threshold: Annotated[float, Field(gt=1)] = 16.0
+    threshold: Annotated[float, Field(gt=1)] = THRESHOLD
     fp32_every_probe: bool = False
     matmul: MatmulFormat | None = None
     memory_budget_gb: PositiveFloat = 2.0

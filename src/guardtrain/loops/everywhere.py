@@ -1,4 +1,4 @@
-"""What `guardtrain run` does in each Python process. `_guardtrain_startup.py` calls it after some imports.
+"""What `guardtrain run` and `audit` do in each Python process. `_guardtrain_startup.py` calls it after some imports.
 
 It runs in the middle of `import torch`, so it imports the guards only once the script has shown that it trains.
 """
@@ -15,6 +15,7 @@ from guardtrain.records.launch import Launch
 
 if TYPE_CHECKING:
     from guardtrain.loops.script.attach import Attachment
+    from guardtrain.loops.script.trial import Trial
 
 
 def imported(module: ModuleType) -> None:
@@ -22,7 +23,9 @@ def imported(module: ModuleType) -> None:
     if launch is None:
         return
     if module.__name__ == "torch.optim.optimizer":
-        _wrap(module.Optimizer, "__init__", _make_optimizer, launch)
+        _wrap(module.Optimizer, "__init__", _begin_trial if launch.audits else _make_optimizer, launch)
+    elif launch.audits:
+        return
     elif module.__name__ == "transformers.trainer":
         _wrap(module.Trainer, "train", partial(_train, "huggingface"), launch)
     else:
@@ -65,6 +68,18 @@ def _make_optimizer(launch: Launch, optimizer: Any, make: Callable[[], None]) ->
 
         interception.intercept([optimizer])
         attachment.made(optimizer)
+
+
+@cache
+def _trial(launch: Launch, process: int) -> "Trial":
+    from guardtrain.loops.script.trial import Trial
+
+    return Trial(launch)
+
+
+def _begin_trial(launch: Launch, optimizer: Any, make: Callable[[], None]) -> None:
+    make()
+    _trial(launch, os.getpid()).made(optimizer)
 
 
 def _train(adapter: str, launch: Launch, trainer: Any, train: Callable[[], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 from collections import UserDict
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
 from types import SimpleNamespace
@@ -33,19 +34,40 @@ def _is_data(value: Any) -> bool:
 
 def copy_tensors(tree: Any) -> Any:
     """A copy with tensors of its own. Unlike a deep copy, it does not copy the dataset behind a slice."""
+    return map_tensors(tree, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+
+
+def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     with suppress(Exception):  # a container with a constructor of its own cannot be rebuilt
-        return apply_to_collection(tree, (Tensor, _Holder), _copy, allow_frozen=True)
+        return apply_to_collection(tree, (Tensor, _Holder), _map, function, allow_frozen=True)
     with suppress(Exception):
-        return copy.deepcopy(tree)
+        return copy.deepcopy(tree, {id(tensor): function(tensor) for tensor in tensors_in(tree)})
     return tree
 
 
-def _copy(value: Any) -> Any:
+def _map(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
-        return value.detach().clone().requires_grad_(value.requires_grad)
+        return function(value)
     copied = copy.copy(value)
     if _is_data(value):  # any other object may be a whole dataset, so its tensors stay shared
         vars(copied).update(
-            {n: copy_tensors(v) for n, v in vars(value).items() if type(v) in (Tensor, dict, list, tuple)}
+            {
+                n: map_tensors(v, function)
+                for n, v in vars(value).items()
+                if type(v) in (Tensor, dict, list, tuple)
+            }
         )
     return copied
+
+
+def tensors_in(tree: Any, depth: int = 6) -> list[Tensor]:
+    """All tensors, in a fixed order. That includes those in the attributes of objects that hold some."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    elif isinstance(tree, _Holder) or is_dataclass(tree):
+        tree = list(getattr(tree, "__dict__", {}).values())
+    if not depth or not isinstance(tree, list | tuple):
+        return []
+    return [tensor for member in tree for tensor in tensors_in(member, depth - 1)]

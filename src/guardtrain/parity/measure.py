@@ -20,7 +20,7 @@ from guardtrain.numerics.norms import ABSURD, floats, magnitude
 from guardtrain.parity.capture import Call, Results, map_tensors
 from guardtrain.parity.cutting import Footprint, Plan, part_of
 from guardtrain.parity.modes import MatmulFormat, RoundedMatmuls, WithoutDropout
-from guardtrain.parity.noise import noise_ratio
+from guardtrain.parity.noise import noise_ratio, nudged
 from guardtrain.parity.pair import Named, Pair, Settings, WeightMap
 from guardtrain.parity.rerun import REFUSALS, rerun
 
@@ -197,13 +197,11 @@ class ErrorMeter:
         eps = torch.finfo(dtype or call.dtype).eps
         first = floats(call.inputs)[:1]  # later inputs may be masks
 
-        def nudged(tensor: Tensor) -> Tensor:
-            tensor = tensor.to(dtype or tensor.dtype)
-            factors = torch.rand(tensor.shape, device=tensor.device).sub_(0.5).mul_(2 * eps)
-            return torch.addcmul(tensor, tensor, factors).to(tensor.dtype)
+        def nudge(tensor: Tensor) -> Tensor:
+            return nudged(tensor.to(dtype or tensor.dtype), eps)
 
-        inputs = map_tensors(lambda t: nudged(t) if any(t is each for each in first) else t, call.inputs)
-        call = replace(call, inputs=inputs, output_grads=map_tensors(nudged, call.output_grads))
+        inputs = map_tensors(lambda t: nudge(t) if any(t is each for each in first) else t, call.inputs)
+        call = replace(call, inputs=inputs, output_grads=map_tensors(nudge, call.output_grads))
         return self._run("reference", call, dtype, is_rounded=False), False
 
     def _replay(self, call: Call) -> Named:

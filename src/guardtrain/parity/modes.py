@@ -87,6 +87,16 @@ _DROPOUTS: dict[Callable[..., Any], tuple[int, str]] = {
 }
 
 
+def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
+    """The share that a call of any torch function drops out."""
+    if func not in _DROPOUTS:
+        return 0.0
+    is_on = (
+        argument(args, kwargs, 2, "train", True) if func is torch.dropout else kwargs.get("training", True)
+    )
+    return float(is_on and argument(args, kwargs, *_DROPOUTS[func]) or 0)
+
+
 class WithoutDropout(TorchFunctionMode):
     """Turns dropout off, and notes the rates that would have applied."""
 
@@ -110,21 +120,15 @@ class WithoutDropout(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _DROPOUTS:
+        if rate := dropout_rate(func, args, kwargs):
             position, name = _DROPOUTS[func]
-            is_training = (
-                argument(args, kwargs, 2, "train", True)
-                if func is torch.dropout
-                else kwargs.get("training", True)
-            )
-            if (rate := argument(args, kwargs, position, name)) and is_training:
-                shape = argument(args, kwargs, 0, "input").shape if position == 1 else None
-                if not self._is_recomputing:
-                    self.seen.append((float(rate), shape))
-                if position < len(args):
-                    args = (*args[:position], 0.0, *args[position + 1 :])
-                else:
-                    kwargs = kwargs | {name: 0.0}
+            shape = argument(args, kwargs, 0, "input").shape if position == 1 else None
+            if not self._is_recomputing:
+                self.seen.append((rate, shape))
+            if position < len(args):
+                args = (*args[:position], 0.0, *args[position + 1 :])
+            else:
+                kwargs = kwargs | {name: 0.0}
         return func(*args, **kwargs)
 
 

@@ -13,12 +13,20 @@ from functools import cache, reduce
 import torch
 from torch import Tensor
 
-_ENOUGH = 16
+THRESHOLD = 16.0
+"""The ratio above which two results count as different."""
+ENOUGH = 16
 """Fewer elements than this say too little about the noise of a row or a column."""
 _ALLOWANCES = {False: (2.0, 8.0), True: (5.0, 16.0)}
 """By `is_activation`, the factors by which the ratios of the worst row or column and of the worst element are
 divided. Even in a healthy tensor, those are several times the mean. Activations get more room: a token with
 sharp attention is noisy by itself, whereas a weight's gradient averages over all tokens."""
+
+
+def nudged(tensor: Tensor, eps: float) -> Tensor:
+    """Changed by one rounding error, which makes every later rounding fall differently."""
+    factors = torch.rand(tensor.shape, device=tensor.device).sub_(0.5).mul_(2 * eps)
+    return torch.addcmul(tensor, tensor, factors).to(tensor.dtype)
 
 
 def noise_ratio(
@@ -59,7 +67,7 @@ def noise_ratio(
     )[:2]
     row_factors, column_factors = (
         (line + 0.25 * line.median()) / line.mean().clamp_min(1e-37) + 1e-6
-        if count >= _ENOUGH
+        if count >= ENOUGH
         else line * 0 + 1
         for line, count in ((by_row, columns), (by_column, rows))
     )
@@ -73,7 +81,7 @@ def noise_ratio(
     per_line, per_element = _ALLOWANCES[is_activation]
     worst = [by_row.sum() / (rows * columns), largest / per_element**2]
     worst += [
-        line.max() / (n * per_line**2) for line, n in ((by_row, columns), (by_column, rows)) if n >= _ENOUGH
+        line.max() / (n * per_line**2) for line, n in ((by_row, columns), (by_column, rows)) if n >= ENOUGH
     ]
     return torch.stack(worst).max().sqrt().float().nan_to_num(math.inf, math.inf)
 

@@ -1,0 +1,211 @@
+"""Checks that run the same step in two ways, which must agree."""
+
+import math
+from collections import defaultdict
+from functools import partial
+
+import torch
+
+from guardtrain.auditing import changes
+from guardtrain.auditing.changes import Change, Pass
+from guardtrain.auditing.subject import Baseline, CannotTell, Finding, Subject
+from guardtrain.auditing.trace import Key, Trace
+from guardtrain.compat import calls, kernels
+
+
+def _what(key: Key) -> str:
+    return f"The gradient of {key.name}" if key.kind == "gradient" else "The result"
+
+
+def _first_not_finite(trace: Trace) -> Key | None:
+    """Masks hold infinities on purpose, so a NaN goes first."""
+    for is_bad in (torch.isnan, torch.isinf):
+        for key, value in trace.values.items():
+            is_result = key.kind != "gradient" and not math.isfinite(trace.loss)
+            if is_bad(value.excerpt).any() if is_result else not math.isfinite(trace.means.get(key, 0)):
+                return key
+    return None if math.isfinite(trace.loss) else Key("loss")
+
+
+def finite(subject: Subject) -> Finding | None:
+    key = _first_not_finite(subject.plain)
+    if key is None:
+        return None
+    where, wide = subject.plain.values[key].owner, subject.precision
+    if _first_not_finite(wide.trace) or wide.eps >= subject.plain.eps:
+        return Finding(
+            where, f"{_what(key)} is not finite. Check the batch, and each division, log and square root."
+        )
+    if key.kind == "gradient" and subject.plain.eps == torch.finfo(torch.float16).eps:
+        return None  # a loss scale is meant to begin too high
+    return Finding(
+        where,
+        f"{_what(key)} is not finite, and in a higher precision it is. Compute that module in fp32, and test the "
+        "device's conversions with `guardtrain doctor`.",
+    )
+
+
+def repeatability(subject: Subject) -> Finding | None:
+    baseline = subject.as_given
+    key = baseline.first_difference(baseline.run())
+    if key is None:
+        return None
+    if baseline.owner(key) is None:
+        raise CannotTell("loss_fn has state or random numbers of its own")
+    return Finding(
+        baseline.owner(key),
+        f"{_what(key)} differs when the same pass is run twice, with the same weights, buffers and seed. Look for "
+        "a race in a kernel, and for state that is kept outside the model.",
+    )
+
+
+def _filled(run: Pass) -> None:
+    run.arithmetic.fill = math.nan
+
+
+def uninitialised_memory(subject: Subject) -> Finding | None:
+    """All other passes find zeros in it."""
+    if _first_not_finite(subject.plain):
+        raise CannotTell("the pass is not finite as it is")
+    trace = subject.run(_filled, backward=True)
+    if (key := _first_not_finite(trace)) is None:
+        return None
+    return Finding(
+        trace.values[key].owner,
+        f"{_what(key)} depends on uninitialised memory. Look for a torch.empty of which a part is never written, "
+        "and use torch.zeros there.",
+    )
+
+
+def recomputation(subject: Subject) -> Finding | None:
+    if not subject.plain.recomputed:
+        raise CannotTell("no module is checkpointed")
+    baseline, firsts = subject.as_given, defaultdict(list)
+    for key in baseline.reference.values:
+        firsts[key.kind, key.name, key.index].append(key)
+    for key, value in subject.plain.recomputed.items():
+        candidates = firsts[key.kind, key.name, key.index]
+        alike = [first for first in candidates if baseline.reference.values[first].shape == value.shape]
+        if candidates and all(baseline.differs(first, value) for first in alike):
+            return Finding(
+                value.owner or key.name,
+                "The recomputation under checkpointing differs from the first pass, so the gradients belong to "
+                "another function. Keep preserve_rng_state=True, and let a pass change nothing that it reads.",
+            )
+    return None
+
+
+def dropout_in_eval(subject: Subject) -> Finding | None:
+    """To sample in eval mode is legitimate, so this looks for dropout itself."""
+    owners = [owner for owner in subject.run(changes.in_eval_mode).dropouts if owner is not None]
+    if not owners:
+        return None
+    return Finding(
+        owners[0],
+        "Dropout stays on in eval mode, so validation is worse than the model. Pass training=self.training to "
+        "dropout, and a rate of 0 to attention when the module is not training.",
+    )
+
+
+# Other arithmetic. Each draws other random numbers, so these compare passes that draw none.
+
+
+def _not_random(subject: Subject) -> list[Change]:
+    if not subject.plain.is_random:
+        return []
+    trace, other = (subject.run(changes.in_eval_mode, *more) for more in ((), (_reseeded,)))
+    if trace.is_random and trace.loss != other.loss:
+        raise CannotTell("the step draws random numbers even in eval mode")
+    return [changes.in_eval_mode]
+
+
+def _reseeded(run: Pass) -> None:
+    loss_fn = run.loss_fn
+
+    def reseeded(batch: object) -> torch.Tensor:
+        torch.manual_seed(1)
+        return loss_fn(batch)
+
+    run.loss_fn = reseeded
+
+
+def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
+    """Other kernels may take other arguments, and fill the padding as they like, as long as the predictions agree."""
+    reference = baseline.reference
+    edges = [key for key, value in reference.values.items() if key.kind == "out" and value.owner]
+    results = {Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)}
+    for key, rows in (results or dict.fromkeys(edges[-1:], True)).items():
+        if baseline.differs(key, other.values.get(key), rows, as_a_rule=True):
+            return baseline.first_difference(other, lambda key, _: key.kind == "out", as_a_rule=True) or key
+    if baseline.first_difference(other, lambda key, _: key in edges[-1:]):
+        return None  # so some gradients differ by right
+    return baseline.first_difference(other, lambda key, _: key.kind == "gradient", as_a_rule=True)
+
+
+def precision(subject: Subject) -> Finding | None:
+    eps, wide = subject.plain.eps, subject.precision
+    if eps <= torch.finfo(torch.float32).eps:
+        raise CannotTell("nothing is computed in 16 bits")
+    if not wide.is_wide or not math.isfinite(subject.plain.loss):
+        raise CannotTell("there are no two finite results to compare")
+    steady = _not_random(subject)
+    baseline = Baseline(subject, (*wide.changes, *steady), eps)
+    baseline.require_repeatable()
+    key = baseline.first_difference(subject.run(*wide.changes[:-1], *steady), as_a_rule=True)
+    if key is None:
+        return None
+    return Finding(
+        baseline.owner(key),
+        "In 16-bit precision the result is off by far more than rounding explains. Compute positions, angles and "
+        "long sums in fp32, with autocast off.",
+    )
+
+
+def _compiled(run: Pass, has_hooks: bool = False) -> None:
+    """With no hooks, the graphs are those of training."""
+    run.is_compiled, run.has_hooks = True, has_hooks
+    run.scope.enter_context(calls.before_compiled_code(partial(run.trace.extras.update, has_compiled=True)))
+    if has_hooks:  # graphs are not made anew when a module gains or loses a hook
+        torch.compiler.reset()
+        run.scope.callback(torch.compiler.reset)
+
+
+def compiler(subject: Subject) -> Finding | None:
+    trace = subject.run(_compiled, backward=True)
+    if not trace.extras:
+        raise CannotTell("nothing is compiled")
+    baseline = subject.as_given
+    if steady := _not_random(subject):
+        baseline = Baseline(subject, steady, baseline.eps, backward=True)
+        trace = baseline.run(_compiled)
+    baseline.require_repeatable()
+    key = _disagreement(baseline, trace)
+    if key is None:
+        return None
+    key = _disagreement(baseline, baseline.run(partial(_compiled, has_hooks=True))) or key
+    return Finding(
+        baseline.owner(key),
+        f"{_what(key)} differs between the compiled and the eager code, by far more than rounding. Leave that "
+        "module uncompiled, and try another release of torch.",
+    )
+
+
+def _with_plain_attention(run: Pass) -> None:
+    run.scope.enter_context(kernels.plain_attention(run.model))
+
+
+def attention(subject: Subject) -> Finding | None:
+    steady = _not_random(subject)
+    baseline = Baseline(subject, steady, subject.plain.eps, backward=True) if steady else subject.as_given
+    baseline.require_repeatable()
+    trace = baseline.run(_with_plain_attention)
+    if trace.means == baseline.reference.means:
+        raise CannotTell("the step uses no fused attention that can be turned off")
+    key = _disagreement(baseline, trace)
+    if key is None:
+        return None
+    return Finding(
+        baseline.owner(key),
+        f"{_what(key)} differs between fused and plain attention. The fused kernel may ignore a mask, a window or a "
+        "cap on the logits. Train with plain attention, or with another kernel.",
+    )

@@ -1,0 +1,70 @@
+"""`guardtrain audit`: starts a command with the audit in each of its Python processes, ends it, and shows the report."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+
+import psutil
+
+from guardtrain.cli import exits
+from guardtrain.cli.run import check_command
+from guardtrain.errors import InputError
+from guardtrain.records.audit import OF_A_STEP, Report, known_topics
+from guardtrain.records.console import say
+from guardtrain.records.journal import write_document
+from guardtrain.records.launch import Launch
+
+
+def run_audit(
+    command: Sequence[str], file: Path | None, ignore: Sequence[str], memory_budget_gb: float | None
+) -> int:
+    if command and "=" in command[0]:  # overrides for the trainer
+        command = [sys.executable, "-m", "guardtrain", *command]
+    check_command(command, "audit")
+    if file and (file.is_dir() or not file.parent.is_dir()):
+        raise InputError(f"--json is {file}. Name a file in a folder that exists.")
+    # Under srun, the working folder is what the processes share.
+    with tempfile.TemporaryDirectory(
+        prefix=".guardtrain-audit-", dir="." if os.access(".", os.W_OK) else None, ignore_cleanup_errors=True
+    ) as folder:
+        launch = Launch(
+            "", False, os.path.abspath(folder), True, tuple(known_topics(ignore)), memory_budget_gb
+        )
+        code = _run_until_audited(command, launch)
+        report = Report.merged(launch.reports())
+    if not (report.checked or report.not_checked):
+        exits.report(
+            "Nothing was audited. No Python that has guardtrain was seen to take a step of a torch optimizer."
+        )
+        return code or exits.BAD_INPUT
+    say(f"\n{report}")
+    if file:
+        write_document(file, {"ok": report.ok, **asdict(report)})
+    if report.findings:
+        return exits.HALTED
+    # A check that did not run is no pass.
+    return code or (
+        exits.BAD_INPUT if report.not_checked.keys() >= {*OF_A_STEP} - {*ignore} else exits.FINISHED
+    )
+
+
+def _run_until_audited(command: Sequence[str], launch: Launch) -> int:
+    """Its processes are killed, since many would answer a gentler signal with a save."""
+    child = psutil.Popen(command, env=os.environ | launch.environment(), close_fds=False)
+    try:
+        while not launch.is_over():
+            with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                code = int(child.wait(0.05))
+                return 0 if launch.is_over() else code if code >= 0 else 128 - code
+        return 0
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            for process in (child, *child.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            child.wait()

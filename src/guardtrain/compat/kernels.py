@@ -1,0 +1,47 @@
+"""Switches for a while to the plain kernels of torch, Transformer Engine and transformers. It imports neither library."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from guardtrain.compat.patching import replaced
+
+
+def without_fp8() -> AbstractContextManager[object]:
+    """Whatever `te.autocast` a model enters by itself."""
+    te = sys.modules.get("transformer_engine.pytorch.quantization")
+    if te is None:
+        return nullcontext()
+    enter = te.FP8GlobalStateManager.autocast_enter
+
+    def disabled(**options: Any) -> None:
+        enter(**options | {"enabled": False})
+
+    return mock.patch.multiple(
+        te.FP8GlobalStateManager,
+        autocast_enter=disabled,
+        is_fp8_enabled=lambda: False,
+        reduce_and_update_fp8_tensors=lambda **_: None,
+    )
+
+
+@contextmanager
+def plain_attention(model: nn.Module) -> Iterator[None]:
+    with ExitStack() as undo:
+        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        for config in (vars(module).get("config") for module in model.modules()):
+            if "_attn_implementation_internal" in getattr(config, "__dict__", ()):
+                undo.enter_context(replaced(config, "_attn_implementation_internal", "eager"))
+        if te := sys.modules.get(
+            "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention"
+        ):
+            undo.callback(te._attention_backends.update, backend_selection_requires_update=True)
+            undo.enter_context(mock.patch.dict(os.environ, NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="0"))
+            te._attention_backends.update(backend_selection_requires_update=True)
+        yield

@@ -1,0 +1,207 @@
+"""What `guardtrain audit` does in a process that trains: it audits the first step, watches two more, and stops.
+
+The ranks talk only as an update is about to begin, which is the one moment at which all are free to.
+"""
+
+import multiprocessing
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import wraps
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from guardtrain.auditing.run import audit_topics, check
+from guardtrain.compat import calls, pytorch
+from guardtrain.compat.patching import replaced
+from guardtrain.core import ranks
+from guardtrain.core.optimizers import identity
+from guardtrain.errors import InputError, cause_of
+from guardtrain.loops.script import discovery
+from guardtrain.loops.script.first_steps import FirstSteps
+from guardtrain.loops.script.tape import Program, Tape
+from guardtrain.numerics import shards
+from guardtrain.numerics.trees import tensors_in
+from guardtrain.records.audit import OF_A_RUN, OF_A_STEP, Report
+from guardtrain.records.launch import Launch
+
+_UPDATES = 2
+"""How many are let through. The first often has a learning rate of zero."""
+_MICRO_BATCHES = 8
+_PATIENCE = timedelta(seconds=60)
+
+
+class Trial:
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._began, self._process = launch, time.time(), os.getpid()
+        self._report = Report(not_checked=dict.fromkeys(self._wanted(OF_A_RUN), "the script ended too soon"))
+        self._tape, self._steps = Tape(), FirstSteps()
+        self._programs: list[Program | None] = []
+        self._has_passes = self._is_busy = False
+        self._first: int | None = None
+        """The optimizer whose updates are counted."""
+        self._updates = 0
+
+        self._taping, self._patches = ExitStack(), ExitStack()
+        self._taping.enter_context(self._tape.recording())
+        torch.compiler.set_stance("force_eager")  # a graph would hide its calls
+        self._patches.enter_context(calls.around(torch.autograd, "backward", self._backward))
+        self._patches.enter_context(calls.after_loaders(self._steps.loaded))
+        for kind in (
+            GradScaler,
+            *GradScaler.__subclasses__(),
+        ):  # after an overflow it does not call the optimizer
+            self._patches.enter_context(
+                calls.before(kind, "step", lambda _, optimizer, *rest: self._update(optimizer))
+            )
+        register_optimizer_step_pre_hook(self._step)
+
+    def _wanted(self, topics: tuple[str, ...]) -> list[str]:
+        return [topic for topic in topics if topic not in self._launch.ignore]
+
+    def made(self, optimizer: Optimizer) -> None:
+        self._steps.optimizers.add(optimizer)
+
+    def _backward(self, original: Callable[..., Any], tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if self._is_busy or pytorch.is_in_backward() or os.getpid() != self._process:
+            return original(tensors, *args, **kwargs)
+        with replaced(self, "_is_busy", True), replaced(self._tape, "is_busy", True):
+            losses = tensors_in(tensors)
+            if self._steps.before_backward():  # the script has dropped the passes so far
+                self._programs.clear()
+            if self._first is None and len(self._programs) < _MICRO_BATCHES:
+                is_loss = len(losses) == 1 and losses[0].numel() == 1
+                self._programs.append(self._tape.program(losses[0]) if is_loss else None)
+            original(tensors, *args, **kwargs)
+            self._steps.after_backward()
+            self._has_passes = True
+            return None
+
+    def _step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        closure = kwargs.get("closure", args[1] if args[1:] else None)
+        if not callable(closure):
+            self._update(optimizer)
+            return args, kwargs
+
+        @wraps(closure)
+        def and_then_update() -> Any:
+            loss = closure()
+            self._update(optimizer)
+            return loss
+
+        return (args[0], *args[2:]), kwargs | {"closure": and_then_update}
+
+    def _update(self, optimizer: Any) -> None:
+        if self._is_busy or not self._has_passes or os.getpid() != self._process:
+            return
+        with replaced(self, "_is_busy", True):
+            if self._first is None:
+                self._first = identity(optimizer)
+                self._audit(optimizer)
+                self._prevent_saving()
+            if self._first == identity(optimizer):
+                self._has_passes, self._updates = False, self._updates + 1
+                self._steps.before_update(optimizer)
+                for topic in self._wanted(OF_A_RUN) if self._updates > 1 else ():
+                    self._check(topic)
+                self._launch.reply(self._report)
+            if self._updates > _UPDATES:
+                self._stop()
+
+    def _check(self, topic: str) -> None:
+        self._report.findings = [each for each in self._report.findings if each["topic"] != topic]
+        check(self._report, topic, self._steps.checks[topic])
+
+    def _audit(self, optimizer: Any) -> None:
+        self._taping.close()
+        if not ranks.all_arrive("audit", _PATIENCE):
+            self._patches.enter_context(shards.alone())
+        found = discovery.search([optimizer, *self._steps.optimizers], None, self._tape.called)
+        programs = [program for program in self._programs if program]
+        topics = self._wanted(OF_A_STEP)
+        try:
+            if not all(shards.gather(bool(found.models) and len(programs) == len(self._programs))):
+                raise InputError("its loss does not come from one call of backward on a module's result")
+            model, outermost = discovery.as_one(found.models)
+            self._steps.begin(model, outermost, [program.batch for program in programs])
+            report = self._audit_programs(outermost, programs, topics)
+        except ranks.OutOfStep:
+            raise
+        except Exception as error:
+            reason = (
+                str(error)
+                if isinstance(error, InputError)
+                else f"running the step again raised {cause_of(error)}"
+            )
+            report = Report(not_checked=dict.fromkeys(topics, reason.rstrip(".")))
+        report.not_checked |= self._report.not_checked
+        self._report = report
+
+    def _audit_programs(self, model: nn.Module, programs: list[Program], topics: list[str]) -> Report:
+        originals = dict(model.named_parameters())
+
+        def loss_fn(batch: Any) -> Tensor:
+            number, *tensors = batch.values() if isinstance(batch, dict) else batch
+            weights = {originals[name]: w for name, w in model.named_parameters() if name in originals}
+            return programs[number].run(tensors, weights)
+
+        batches = [[number, *program.batch] for number, program in enumerate(programs)]
+        with torch.compiler.set_stance("default"):
+            return audit_topics(
+                model,
+                loss_fn,
+                [dict(enumerate(batch)) if programs[0].has_names else batch for batch in batches],
+                topics,
+                self._launch.memory_budget_gb,
+            )
+
+    # Stopping
+
+    def _prevent_saving(self) -> None:
+        """Weights are saved through one of these. And before that, a script may empty or delete an older file."""
+        for owner, name in ((nn.Module, "state_dict"), (torch, "save")):
+            self._patches.enter_context(calls.before(owner, name, self._about_to_save))
+        sys.addaudithook(self._on_event)
+
+    def _on_event(self, event: str, args: Any) -> None:
+        if event in ("os.remove", "os.rename", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC):
+            path = args[event == "os.rename"]
+            with suppress(OSError, TypeError, ValueError):
+                if (os.path.isfile(path) or os.path.isdir(path)) and os.path.getmtime(path) < self._began:
+                    self._about_to_save()
+
+    def _about_to_save(self, *_: Any) -> None:
+        if not self._is_busy and os.getpid() == self._process:
+            self._is_busy = True
+            for topic in self._report.not_checked.keys() & set(OF_A_RUN) if self._updates < 2 else ():
+                self._report.not_checked[topic] = "the script was stopped as it was about to save"
+            self._stop()
+
+    def _stop(self) -> NoReturn:
+        """With no exception, which the script could answer with a save."""
+        if "workers" in self._wanted(OF_A_RUN):
+            self._steps.load_more()
+            self._check("workers")
+        # Parts of a model may take turns, as in a GAN.
+        self._report.findings = [
+            each
+            for each in self._report.findings
+            if each["topic"] != "no gradient" or each["where"] not in self._steps.with_gradient
+        ]
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        self._launch.reply(self._report, is_last=True)
+        for child in multiprocessing.active_children():
+            child.kill()
+        # The command now ends all its processes. If this one went first, a shell script would go on to its next line.
+        time.sleep(_PATIENCE.seconds / 6)
+        os._exit(1)
