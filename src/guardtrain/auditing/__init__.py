@@ -12,6 +12,8 @@ They share these tools:
 
     subject.py   runs a pass on all ranks, and compares passes by the probe's measure of rounding noise
     changes.py   the ways in which a pass can differ from the user's
+    batches.py   finds texts, padding and documents in a batch
+    constants.py records the values that get no gradient, and replays them
     trace.py     what is recorded of a pass
     backup.py    puts the model back after each pass
 """

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from guardtrain.auditing import changes
+from guardtrain.auditing import batches, changes
 from guardtrain.auditing.changes import Change, Pass
 from guardtrain.auditing.subject import Baseline, CannotTell, Finding, Subject
 from guardtrain.auditing.trace import Key, Trace
@@ -18,13 +18,13 @@ def _what(key: Key) -> str:
 
 
 def _first_not_finite(trace: Trace) -> Key | None:
-    """Masks hold infinities on purpose, so a NaN goes first."""
-    for is_bad in (torch.isnan, torch.isinf):
-        for key, value in trace.values.items():
-            is_result = key.kind != "gradient" and not math.isfinite(trace.loss)
-            if is_bad(value.excerpt).any() if is_result else not math.isfinite(trace.means.get(key, 0)):
-                return key
-    return None if math.isfinite(trace.loss) else Key("loss")
+    """Masks hold infinities on purpose, so a NaN goes first. And one that does not reach the loss does no harm."""
+    if math.isfinite(trace.loss):
+        return next((key for key in trace.values if not math.isfinite(trace.means.get(key, 0))), None)
+    peaks = {key: value.peak for key, value in trace.values.items() if key.kind != "gradient"}
+    return next(
+        (key for is_bad in (math.isnan, math.isinf) for key in peaks if is_bad(peaks[key])), Key("loss")
+    )
 
 
 def finite(subject: Subject) -> Finding | None:
@@ -129,6 +129,17 @@ def _reseeded(run: Pass) -> None:
     run.loss_fn = reseeded
 
 
+def _has_rerouted(baseline: Baseline, other: Trace, key: Key) -> bool:
+    """Whether rounding has sent a token to another expert before `key`. What follows is then another function."""
+    place = list(baseline.reference.values).index(key)
+    pairs = zip(baseline.reference.choices, other.choices, strict=False)
+    return any(before <= place and not ours.equal(theirs) for (before, ours), (_, theirs) in pairs)
+
+
+def _first_result_to_differ(baseline: Baseline, other: Trace) -> Key | None:
+    return baseline.first_difference(other, lambda key, _: key.kind == "out", as_a_rule=True)
+
+
 def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
     """Other kernels may take other arguments, and fill the padding as they like, as long as the predictions agree."""
     reference = baseline.reference
@@ -136,7 +147,8 @@ def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
     results = {Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)}
     for key, rows in (results or dict.fromkeys(edges[-1:], True)).items():
         if baseline.differs(key, other.values.get(key), rows, as_a_rule=True):
-            return baseline.first_difference(other, lambda key, _: key.kind == "out", as_a_rule=True) or key
+            first = _first_result_to_differ(baseline, other) or key
+            return None if _has_rerouted(baseline, other, first) else first
     if baseline.first_difference(other, lambda key, _: key in edges[-1:]):
         return None  # so some gradients differ by right
     return baseline.first_difference(other, lambda key, _: key.kind == "gradient", as_a_rule=True)
@@ -151,8 +163,9 @@ def precision(subject: Subject) -> Finding | None:
     steady = _not_random(subject)
     baseline = Baseline(subject, (*wide.changes, *steady), eps)
     baseline.require_repeatable()
-    key = baseline.first_difference(subject.run(*wide.changes[:-1], *steady), as_a_rule=True)
-    if key is None:
+    narrow = subject.run(*wide.changes[:-1], *steady)
+    key = baseline.first_difference(narrow, as_a_rule=True)
+    if key is None or _has_rerouted(baseline, narrow, key):
         return None
     return Finding(
         baseline.owner(key),
@@ -173,7 +186,7 @@ def _compiled(run: Pass, has_hooks: bool = False) -> None:
 def compiler(subject: Subject) -> Finding | None:
     trace = subject.run(_compiled, backward=True)
     if not trace.extras:
-        raise CannotTell("nothing is compiled")
+        raise CannotTell("no compiled module was called")
     baseline = subject.as_given
     if steady := _not_random(subject):
         baseline = Baseline(subject, steady, baseline.eps, backward=True)
@@ -182,7 +195,7 @@ def compiler(subject: Subject) -> Finding | None:
     key = _disagreement(baseline, trace)
     if key is None:
         return None
-    key = _disagreement(baseline, baseline.run(partial(_compiled, has_hooks=True))) or key
+    key = _first_result_to_differ(baseline, baseline.run(partial(_compiled, has_hooks=True))) or key
     return Finding(
         baseline.owner(key),
         f"{_what(key)} differs between the compiled and the eager code, by far more than rounding. Leave that "
@@ -195,7 +208,7 @@ def _with_plain_attention(run: Pass) -> None:
 
 
 def attention(subject: Subject) -> Finding | None:
-    steady = _not_random(subject)
+    steady = [*_not_random(subject), *batches.without_first_guesses(subject)]
     baseline = Baseline(subject, steady, subject.plain.eps, backward=True) if steady else subject.as_given
     baseline.require_repeatable()
     trace = baseline.run(_with_plain_attention)

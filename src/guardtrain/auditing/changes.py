@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -94,8 +95,13 @@ class Pass:
             plain_name(n): w for n, w in self.model.named_parameters() if w.requires_grad and not is_opaque(w)
         }
 
+    @cached_property
+    def padding_rows(self) -> dict[str, int]:
+        rows = {m.weight: m.padding_idx for m in self.model.modules() if isinstance(m, nn.Embedding)}
+        return {name: row for name, w in self.weights.items() if (row := rows.get(w)) is not None}
+
     def replace_tensors(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """The model gets new weights in place of its own, and so their gradients, hooks and DDP's reducer see nothing."""
+        """The model gets new weights in place of its own, whose gradients, hooks and DDP's reducer so see nothing."""
         new: dict[Tensor, Tensor] = {}
         for module in self.model.modules():
             for table in (pytorch.own_parameters(module), pytorch.own_buffers(module)):
@@ -123,8 +129,9 @@ def random_like(tensor: Tensor, seed: object) -> Tensor:
 def direction(run: Pass, name: str, weight: Tensor, seed: object) -> Tensor:
     """A random move of this rank's part of a weight. An embedding's row for padding stays put, as in training."""
     move = random_like(shards.local(weight).detach(), (seed, name, shards.place(weight)))
-    row = vars(run.model.get_submodule(name.rpartition(".")[0])).get("padding_idx")
-    if isinstance(row, int) and move.ndim == 2 and 0 <= (row := row - shards.offset(weight)[0]) < len(move):
+    if name in run.padding_rows and 0 <= (row := run.padding_rows[name] - shards.offset(weight)[0]) < len(
+        move
+    ):
         move[row] = 0
     return move
 

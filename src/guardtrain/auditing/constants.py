@@ -78,7 +78,7 @@ class _Constants(TorchFunctionMode):
         leaves = pytorch.tree_leaves((args, kwargs))
         variables = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
         constants = [x for x in leaves if _is_constant(x)]
-        if not (variables and constants and torch.is_grad_enabled()) or pytorch.is_in_backward():
+        if not (variables and constants and torch.is_grad_enabled()) or name == "__set__":
             return args, kwargs
         if self._earlier is None:
             kept = [x.clone() if isinstance(x, Tensor) else x for x in constants]

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from guardtrain.auditing import changes, constants
+from guardtrain.auditing import batches, changes, constants
 from guardtrain.auditing.changes import Pass
 from guardtrain.auditing.subject import CannotTell, Finding, Subject
 from guardtrain.auditing.trace import Key, Trace
@@ -65,9 +65,15 @@ def _pushed(run: Pass, sites: Collection[Key], size: float) -> None:
 class _Slopes:
     def __init__(self, subject: Subject, estimators: Collection[str] = (), has_edges: bool = False) -> None:
         self._wide, self._eps = subject.wide(), subject.precision.eps
-        self._recording = partial(constants.recording, estimators=estimators)
+        self._estimators, self._changes = estimators, batches.without_first_guesses(subject)
         measuring = partial(_measuring, has_edges=has_edges)
-        self.trace = subject.run(*self._wide.changes, self._recording, measuring, backward=True)
+        self.trace = subject.run(
+            *self._wide.changes,
+            *self._changes,
+            partial(constants.recording, estimators=estimators),
+            measuring,
+            backward=True,
+        )
         self.sites = _in_order(self.trace)
 
     def are_wrong(self, sites: Sequence[Key]) -> bool | None:
@@ -78,12 +84,7 @@ class _Slopes:
         earlier = math.nan
         for size in (step, step / 3, step / 9):
             try:
-                ahead, behind = (
-                    self._wide.run(
-                        partial(self._recording, replays=True), partial(_pushed, sites={*sites}, size=each)
-                    ).loss
-                    for each in (size, -size)
-                )
+                ahead, behind = self._loss(sites, size), self._loss(sites, -size)
             except constants.OtherPath:
                 continue
             measured, rounding = (ahead - behind) / (2 * size), 2 * self._eps * abs(ahead) / size
@@ -94,6 +95,10 @@ class _Slopes:
                 return True
             earlier = measured
         return None
+
+    def _loss(self, sites: Sequence[Key], size: float) -> float:
+        replaying = partial(constants.recording, estimators=self._estimators, replays=True)
+        return self._wide.run(*self._changes, replaying, partial(_pushed, sites={*sites}, size=size)).loss
 
 
 def _in_order(trace: Trace) -> list[Key]:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from guardtrain.auditing import changes
+from guardtrain.auditing import changes, constants
 from guardtrain.auditing.subject import JITTER, CannotTell, Finding, Subject
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import named_modules
@@ -24,8 +24,7 @@ def no_gradient(subject: Subject) -> Finding | None:
     trained = {name for name in weights if any(trace.has_gradient(name) for trace in traces)}
 
     def fingerprint(name: str) -> object:
-        values = sample(shards.local(weights[name]))
-        return (weights[name].shape, *values[:16].tolist()) if (values != values[:1]).any() else name
+        return weights[name].shape, *sample(shards.local(weights[name]))[:16].tolist()
 
     # A copy of a weight that does train is a target or a teacher, and so is a module in eval mode.
     originals = set(map(fingerprint, trained))
@@ -47,6 +46,8 @@ def no_gradient(subject: Subject) -> Finding | None:
     found = first_to_matter(suspects) if suspects else None
     if found is None:
         return None
+    if found.rpartition(".")[0] in wide.run(constants.recording).extras["constants"].estimators.values():
+        raise CannotTell(f"{found} gets its gradient from an estimator, which gives none on this batch")
     count = f" (trainable weights without one: {len(suspects)})" if suspects[1:] else ""
     return Finding(
         found,

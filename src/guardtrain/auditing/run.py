@@ -1,6 +1,7 @@
 """`guardtrain.audit`, and its list of checks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -74,28 +75,29 @@ def audit(
     ):
         raise InputError(f"memory_budget_gb is {memory_budget_gb!r}. Give a positive number.")
     ignored = known_topics(ignore)
-    topics = [topic for topic in CHECKS if topic not in ignored]
-    return audit_topics(model, loss_fn, micro_batches, topics, memory_budget_gb)
+    checks = {topic: function for topic, function in CHECKS.items() if topic not in ignored}
+    return run_checks(model, loss_fn, micro_batches, checks, memory_budget_gb)
 
 
-def audit_topics(
+def run_checks(
     model: nn.Module,
     loss_fn: Callable[[Any], Tensor],
     batches: Sequence[Any],
-    topics: Iterable[str],
+    checks: Mapping[str, Check],
     memory_budget_gb: float | None = None,
 ) -> Report:
     subject = Subject(model, loss_fn, batches, memory_budget_gb and memory_budget_gb * 1e9)
-    return subject.on_all_ranks(partial(run_checks, subject, {topic: CHECKS[topic] for topic in topics}))
 
+    def experiment() -> Report:
+        report = Report(notes=subject.notes)
+        subject.plain  # noqa: B018 - an error in the user's own pass is theirs to see
+        for topic, function in checks.items():
+            check(report, topic, partial(function, subject))
+        report.passes = subject.passes
+        return report
 
-def run_checks(subject: Subject, checks: Mapping[str, Check]) -> Report:
-    report = Report(notes=subject.notes)
-    subject.plain  # noqa: B018 - an error in the user's own pass is theirs to see
-    for topic, function in checks.items():
-        check(report, topic, partial(function, subject))
-    report.passes = subject.passes
-    return report
+    with closing(subject):
+        return subject.on_all_ranks(experiment)
 
 
 def check(report: Report, topic: str, function: Callable[[], Finding | None]) -> None:

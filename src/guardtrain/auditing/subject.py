@@ -5,11 +5,11 @@ check holds a collective, and none can take another way on another rank.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,10 +28,11 @@ from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import plain_name, unwrapped
 from guardtrain.numerics.graphs import nodes_of
-from guardtrain.numerics.norms import ABSURD
+from guardtrain.numerics.norms import ABSURD, is_dense
 from guardtrain.numerics.trees import copy_tensors, tensors_in
 from guardtrain.parity.noise import ENOUGH, THRESHOLD, noise_ratio
 
+T = TypeVar("T")
 JITTER = partial(changes.moved, size=0.1, seed="jitter")
 """At their first values, weights of zero hide leaks and put inputs exactly on kinks."""
 _LEAST_BUDGET = 2**30
@@ -81,6 +82,7 @@ class Subject:
         self.notes: list[str] = []
         self.passes = 0
         self._memory: dict[str, Any] = {}
+        self._results: dict[Hashable, Any] = {}
         self._budget, self._backup = budget, Backup(self.model, self.device)
         self.is_sharded = changes.is_sharded(self.model)
 
@@ -136,23 +138,8 @@ class Subject:
 
     def _run(self, request: Request, trace: Trace) -> None:
         with ExitStack() as scope:
-            batch = copy_tensors(self.batches[request.batch % len(self.batches)])
-            run = Pass(
-                self.model,
-                self._loss_fn,
-                batch,
-                Arithmetic(self._backup.keep),
-                Tracer(trace),
-                scope,
-                self._memory,
-            )
-            self.model.zero_grad()
-            run.replace_tensors(lambda tensor: tensor)
-            with rng.forked(self.device):
-                for change in request.changes:
-                    change(run)
-            self._prepare(run)
-            trace.inputs = [tensor.detach().to("cpu", copy=True) for tensor in tensors_in(run.batch)]
+            run = self._set_up(request, trace, scope)
+            weights, before = run.weights, rng.capture(self.device)
 
             def take_gradient(name: str, weight: Tensor) -> None:
                 """At once, so that a pass never holds all of them."""
@@ -162,10 +149,11 @@ class Subject:
                             listener(name, weight.grad)
                     weight.grad = None
 
-            weights, before = run.weights, rng.capture(self.device)
-            for name, weight in weights.items() if request.backward and not self.is_sharded else ():
-                if weight is not self.weights[name]:
-                    weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
+            for name, weight in weights.items():
+                if weight is not self.weights.get(name):
+                    scope.enter_context(
+                        weight.register_post_accumulate_grad_hook(partial(take_gradient, name))
+                    )
             with ExitStack() as forward:
                 for context in run.around_forward:
                     forward.enter_context(context)
@@ -174,34 +162,44 @@ class Subject:
             if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
                 raise InputError("loss_fn must return the loss as a tensor with one element and a gradient.")
             trace.add(Key("loss"), None, loss)
-            trace.means["loss"], trace.is_random = (
-                shards.full(loss).item(),
-                rng.has_moved(before, self.device),
-            )
+            trace.means["loss"] = shards.full(loss).item()
+            trace.is_random = rng.has_moved(before, self.device)
+
             if request.backward:
-                for leaf in {node.variable for node in nodes_of(loss) if hasattr(node, "variable")} - {
-                    *weights.values()
-                }:
+                leaves = {node.variable for node in nodes_of(loss) if hasattr(node, "variable")}
+                for leaf in leaves.difference(weights.values()):  # which are not the model's
                     scope.callback(setattr, leaf, "grad", leaf.grad)
                     leaf.grad = None
                 loss.backward()
                 for name, weight in reversed(weights.items()):
                     take_gradient(name, weight)
 
-    def _prepare(self, run: Pass) -> None:
+    def _set_up(self, request: Request, trace: Trace, scope: ExitStack) -> Pass:
+        batch, tracer = copy_tensors(self.batches[request.batch % len(self.batches)]), Tracer(trace)
+        run = Pass(
+            self.model, self._loss_fn, batch, Arithmetic(self._backup.keep), tracer, scope, self._memory
+        )
+        for each in (run, tracer):  # changes tie them in circles, which would keep the pass's memory
+            scope.callback(vars(each).clear)
         for wrapper in self._outermost.modules():
-            if isinstance(
-                wrapper, DistributedDataParallel
-            ):  # which would wait for gradients of its own weights
-                run.scope.enter_context(replaced(wrapper, "forward", wrapper.module))
-        contexts: list[Any] = [torch.enable_grad()]
+            if isinstance(wrapper, DistributedDataParallel):  # it would wait for its own weights' gradients
+                scope.enter_context(replaced(wrapper, "forward", wrapper.module))
+        self.model.zero_grad()
+        run.replace_tensors(lambda tensor: tensor)
+        with rng.forked(self.device):
+            for change in request.changes:
+                change(run)
+        trace.inputs = [x.detach().to("cpu", copy=True) for x in tensors_in(run.batch) if is_dense(x)]
+
+        scope.enter_context(torch.enable_grad())
         if run.has_hooks:
-            contexts += [run.tracer.hooking(self.model), set_checkpoint_early_stop(False)]
+            scope.enter_context(tracer.hooking(self.model))
+            scope.enter_context(set_checkpoint_early_stop(False))
         if not run.is_compiled:
-            contexts += [_uncompiled(), run.arithmetic]
-            run.around_forward.insert(0, run.tracer)
-        for context in contexts:
-            run.scope.enter_context(context)
+            scope.enter_context(torch.compiler.set_stance("force_eager"))
+            scope.enter_context(run.arithmetic)
+            run.around_forward.insert(0, tracer)
+        return run
 
     # The passes that several checks share
 
@@ -250,14 +248,26 @@ class Subject:
             (changes.without_fp8,), plain.eps, self.run(changes.without_fp8, JITTER, backward=True)
         )
 
-    @cache  # noqa: B019
+    def once(self, function: Callable[..., T], *args: Hashable) -> T:
+        """The result of `function(self, *args)`, which several checks may need."""
+        if (function, *args) not in self._results:
+            self._results[function, *args] = function(self, *args)
+        return self._results[function, *args]
+
     def wide(self, *more: Change) -> "Baseline":
         """For experiments that look for small effects: in the widest precision, and a little off the first weights."""
+        return self.once(Subject._wide, *more)
+
+    def _wide(self, *more: Change) -> "Baseline":
         precision = self.precision
         eps = precision.eps * (_WIDE_ROUNDINGS if precision.is_wide else 1)
         baseline = Baseline(self, (*precision.changes, JITTER, *more), eps, is_wide=precision.is_wide)
         baseline.require_repeatable()
         return baseline
+
+    def close(self) -> None:
+        """Frees the backup and the traces at once. They point back here, and training may need their memory."""
+        vars(self).clear()
 
 
 class Precision(NamedTuple):
@@ -269,12 +279,6 @@ class Precision(NamedTuple):
     @property
     def is_wide(self) -> bool:
         return self.eps <= torch.finfo(torch.float32).eps
-
-
-@contextmanager
-def _uncompiled() -> Iterator[None]:
-    with torch.compiler.set_stance("force_eager"):
-        yield
 
 
 Select = Callable[[Key, Value], Tensor | bool]
@@ -333,6 +337,8 @@ class Baseline:
         if not other[reference.isfinite()].isfinite().all():
             return True
         if as_a_rule:
+            if reference.nan_to_num().abs().max() < ABSURD**-2:  # where fp32 itself runs out of digits
+                return False
             typical = (
                 (other - reference).nan_to_num(0, 0, 0).norm(dim=1).argsort()[: math.ceil(0.75 * len(other))]
             )

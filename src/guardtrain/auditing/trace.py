@@ -1,4 +1,4 @@
-"""What is recorded of one pass. It knows nothing of the model: it sees modules' edges and calls of torch's functions."""
+"""What is recorded of one pass: the edges of modules, and some calls of torch's functions. It knows no model."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from guardtrain.compat import pytorch
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import named_modules
-from guardtrain.numerics.norms import floats, is_dense
+from guardtrain.numerics.norms import floats, is_dense, magnitude
 from guardtrain.parity.modes import argument, dropout_rate
 
 _COLUMNS = 32
@@ -39,6 +39,8 @@ class Value(NamedTuple):
     """The module whose code made it. That is "" for the model's own, and None for the loss function."""
     shape: torch.Size
     excerpt: Tensor
+    peak: float
+    """The largest magnitude in the whole tensor, or NaN if it has one."""
 
 
 def excerpt(tensor: Tensor) -> Tensor:
@@ -82,6 +84,8 @@ class Trace:
     """What each call of an embedding has looked up."""
     predictions: list[Prediction] = field(default_factory=list)
     dropouts: list[str | None] = field(default_factory=list)
+    choices: list[tuple[int, Tensor]] = field(default_factory=list)
+    """What each `topk` or `argmax` has picked, with the number of `values` before it."""
     eps: float = 0.0
     """That of the coarsest dtype in the pass."""
     elements: int = 0
@@ -102,7 +106,9 @@ class Trace:
     def add(self, key: Key, owner: str | None, tensor: Tensor) -> None:
         if tensor.numel():
             is_again = key.kind != "gradient" and pytorch.is_in_backward()
-            (self.recomputed if is_again else self.values)[key] = Value(owner, tensor.shape, excerpt(tensor))
+            (self.recomputed if is_again else self.values)[key] = Value(
+                owner, tensor.shape, excerpt(tensor), magnitude(shards.local(tensor), tensor.device).item()
+            )
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         """Reentrant checkpointing may bring it in several parts."""
@@ -184,10 +190,12 @@ class Tracer(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        result, name = func(*args, **kwargs), getattr(func, "__name__", "")
+        if name in ("topk", "argmax"):
+            picked = result if name == "argmax" else result[1].sort().values
+            self.trace.choices.append((len(self.trace.values), picked.to("cpu", copy=True)))
         if not isinstance(result, Tensor) or not result.is_floating_point() or not is_dense(result):
             return result
-        name = getattr(func, "__name__", "")
         self.trace.eps = max(self.trace.eps, torch.finfo(result.dtype).eps * (result.itemsize > 1))
         self.trace.has_batch_norms |= "batch_norm" in name
         if dropout_rate(func, args, kwargs):

@@ -1,4 +1,4 @@
-"""`guardtrain audit`: starts a command with the audit in each of its Python processes, ends it, and shows the report."""
+"""`guardtrain audit`: starts a command with the audit in each of its Python processes, ends it, and reports."""
 
 import os
 import subprocess

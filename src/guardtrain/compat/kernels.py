@@ -1,4 +1,4 @@
-"""Switches for a while to the plain kernels of torch, Transformer Engine and transformers. It imports neither library."""
+"""Switches to the plain kernels of torch, Transformer Engine and transformers for a while. It imports only torch."""
 
 import os
 import sys

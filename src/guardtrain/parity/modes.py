@@ -94,7 +94,7 @@ def dropout_rate(func: Any, args: Any, kwargs: dict[str, Any]) -> float:
     is_on = (
         argument(args, kwargs, 2, "train", True) if func is torch.dropout else kwargs.get("training", True)
     )
-    return float(is_on and argument(args, kwargs, *_DROPOUTS[func]) or 0)
+    return float((is_on and argument(args, kwargs, *_DROPOUTS[func])) or 0)
 
 
 class WithoutDropout(TorchFunctionMode):

@@ -15,21 +15,24 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from guardtrain.auditing.changes import Pass
+from guardtrain.auditing.influence import later_tokens
+from guardtrain.auditing.run import run_checks
+from guardtrain.auditing.subject import Finding, Subject
 from guardtrain.errors import InputError
-from guardtrain.numerics import rng, shards
+from guardtrain.numerics import rng
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.trainer.config import RunConfig
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
-_ROUNDING = {"bf16": 0.03, "fp32": 0.001}
-"""The share of another token's effect on the logits that another order of sums may have."""
-_GRADIENT_ROUNDING = 1e-4
-"""Later tokens get a gradient of exactly zero from most causal models, and fp32's noise from an FFT."""
-_LOGITS = 1024
-"""How many of each token's logits are compared. All of them could take more memory than training does."""
 _ORDERS = 16
 """How many passes look for blocks that are left out at random. A rare one can still be missed."""
-_OVERRULE = "To train it as it is, set model.check=false."
+_BREACHES = {
+    "state": "gives another result for the same input, weights, buffers and seed, so it can be neither replayed nor "
+    "resumed. Keep what it changes in a buffer, and draw from the global generators.",
+    "causal": "is not causal: its logits depend on later tokens. Mask those, as with is_causal=True, and pad "
+    "convolutions on the left.",
+}
 
 
 @contextmanager
@@ -111,62 +114,44 @@ def _describe(value: Any) -> str:
 
 
 def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None:
-    """Refuse a model that sees later tokens, or that gives two results for one input.
-
-    It runs on made-up sequences that are the same on all ranks. Buffers, gradients and random state are left as
-    they were.
-    """
+    """Refuse a model that sees later tokens, or that gives two results for one input. It is an audit of two checks."""
     if not run.model.check:
         return
-    key, length, buffers = f"model.{run.model.own_key}", run.data.seq_len, Buffers(model)
-    # The two sequences agree up to `cut`. Then each repeats one token, so that a leak does not average out.
-    cut, last = (length + 1) // 2, run.model.vocab_size - 1
-    start = torch.randint(last + 1, (cut,), generator=torch.Generator().manual_seed(0))
+    key, length = f"model.{run.model.own_key}", run.data.seq_len
     rows = run.micro_batch_size if run.model.fp8 else 1  # FP8 needs a round number of tokens
-    one, other = (
-        torch.cat([start, torch.full([length - cut], t)]).repeat(rows, 1).to(device)
-        for t in (last // 2, last)
-    )
-    buffers.save()
+    text = torch.randint(
+        run.model.vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(0)
+    ).to(device)
 
-    def call(tokens_BT: Tensor, is_training: bool) -> Tensor:
-        buffers.restore()
-        rng.seed("contract", device)
-        with torch.set_grad_enabled(is_training):
-            logits_BTV = model.train(is_training)(tokens_BT)[..., :_LOGITS].clone()
-        if is_training and not logits_BTV.requires_grad:
+    def loss_fn(text: Tensor) -> Tensor:
+        losses_BT = model(text[:, :-1], text[:, 1:])
+        if not losses_BT.requires_grad:
             raise InputError(f"{key} returned logits that have no gradient. Look for detach() or no_grad().")
-        if is_training:
-            logits_BTV[:, :cut].square().mean().backward()
-        return logits_BTV[0].detach()
+        return losses_BT.mean()
 
     with explaining(key, f"fails on a sequence of {length} tokens"), rng.forked(device):
         if run.trainer.strategy == "fsdp" and run.trainer.world_size > 1 and run.model.own_key == "module":
-            _check_order(model, one)
-        with _gradients_of_tokens(model, one) as gradients_T:
-            first, again = call(one, True), call(one, True)
-        effect_T = (call(one, False) - call(other, False)).norm(dim=-1)
+            _check_order(model, text[:, :-1])
+        report = run_checks(model.train(), loss_fn, [text], {"state": _hidden_state, "causal": later_tokens})
+    for found in report.findings:
+        place = f" The first sign of it is in {found['where']}." if found["where"] else ""
+        raise InputError(
+            f"{key} {_BREACHES[found['topic']]}{place} To train it as it is, set model.check=false."
+        )
+
+
+def _after_another_pass(run: Pass) -> None:
+    """Only what a checkpoint holds goes back in between."""
+    buffers = Buffers(run.model)
+    buffers.save()
+    run.loss_fn(run.batch)
     buffers.restore()
-    model.train().zero_grad()
-    shards.reshard(model)
-    rounding = _ROUNDING[run.trainer.precision] * effect_T[cut:].mean()
-    # The logits show a leak that has no gradient, and the gradients one that is smaller than rounding.
-    is_reached = any((each[cut:] > _GRADIENT_ROUNDING * each.max()).any() for each in gradients_T)
-    mine = (
-        is_reached or bool(effect_T[:cut].max() > rounding),
-        bool((first - again).norm(dim=-1).max() > rounding),
-    )
-    leaks, varies = map(any, zip(*shards.gather(mine), strict=True))
-    if varies:
-        raise InputError(
-            f"{key} gives another result for the same input, weights, buffers and seed, so it can be neither "
-            f"replayed nor resumed. Keep what it changes in a buffer, and draw from the global generators. {_OVERRULE}"
-        )
-    if leaks:
-        raise InputError(
-            f"{key} is not causal: the logits before position {cut} depend on the tokens from there on. "
-            f"Mask later tokens, as with is_causal=True, and pad convolutions on the left. {_OVERRULE}"
-        )
+
+
+def _hidden_state(subject: Subject) -> Finding | None:
+    baseline = subject.as_given
+    key = baseline.first_difference(baseline.run(_after_another_pass))
+    return Finding(baseline.owner(key), "It has hidden state.") if key else None
 
 
 def _check_order(model: nn.Module, tokens_BT: Tensor) -> None:
@@ -184,18 +169,3 @@ def _check_order(model: nn.Module, tokens_BT: Tensor) -> None:
             "model.module leaves out blocks at random, and under FSDP every rank must call the same ones. "
             "Call each block and drop its result, or set trainer.strategy=ddp."
         )
-
-
-@contextmanager
-def _gradients_of_tokens(model: nn.Module, tokens_BT: Tensor) -> Iterator[list[Tensor]]:
-    """The norm of the gradient at each position, wherever `tokens_BT` are embedded."""
-    norms: list[Tensor] = []
-
-    def watch(table: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if args and torch.equal(args[0], tokens_BT) and output.requires_grad:
-            output.register_hook(lambda gradient: norms.append(gradient[0].float().norm(dim=-1)))
-
-    with ExitStack() as stack:
-        for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
-            stack.enter_context(table.register_forward_hook(watch))
-        yield norms

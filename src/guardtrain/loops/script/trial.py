@@ -19,7 +19,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from guardtrain.auditing.run import audit_topics, check
+from guardtrain.auditing.run import CHECKS, check, run_checks
 from guardtrain.compat import calls, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
@@ -155,11 +155,11 @@ class Trial:
 
         batches = [[number, *program.batch] for number, program in enumerate(programs)]
         with torch.compiler.set_stance("default"):
-            return audit_topics(
+            return run_checks(
                 model,
                 loss_fn,
                 [dict(enumerate(batch)) if programs[0].has_names else batch for batch in batches],
-                topics,
+                {topic: CHECKS[topic] for topic in topics},
                 self._launch.memory_budget_gb,
             )
 
