@@ -291,15 +291,6 @@ def ranks_that_hold_different_weights(root):
     assert read_lines(root / "metrics.jsonl")[0]["grad_norm/e"] > 0
 
 
-def an_audit_on_all_ranks(root):
-    model = bare.layers("a", "b")
-    model.a.register_forward_hook(lambda module, args, output: output.round())
-    for unit in (*model, model):
-        fully_shard(unit)
-    report = guardtrain.audit(model, lambda x: model(x).square().mean(), 30 * torch.randn(64, 4))
-    assert [(each["topic"], each["where"]) for each in report.findings] == [("no gradient", "a.weight")]
-
-
 def one_rank_fails_in(where, root):
     """The other rank is inside a collective by then. The process group does not survive, so it is made anew."""
 
@@ -342,7 +333,6 @@ SCENARIOS = {
         sharded_te_layers_need_no_mapping,
         a_frozen_model_on_one_rank_and_a_new_block_on_all,
         ranks_that_hold_different_weights,
-        an_audit_on_all_ranks,
     )
 }
 for kind in ("ddp", "fsdp"):

@@ -47,7 +47,7 @@ def finite(subject: Subject) -> Finding | None:
 
 def repeatability(subject: Subject) -> Finding | None:
     baseline = subject.as_given
-    key = baseline.first_difference(baseline.run())
+    key = baseline.first_to_vary()
     if key is None:
         return None
     if baseline.owner(key) is None:
@@ -212,7 +212,10 @@ def attention(subject: Subject) -> Finding | None:
     baseline = Baseline(subject, steady, subject.plain.eps, backward=True) if steady else subject.as_given
     baseline.require_repeatable()
     trace = baseline.run(_with_plain_attention)
-    if trace.means == baseline.reference.means:
+    if (
+        trace.means == baseline.reference.means
+        and "scaled_dot_product_attention" not in subject.plain.functions
+    ):
         raise CannotTell("the step uses no fused attention that can be turned off")
     key = _disagreement(baseline, trace)
     if key is None:

@@ -37,8 +37,8 @@ class Call:
 @dataclass
 class Record:
     calls: list[Call] = field(default_factory=list)
-    estimators: dict[str, str | None] = field(default_factory=dict)
-    """The custom Functions whose backward cannot be meant as a derivative, each with its first module."""
+    estimators: dict[str | None, set[str]] = field(default_factory=dict)
+    """By module, the custom Functions whose backward cannot be meant as a derivative."""
 
 
 def recording(
@@ -123,7 +123,7 @@ class _Constants(TorchFunctionMode):
                 or any(function in _ROUNDINGS for function, _ in self._inside)
                 or (is_all_seen and any(id(x) not in read for x in inputs))
             ):
-                self._record.estimators.setdefault(name, self._run.tracer.owner)
+                self._record.estimators.setdefault(self._run.tracer.owner, set()).add(name)
         return result
 
 

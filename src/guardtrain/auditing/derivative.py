@@ -5,8 +5,7 @@ enters or leaves a module. Two forward passes measure the sum of the slopes of a
 spoils only the sites before it, so bisection finds the last one that is wrong, and the fault lies just after it.
 """
 
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 import torch
@@ -21,6 +20,9 @@ from guardtrain.numerics import shards
 
 _LEAST_ERROR = 1e-4
 """As a share of the gradient. Kernels approximate functions, and less than this harms no training."""
+_CLOSE = 0.01
+"""A share that is good enough where kinks keep the measurements themselves from agreeing."""
+_MOST_FACTOR = 8
 _SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__", "stack")
 
 
@@ -54,12 +56,14 @@ def _measuring(run: Pass, has_edges: bool) -> None:
     run.tracer.at_edge = at_edge if has_edges else None
 
 
-def _pushed(run: Pass, sites: Collection[Key], size: float) -> None:
+def _pushed(run: Pass, sizes: Mapping[Key, float]) -> None:
     def at_edge(key: Key, tensor: Tensor) -> Tensor:
-        return tensor + size * changes.random_like(tensor.detach(), key) if key in sites else tensor
+        return tensor + sizes[key] * changes.random_like(tensor.detach(), key) if key in sizes else tensor
 
-    changes.moved(run, size, {site.name for site in sites if site.kind == "weight"})
-    run.tracer.at_edge = at_edge if any(site.kind != "weight" for site in sites) else None
+    for name, weight in run.weights.items():
+        if (site := Key("weight", name)) in sizes:
+            shards.local(weight).data.add_(changes.direction(run, name, weight, 0), alpha=sizes[site])
+    run.tracer.at_edge = at_edge if any(site.kind != "weight" for site in sizes) else None
 
 
 class _Slopes:
@@ -76,29 +80,36 @@ class _Slopes:
         )
         self.sites = _in_order(self.trace)
 
-    def are_wrong(self, sites: Sequence[Key]) -> bool | None:
-        """None if no step is small enough for the curvature and large enough for the rounding."""
-        slopes = [self.trace.means[site] for site in sites]
-        step = self._eps ** (1 / 3) / 2
-        tolerance = max(_LEAST_ERROR, 4 * step) * math.hypot(*slopes)
-        earlier = math.nan
-        for size in (step, step / 3, step / 9):
+    def are_wrong(self, sites: Sequence[Key], witnesses: int = 3) -> bool | None:
+        """They are if that many sizes of a step agree with each other, and not with the slopes. None if none agree.
+
+        Each site is pushed uphill, and so far that it counts as much as the others. Adam does not care how small a
+        gradient is, so neither can this.
+        """
+        slopes = torch.tensor([self.trace.means[site] for site in sites], dtype=torch.float64)
+        factors = (slopes.abs().median() / slopes).nan_to_num(1).clamp(-_MOST_FACTOR, _MOST_FACTOR)
+        expected, scale = (factors @ slopes).item(), (factors * slopes).norm().item()
+        noise = self._wide.noise_of_loss() / 4 + 2 * self._eps * abs(self.trace.loss)
+        measured: list[float] = []
+        for size in (self._eps ** (1 / 3) / 2.5**power for power in range(4)):
             try:
-                ahead, behind = self._loss(sites, size), self._loss(sites, -size)
+                ahead, behind = (
+                    self._loss(dict(zip(sites, (each * factors).tolist(), strict=True)))
+                    for each in (size, -size)
+                )
             except constants.OtherPath:
                 continue
-            measured, rounding = (ahead - behind) / (2 * size), 2 * self._eps * abs(ahead) / size
-            error = abs(measured - sum(slopes))
-            if error <= tolerance + rounding:
-                return False if size == step or rounding < 4 * tolerance else None
-            if abs(measured - earlier) < error / 8:
-                return True
-            earlier = measured
-        return None
+            measured.append((ahead - behind) / (2 * size))
+            error, last = abs(measured[-1] - expected), measured[-witnesses:]
+            if len(last) == witnesses and error > 4 * (max(last) - min(last)) + noise / size / 2:
+                return error > _LEAST_ERROR * scale
+            if error <= _LEAST_ERROR * scale + noise / size:
+                return False
+        return False if any(abs(each - expected) < _CLOSE * expected for each in measured) else None
 
-    def _loss(self, sites: Sequence[Key], size: float) -> float:
+    def _loss(self, sizes: Mapping[Key, float]) -> float:
         replaying = partial(constants.recording, estimators=self._estimators, replays=True)
-        return self._wide.run(*self._changes, replaying, partial(_pushed, sites={*sites}, size=size)).loss
+        return self._wide.run(*self._changes, replaying, partial(_pushed, sizes=sizes)).loss
 
 
 def _in_order(trace: Trace) -> list[Key]:
@@ -122,12 +133,12 @@ def derivative(subject: Subject) -> Finding | None:
     ):
         raise CannotTell("16 bits are too coarse for finite differences")
     slopes = _Slopes(subject)
-    estimators = slopes.trace.extras["constants"].estimators
+    estimators = sorted(set().union(*slopes.trace.extras["constants"].estimators.values()))
     is_wrong = slopes.are_wrong(slopes.sites)
     if is_wrong is not False and estimators:
         names = ", ".join(name.rpartition(".")[2] for name in estimators)
         subject.notes.append(f"The gradient through {names} is not the derivative, which looks deliberate.")
-        slopes = _Slopes(subject, [*estimators])
+        slopes = _Slopes(subject, estimators)
         is_wrong = slopes.are_wrong(slopes.sites)
     if is_wrong is None:
         raise CannotTell("the loss is too rough for finite differences")
@@ -136,11 +147,13 @@ def derivative(subject: Subject) -> Finding | None:
     if subject.plain.has_collectives and not subject.is_sharded:
         raise CannotTell("the ranks exchange values during a pass")
 
-    slopes = _Slopes(subject, [*estimators], has_edges=True)
+    slopes = _Slopes(subject, estimators, has_edges=True)
     wrong, right = 0, len(slopes.sites)
     while right - wrong > 1:
         middle = (wrong + right) // 2
-        wrong, right = (middle, right) if slopes.are_wrong(slopes.sites[middle:]) else (wrong, middle)
+        wrong, right = (
+            (middle, right) if slopes.are_wrong(slopes.sites[middle:], witnesses=2) else (wrong, middle)
+        )
     site = slopes.sites[wrong]
     where = (
         site.name.rpartition(".")[0]

@@ -46,7 +46,7 @@ def no_gradient(subject: Subject) -> Finding | None:
     found = first_to_matter(suspects) if suspects else None
     if found is None:
         return None
-    if found.rpartition(".")[0] in wide.run(constants.recording).extras["constants"].estimators.values():
+    if found.rpartition(".")[0] in wide.run(constants.recording).extras["constants"].estimators:
         raise CannotTell(f"{found} gets its gradient from an estimator, which gives none on this batch")
     count = f" (trainable weights without one: {len(suspects)})" if suspects[1:] else ""
     return Finding(

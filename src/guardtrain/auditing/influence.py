@@ -41,7 +41,10 @@ def _without_dropout(run: Pass) -> None:
 
 
 def _baseline(subject: Subject, *more: changes.Change) -> Baseline:
-    needed = {_without_batch_norms: subject.plain.has_batch_norms, _without_dropout: subject.plain.dropouts}
+    needed = {
+        _without_batch_norms: "batch_norm" in subject.plain.functions,
+        _without_dropout: subject.plain.dropouts,
+    }
     return subject.wide(*filter(needed.get, needed), *more)
 
 

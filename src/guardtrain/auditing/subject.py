@@ -308,12 +308,31 @@ class Baseline:
     def nudged(self) -> Trace:
         return self.run(partial(changes.nudged, eps=self.eps))
 
+    def first_to_vary(self, *more: Change) -> Key | None:
+        """Run the same pass again. Whatever varies is in the noise too, so that is capped at half of the digits."""
+        other, values = self.run(*more), self.reference.values
+        # A bias's gradient may be all noise.
+        keys = (key for key in values if key.kind != "gradient" or len(values[key].shape) > 1)
+        key = next(
+            (key for key in keys if self.differs(key, other.values.get(key), cap=self.eps**0.5 / 4)), None
+        )
+        return Key("loss") if key and key.kind == "gradient" and other.loss != self.reference.loss else key
+
     def require_repeatable(self) -> None:
-        if self.first_difference(self.run()):
+        if self._varies:
             raise CannotTell("the same pass gives another result when it runs again")
 
+    @cached_property
+    def _varies(self) -> bool:
+        return self.first_to_vary() is not None
+
     def differs(
-        self, key: Key, value: Value | None, rows: Tensor | bool = True, as_a_rule: bool = False
+        self,
+        key: Key,
+        value: Value | None,
+        rows: Tensor | bool = True,
+        as_a_rule: bool = False,
+        cap: float = 0.0,
     ) -> bool:
         """Whether `value` differs from the reference's, in these rows of it.
 
@@ -321,45 +340,42 @@ class Baseline:
         other experts and some inputs to the other side of a ReLU.
         """
         ours = self.reference.values[key]
-        if value is None or value.shape != ours.shape or not torch.as_tensor(rows).any():
-            return False
-        reference, other = ours.excerpt, value.excerpt
-        if torch.equal(*(x[rows].double() for x in (reference, other))):
+        if value is None or value.shape != ours.shape or torch.equal(ours.excerpt[rows], value.excerpt[rows]):
             return False
         beside = self.nudged.values.get(key)
         if beside is None or beside.shape != ours.shape:
             return False
-        tables = [x[rows].double() for x in (other, reference, beside.excerpt - reference)]
-        other, reference, noise = (x.reshape(-1, x.shape[-1]) for x in tables)
-        reference = reference.where(
-            reference.abs() < ABSURD, math.nan
-        )  # how a mask says "never" is its own matter
+        other, reference, nudged = (
+            x.excerpt[rows].reshape(-1, x.excerpt.shape[-1]).double() for x in (value, ours, beside)
+        )
+        noise = nudged - reference
+        reference = reference.where(reference.abs() < ABSURD, math.nan)  # masks say "never" in many ways
         if not other[reference.isfinite()].isfinite().all():
             return True
+        size = reference.nan_to_num().square().mean().sqrt()
         if as_a_rule:
-            if reference.nan_to_num().abs().max() < ABSURD**-2:  # where fp32 itself runs out of digits
-                return False
-            typical = (
-                (other - reference).nan_to_num(0, 0, 0).norm(dim=1).argsort()[: math.ceil(0.75 * len(other))]
-            )
+            errors = (other - reference).nan_to_num(0, 0, 0).norm(dim=1)
+            typical = errors.argsort()[: math.ceil(0.75 * len(errors))]
             other, reference, noise = other[typical], reference[typical], noise[typical]
-        if reference.numel() < ENOUGH and not self.is_wide:
-            return False
+        if (as_a_rule and size < ABSURD**-2) or (reference.numel() < ENOUGH and not self.is_wide):
+            return False  # fp32 itself runs out of digits, or there is too little to tell the noise from
+        noise = noise.clamp(-cap * size, cap * size) if cap else noise
         return bool(noise_ratio(other, reference, noise, self.eps, is_activation=True) > THRESHOLD)
 
     def first_difference(
         self, other: Trace, select: Select | None = None, as_a_rule: bool = False
     ) -> Key | None:
         for key, value in self.reference.values.items():
-            rows = select(key, value) if select else True
-            if rows is not False and self.differs(key, other.values.get(key), rows, as_a_rule):
+            if self.differs(key, other.values.get(key), select(key, value) if select else True, as_a_rule):
                 return key
         return None
 
+    def noise_of_loss(self) -> float:
+        return abs(self.nudged.loss - self.reference.loss)
+
     def loss_differs(self, other: Trace) -> bool:
         """On any rank."""
-        noise = abs(self.nudged.loss - self.reference.loss) if other.loss != self.reference.loss else 0.0
-        losses = torch.tensor([other.loss, self.reference.loss, noise], dtype=torch.float64)
+        losses = torch.tensor([other.loss, self.reference.loss, self.noise_of_loss()], dtype=torch.float64)
         return bool(noise_ratio(*losses, self.eps, is_activation=True) > THRESHOLD)
 
     def owner(self, key: Key | None) -> str | None:

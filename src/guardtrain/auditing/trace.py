@@ -91,7 +91,7 @@ class Trace:
     elements: int = 0
     """How many all activations have."""
     is_random: bool = False
-    has_batch_norms: bool = False
+    functions: set[str] = field(default_factory=set)
     has_collectives: bool = False
     extras: dict[str, Any] = field(default_factory=dict)
     """For a check's own records."""
@@ -197,7 +197,7 @@ class Tracer(TorchFunctionMode):
         if not isinstance(result, Tensor) or not result.is_floating_point() or not is_dense(result):
             return result
         self.trace.eps = max(self.trace.eps, torch.finfo(result.dtype).eps * (result.itemsize > 1))
-        self.trace.has_batch_norms |= "batch_norm" in name
+        self.trace.functions.add(name)
         if dropout_rate(func, args, kwargs):
             self.trace.dropouts.append(self.owner)
         if (ids := _looked_up(func, args)) is not None:

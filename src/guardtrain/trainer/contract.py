@@ -150,7 +150,7 @@ def _after_another_pass(run: Pass) -> None:
 
 def _hidden_state(subject: Subject) -> Finding | None:
     baseline = subject.as_given
-    key = baseline.first_difference(baseline.run(_after_another_pass))
+    key = baseline.first_to_vary(_after_another_pass)
     return Finding(baseline.owner(key), "It has hidden state.") if key else None
 
 
