@@ -33,14 +33,14 @@ Batch = dict[str, Tensor]
 
 def logits_of(model: nn.Module, batch: Batch) -> Tensor:
     with torch.no_grad():
-        return (
-            model.double()
-            .eval()(**{k: v.double() if v.is_floating_point() else v for k, v in batch.items()})
-            .logits
-        )
+        return model(**{key: x.double() if x.is_floating_point() else x for key, x in batch.items()}).logits
 
 
 def changes(model: nn.Module, batch: Batch, other: Batch, watched: Tensor) -> bool:
+    for weight in (
+        model.double().eval().parameters()
+    ):  # at the first weights, a leak can be below any rounding
+        weight.data += 0.1 * torch.randn_like(weight)
     one, two = (logits_of(model, each)[:, -watched.shape[1] :][watched] for each in (batch, other))
     return bool((one - two).abs().max() > 1e-12 * one.abs().max())
 
@@ -91,13 +91,21 @@ def audited(model: nn.Module, batch: Batch) -> Report:
     return guardtrain.audit(model, lambda batch: model(**batch).loss, batch)
 
 
+def prepared(name: str, side: str) -> tuple[nn.Module, Batch]:
+    """With no padding there is no mask either, and many models then take another path."""
+    model, batch = architectures.build(name, "left" if side == "left" else "right")
+    if side == "none" and "attention_mask" in batch:
+        length = int(batch.pop("attention_mask").sum(1).min())
+        batch = {key: x[:, :length].contiguous() if x.ndim == 2 else x for key, x in batch.items()}
+    return model, batch
+
+
 def zoo(names: Sequence[str]) -> None:
-    """Each model in fp32 with padding on the right, and in bf16 with padding on the left."""
     found: dict[tuple[str, bool], dict[str, None]] = defaultdict(dict)
     checked: dict[str, set[str]] = defaultdict(set)
     for name in names:
-        for side, dtype in (("right", torch.float32), ("left", torch.bfloat16)):
-            model, batch = architectures.build(name, side)
+        for side, dtype in (("right", torch.float32), ("left", torch.bfloat16), ("none", torch.float32)):
+            model, batch = prepared(name, side)
             narrow = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
             try:
                 model.to(dtype)(**narrow).loss.backward()
@@ -107,7 +115,7 @@ def zoo(names: Sequence[str]) -> None:
             for topic in report.checked:
                 checked[topic].add(name)
             for topic in (each["topic"] for each in report.findings):
-                is_true = topic in EXPERIMENTS and EXPERIMENTS[topic](*architectures.build(name, side))
+                is_true = topic in EXPERIMENTS and EXPERIMENTS[topic](*prepared(name, side))
                 found[topic, is_true][name] = None
     rows = [
         [topic, "yes" if is_true else "no", ", ".join(found[topic, is_true])]

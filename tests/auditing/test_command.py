@@ -8,13 +8,16 @@ import psutil
 import pytest
 
 from benchmarks.harness import TINY, free_port
+from tests.support import forks
 from tests.support.cli import guardtrain, refused
 
 SCRIPT = Path(__file__).with_name("train.py")
 
 
 @pytest.fixture
-def audit(tmp_path):
+def audit(tmp_path, monkeypatch):
+    monkeypatch.setenv(forks.VARIABLE, "")  # the audit begins as torch is imported
+
     def run(*command, code):
         printed = guardtrain("audit", "--json", "audit.json", *command, cwd=tmp_path, code=code).stdout
         report = json.loads((tmp_path / "audit.json").read_text())
@@ -59,7 +62,7 @@ def test_replicas_that_drift_apart_are_found(audit):
 
 def test_lightning_on_two_ranks(audit):
     _, found = audit(sys.executable, SCRIPT, "lightning_with_the_same_data", code=3)
-    assert found == [("later tokens", "net.blocks.1.mix"), ("same data", None)]
+    assert found == [("later tokens", "blocks.1.mix"), ("same data", None)]
 
 
 def test_the_trainer_of_transformers_is_clean_and_saves_nothing(audit, tmp_path):

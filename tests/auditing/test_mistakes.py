@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import guardtrain
 from tests.auditing.parts import (
+    LENGTH,
     PAD,
     VOCABULARY,
     WIDTH,

@@ -33,8 +33,9 @@ def finite(subject: Subject) -> Finding | None:
         return None
     where, wide = subject.plain.values[key].owner, subject.precision
     if _first_not_finite(wide.trace) or wide.eps >= subject.plain.eps:
+        places = "just after that module for " if key.kind == "gradient" else "the batch, and "
         return Finding(
-            where, f"{_what(key)} is not finite. Check the batch, and each division, log and square root."
+            where, f"{_what(key)} is not finite. Check {places}each division, log and square root."
         )
     if key.kind == "gradient" and subject.plain.eps == torch.finfo(torch.float16).eps:
         return None  # a loss scale is meant to begin too high
@@ -82,9 +83,9 @@ def recomputation(subject: Subject) -> Finding | None:
         raise CannotTell("no module is checkpointed")
     baseline, firsts = subject.as_given, defaultdict(list)
     for key in baseline.reference.values:
-        firsts[key.kind, key.name, key.index].append(key)
+        firsts[key.kind, key.name, key.part].append(key)
     for key, value in subject.plain.recomputed.items():
-        candidates = firsts[key.kind, key.name, key.index]
+        candidates = firsts[key.kind, key.name, key.part]
         alike = [first for first in candidates if baseline.reference.values[first].shape == value.shape]
         if candidates and all(baseline.differs(first, value) for first in alike):
             return Finding(
@@ -144,7 +145,9 @@ def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
     """Other kernels may take other arguments, and fill the padding as they like, as long as the predictions agree."""
     reference = baseline.reference
     edges = [key for key, value in reference.values.items() if key.kind == "out" and value.owner]
-    results = {Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)}
+    results: dict[Key, torch.Tensor | bool] = {
+        Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)
+    }
     for key, rows in (results or dict.fromkeys(edges[-1:], True)).items():
         if baseline.differs(key, other.values.get(key), rows, as_a_rule=True):
             first = _first_result_to_differ(baseline, other) or key
@@ -161,7 +164,7 @@ def precision(subject: Subject) -> Finding | None:
     if not wide.is_wide or not math.isfinite(subject.plain.loss):
         raise CannotTell("there are no two finite results to compare")
     steady = _not_random(subject)
-    baseline = Baseline(subject, (*wide.changes, *steady), eps)
+    baseline = Baseline(subject, (*wide.changes, *steady), eps / 4)
     baseline.require_repeatable()
     narrow = subject.run(*wide.changes[:-1], *steady)
     key = baseline.first_difference(narrow, as_a_rule=True)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from guardtrain.compat import kernels
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.numerics.norms import is_opaque
@@ -27,6 +28,7 @@ class Backup:
         self._kept: dict[int, object] = {}
         for module in model.modules():
             self.keep(vars(module), depth=2)
+        self.keep(kernels.fp8_registry(), depth=3)
 
     def keep(self, value: Any, depth: int = 0) -> None:
         """From now on, `restore` also puts this back as it is now."""

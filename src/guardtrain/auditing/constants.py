@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
@@ -19,6 +20,11 @@ from guardtrain.compat import calls, pytorch
 from guardtrain.numerics.norms import floats, is_dense
 
 _ROUNDINGS = {"round", "floor", "ceil", "trunc", "argmin", "bernoulli"}
+_WITHOUT_ESTIMATORS: dict[Any, dict[str, bool]] = {
+    F.gumbel_softmax: {"hard": False},
+    F.embedding: {"scale_grad_by_freq": False},
+}
+"""Options with which a function of torch's own gives another gradient than the derivative."""
 _IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
@@ -67,8 +73,8 @@ class _Constants(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if not pytorch.is_in_custom_function():
-            args, kwargs = self._meet(name, args, kwargs)
-            return func(*args, **kwargs)
+            args, kwargs = self._meet(name, args, kwargs | _WITHOUT_ESTIMATORS.get(func, {}))
+            return args[0] if "fake_quant" in name else func(*args, **kwargs)
         result = func(*args, **kwargs)
         if isinstance(result, Tensor) or name != "__get__":  # to ask for a shape is not to read
             self._inside.append((name.rstrip("_"), set(map(id, floats((args, kwargs))))))

@@ -122,7 +122,7 @@ def _in_order(trace: Trace) -> list[Key]:
             name = name.rpartition(".")[0]
             if Key("in", name) in order:
                 return order[Key("in", name)] + 0.5
-        return order.get(site._replace(index=0), -1)
+        return order.get(site.crossing, -1)
 
     return sorted((key for key in trace.means if isinstance(key, Key) and key.kind != "gradient"), key=place)
 
@@ -155,11 +155,7 @@ def derivative(subject: Subject) -> Finding | None:
             (middle, right) if slopes.are_wrong(slopes.sites[middle:], witnesses=2) else (wrong, middle)
         )
     site = slopes.sites[wrong]
-    where = (
-        site.name.rpartition(".")[0]
-        if site.kind == "weight"
-        else slopes.trace.crossings[site._replace(index=0)]
-    )
+    where = site.name.rpartition(".")[0] if site.kind == "weight" else slopes.trace.crossings[site.crossing]
     return Finding(
         where,
         "The gradient from the backward pass is not the derivative of the forward pass. Check each custom autograd "

@@ -1,19 +1,20 @@
 """Checks that the loss and the gradients agree on which weights matter."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from guardtrain.auditing import changes, constants
-from guardtrain.auditing.subject import JITTER, CannotTell, Finding, Subject
+from guardtrain.auditing.changes import Pass
+from guardtrain.auditing.subject import JITTER, Baseline, CannotTell, Finding, Subject
+from guardtrain.auditing.trace import Key
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import sample
+from guardtrain.parity.noise import ENOUGH
 from guardtrain.records.mistake import some
-
-_COARSE = 1e-3
-"""With a gradient below this share of the loss, a move may change the loss by less than its last bit."""
 
 
 def no_gradient(subject: Subject) -> Finding | None:
@@ -57,20 +58,40 @@ def no_gradient(subject: Subject) -> Finding | None:
 
 
 def stale_weights(subject: Subject) -> Finding | None:
-    """Copies that are kept outside autograd leave no trace in its graph. If all are stale, a move does nothing."""
-    plain = subject.as_given.reference
-    names = [name for name, weight in subject.weights.items() if plain.has_gradient(name) and weight.ndim > 1]
-    if not names:
-        raise CannotTell("no matrix has a gradient")
-    # A loss can be too coarse to show the change. The gradient then does.
-    if subject.as_given.run(partial(changes.moved, size=0.1, names=names)).means != plain.means:
+    """Each module that holds a matrix gets a fixed input, so that only its own weights can change its result."""
+    names = {
+        name.rpartition(".")[0]: name
+        for name, w in subject.weights.items()
+        if w.ndim > 1 and subject.plain.has_gradient(name)
+    }
+    isolated = Baseline(subject, (JITTER, partial(_isolating, modules={*names})), subject.plain.eps)
+    other = isolated.run(partial(changes.moved, size=1.0))
+    results: dict[str, bool] = {}
+    for key, value in isolated.reference.values.items():
+        again = other.values.get(key)
+        if (
+            key.kind == "out"
+            and key.name in names
+            and again
+            and again.shape == value.shape
+            and value.excerpt.numel() >= ENOUGH
+        ):
+            results[key.name] = results.get(key.name, True) and not isolated.differs(key, again)
+    if not results:
+        raise CannotTell("no module that holds a matrix is called")
+    stale = [names[module] for module, is_same in results.items() if is_same]
+    if not stale:
         return None
-    if torch.tensor([size for key, size in plain.means.items() if key != "loss"]).norm() < _COARSE * abs(
-        plain.loss
-    ):
-        raise CannotTell("the loss is so large that rounding hides a change of the weights")
     return Finding(
-        names[0],
-        f"Changing {some(names)} does not change the loss, in spite of a gradient. The forward pass uses stale "
-        "copies. Refresh any cached or quantised copy after each update.",
+        stale[0],
+        f"Changing {some(stale)} changes nothing, in spite of a gradient. The forward pass uses a stale copy. "
+        "Refresh any cached or quantised copy after each update.",
     )
+
+
+def _isolating(run: Pass, modules: Collection[str]) -> None:
+    def at_edge(key: Key, tensor: Tensor) -> Tensor:
+        is_input = key.kind == "in" and key.name in modules and key.part == 0
+        return tensor * 0 + changes.random_like(torch.ones_like(tensor), key) if is_input else tensor
+
+    run.tracer.at_edge = at_edge

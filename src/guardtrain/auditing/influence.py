@@ -52,19 +52,27 @@ def _disturb(run: Pass, places: Places) -> None:
     """Without a stream, this takes all embeddings that have such places, and the batch's real numbers."""
     mask = places.mask
 
-    def disturb(tensor: Tensor) -> Tensor:
-        if tensor.shape[: mask.ndim] != mask.shape or not tensor.is_floating_point():
+    def replace(tensor: Tensor, other: Tensor) -> Tensor:
+        if tensor.shape[: mask.ndim] != mask.shape:
             return tensor
-        factors = 3 * mask.view(*mask.shape, *[1] * (tensor.ndim - mask.ndim)).to(tensor.device)
-        return tensor + factors * changes.random_like(tensor.detach(), 0)
+        factors = mask.view(*mask.shape, *[1] * (tensor.ndim - mask.ndim)).to(tensor.device)
+        return tensor + (other - tensor) * factors
 
     def at_embedding(call: int, ids: Tensor, embedded: Tensor) -> Tensor:
-        is_meant = places.stream in (None, call)
-        return disturb(embedded.view(*ids.shape, -1)).view_as(embedded) if is_meant else embedded
+        if places.stream not in (None, call):
+            return embedded
+        table = embedded.view(*ids.shape, -1)
+        return replace(table, table + 3 * changes.random_like(table.detach(), 0)).view_as(embedded)
+
+    def shuffle(x: Tensor) -> Tensor:
+        """Other values of the same tensor are surely in the range that the model takes."""
+        if not x.is_floating_point() or batches.is_mask(x):
+            return x
+        return replace(x, x.flatten()[torch.randperm(x.numel(), device=x.device)].view_as(x))
 
     run.tracer.at_embedding = at_embedding
     if places.stream is None:
-        run.batch = map_tensors(run.batch, lambda x: x if batches.is_mask(x) else disturb(x))
+        run.batch = map_tensors(run.batch, shuffle)
 
 
 def _rows_at(watched: Tensor, key: Key, value: Value) -> Tensor | bool:
@@ -106,22 +114,27 @@ class _Sight(NamedTuple):
 
 
 def _sight(subject: Subject, text: Text) -> _Sight:
-    """Disturb the text from some position on, and see which prediction is the first to notice."""
-    positions = torch.arange(text.is_real.shape[1]).expand_as(text.is_real)
-    targets = torch.arange(text.counts.shape[1]).expand_as(text.counts) + text.offset
-    cuts = [cut for cut in targets[text.aimed_at(text.is_real)].unique().tolist() if cut]
+    """Disturb one sample from some position on, and see which of its predictions is the first to notice."""
+    baseline, aimed = _baseline(subject), text.aimed_at(text.is_real)
+    positions, targets = torch.arange(text.is_real.shape[1]), torch.arange(aimed.shape[1]) + text.offset
+    cuts = [cut for cut in targets[aimed.any(0)].tolist() if cut]
     distances = []
-    for cut in sorted({cuts[len(cuts) // 3], cuts[min(len(cuts) // 2 + 1, len(cuts) - 1)], cuts[-1]}):
-        experiment = _Experiment(_baseline(subject), Places(text.stream, text.as_in_model(positions >= cut)))
-        leak = experiment.first_to_change(text.as_in_model((positions < cut) & text.is_real))
+    for turn, cut in enumerate(
+        cuts[place] for place in (len(cuts) // 3, (len(cuts) // 2 + 1) % len(cuts), -1)
+    ):
+        candidates = aimed[:, targets == cut].nonzero()[:, 0]
+        sample = (torch.arange(len(aimed)) == candidates[turn - 1 if len(candidates) > 1 else 0])[:, None]
+        experiment = _Experiment(baseline, Places(text.stream, text.as_in_model(sample & (positions >= cut))))
+        earlier = text.as_in_model(sample & (positions < cut) & text.is_real)
+        leak = experiment.first_to_change(earlier)
         for distance in range(-1, batches.SHIFTS):
-            if experiment.changes_predictions(text, text.counts & (targets <= cut + distance)):
-                if distance < 0 or (distance == 0 and leak):
+            if experiment.changes_predictions(text, sample & (targets <= cut + distance)):
+                # If no module has mixed positions the wrong way, it is the targets that are out of place.
+                is_hidden = distance < 0 and not experiment.first_to_change(~earlier)
+                if distance <= 0 and (leak or is_hidden):
                     return _Sight(leak or Key("scores", call=text.calls[0]))
-                if (
-                    text.counts & (targets == cut + distance - 1)
-                ).any():  # or the first to notice may not count
-                    distances.append(distance)
+                if distance < 0 or (text.counts & sample & (targets == cut + distance - 1)).any():
+                    distances.append(distance)  # otherwise the first to notice may be one that does not count
                 break
     return _Sight(None, min(distances, default=None))
 
@@ -152,12 +165,12 @@ def labels(subject: Subject) -> Finding | None:
         raise CannotTell("the model is not causal")
     if 1 in distances:
         return None
-    if max(distances):
+    if max(distances) > 1:
         how = (
             f"shifted too far: each lies {max(distances)} places ahead of the last token that the model sees"
         )
     else:
-        how = "not shifted: each is the token that the model has just read"
+        how = "not shifted forwards: each is a token that the model has already read"
     return Finding(None, f"The labels are {how}. Shift them exactly once, in the data or in the loss.")
 
 
@@ -170,9 +183,12 @@ def padding(subject: Subject) -> Finding | None:
         raise CannotTell("the batch has no mask that marks padding")
     baseline, text = _baseline(subject), _text_of(subject, pads)
     experiment = _Experiment(baseline, pads)
-    if not (
-        experiment.changes_predictions(text, text.counts) if text else baseline.loss_differs(experiment.trace)
-    ):
+    if text is None:
+        has_effect = baseline.loss_differs(experiment.trace)
+    else:  # a fused loss does not show which of its predictions count
+        has_pad_targets = bool(text.aimed_at(~text.is_real).any()) and baseline.loss_differs(experiment.trace)
+        has_effect = has_pad_targets or experiment.changes_predictions(text, text.aimed_at(text.is_real))
+    if not has_effect:
         return None
 
     def pooled(key: Key, value: Value) -> Tensor | bool:
@@ -191,7 +207,7 @@ def padding(subject: Subject) -> Finding | None:
             return None
     return Finding(
         baseline.owner(key),
-        "The result depends on what is in the padding, and so on the other samples' lengths. Apply the mask there.",
+        "The result depends on what is in the padding, and so on the batch's length. Mask it where positions mix.",
     )
 
 
@@ -257,7 +273,7 @@ def samples(subject: Subject) -> Finding | None:
     return Finding(
         baseline.owner(key),
         "One sample of the batch changes the results of the others. Look for a wrong axis, as in a missing "
-        "batch_first=True, a softmax over dim 0, or a view in place of a transpose.",
+        "batch_first=True, a softmax over dim 0 or a view in place of a transpose, or for experts that drop tokens.",
     )
 
 

@@ -20,23 +20,28 @@ def _entropies(trace: Trace) -> list[Prediction]:
 
 def probabilities(subject: Subject) -> Finding | None:
     for prediction in _entropies(subject.plain):
-        if prediction.are_probabilities:
-            wanted = "their logarithms" if prediction.function == "nll_loss" else "logits"
+        takes_logs = prediction.function == "nll_loss"
+        if prediction.classes > 1 and (
+            prediction.given == "probabilities" or (prediction.given and takes_logs)
+        ):
+            fix = (
+                "Put log_softmax alone before it"
+                if takes_logs
+                else "Leave out the softmax or sigmoid before it"
+            )
+            wanted = "the logarithms of probabilities" if takes_logs else "logits"
             return Finding(
-                prediction.squashed_in,
-                f"{prediction.function} is given probabilities, and expects {wanted}. The loss cannot fall far. "
-                "Leave out the softmax or sigmoid before it, or use log_softmax before nll_loss.",
+                prediction.given_by,
+                f"{prediction.function} is given {prediction.given}, and expects {wanted}. {fix}.",
             )
     return None
 
 
 def _is_contrastive(targets: torch.Tensor | None) -> bool:
     """Then each row's target is its partner's row, or all have theirs first. A low temperature makes the loss high."""
-    return (
-        targets is not None
-        and len(targets) > 2
-        and ((targets.diff() % len(targets) == 1).all() or not targets.any())
-    )
+    if targets is None or len(targets) < 3:
+        return False
+    return bool((targets.diff() % len(targets) == 1).all() or not targets.any())
 
 
 def first_loss(subject: Subject) -> Finding | None:

@@ -28,7 +28,7 @@ from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import plain_name, unwrapped
 from guardtrain.numerics.graphs import nodes_of
-from guardtrain.numerics.norms import ABSURD, is_dense
+from guardtrain.numerics.norms import ABSURD, is_dense, norms
 from guardtrain.numerics.trees import copy_tensors, tensors_in
 from guardtrain.parity.noise import ENOUGH, THRESHOLD, noise_ratio
 
@@ -206,7 +206,12 @@ class Subject:
     @cached_property
     def plain(self) -> Trace:
         """The user's own pass, uncompiled."""
-        return self.run(backward=True)
+        trace = self.run(_noting_writes, backward=True)
+        if not trace.crossings and not any(map(trace.has_gradient, self.weights)):
+            raise InputError(
+                "loss_fn does not use the model that the audit was given. Pass the one that it calls."
+            )
+        return trace
 
     @cached_property
     def as_given(self) -> "Baseline":
@@ -230,8 +235,8 @@ class Subject:
             copies = 0 if self.is_sharded or size == count * dtype.itemsize else count
             if held + dtype.itemsize * (copies + plain.elements * (samples / total if total else 1)) > budget:
                 continue
-            fewer = [partial(changes.cut, samples=samples)] * (samples < total)
-            wide = (*fewer, changes.without_fp8, partial(changes.widened, dtype=dtype))
+            fewer: list[Change] = [partial(changes.cut, samples=samples)] * (samples < total)
+            wide: tuple[Change, ...] = (*fewer, changes.without_fp8, partial(changes.widened, dtype=dtype))
             try:
                 trace = self.run(*wide, JITTER, backward=True)
             except (ranks.OutOfStep, InputError):
@@ -259,6 +264,10 @@ class Subject:
         return self.once(Subject._wide, *more)
 
     def _wide(self, *more: Change) -> "Baseline":
+        if self.plain.extras["writes"]:
+            raise CannotTell(
+                "the pass writes to weights that are trained. If only its first does, call the model once"
+            )
         precision = self.precision
         eps = precision.eps * (_WIDE_ROUNDINGS if precision.is_wide else 1)
         baseline = Baseline(self, (*precision.changes, JITTER, *more), eps, is_wide=precision.is_wide)
@@ -279,6 +288,25 @@ class Precision(NamedTuple):
     @property
     def is_wide(self) -> bool:
         return self.eps <= torch.finfo(torch.float32).eps
+
+
+def _noting_writes(run: Pass) -> None:
+    """As when a layer sets its scale from the first batch. No experiment on the weights can then hold them still."""
+    loss_fn = run.loss_fn
+
+    def state() -> tuple[list[int], Tensor]:
+        with pytorch.without_any_modes():
+            weights = [] if changes.is_sharded(run.model) else list(run.weights.values())
+            return list(map(id, weights)), norms(weights, torch.device("cpu")).nan_to_num()
+
+    def noting(batch: Any) -> Tensor:
+        before, loss, after = state(), loss_fn(batch), state()
+        run.trace.extras["writes"] = bool(before[0]) and (
+            before[0] != after[0] or not before[1].equal(after[1])
+        )
+        return loss
+
+    run.loss_fn = noting
 
 
 Select = Callable[[Key, Value], Tensor | bool]
@@ -376,7 +404,7 @@ class Baseline:
     def loss_differs(self, other: Trace) -> bool:
         """On any rank."""
         losses = torch.tensor([other.loss, self.reference.loss, self.noise_of_loss()], dtype=torch.float64)
-        return bool(noise_ratio(*losses, self.eps, is_activation=True) > THRESHOLD)
+        return bool(noise_ratio(losses[0], losses[1], losses[2], self.eps, is_activation=True) > THRESHOLD)
 
     def owner(self, key: Key | None) -> str | None:
         return self.reference.values[key].owner if key else None

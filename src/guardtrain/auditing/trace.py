@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -31,7 +31,11 @@ class Key(NamedTuple):
     """`in` and `out` are the edges of a module. The others are `scores`, `loss` and `gradient`."""
     name: str = ""
     call: int = 0
-    index: int = 0
+    part: int = 0
+
+    @property
+    def crossing(self) -> "Key":
+        return Key(self.kind, self.name, self.call)
 
 
 class Value(NamedTuple):
@@ -61,9 +65,9 @@ class Prediction:
     losses: Tensor
     weights: Tensor
     """Each row's share in the call's result. After a backward pass, it is that in the loss."""
-    are_probabilities: bool = False
-    squashed_in: str | None = None
-    """The module of the last softmax or sigmoid before it."""
+    given: Literal["probabilities", "logits", None] = None
+    """What the scores are, if their values show it."""
+    given_by: str | None = None
 
     @property
     def counts(self) -> Tensor:
@@ -211,53 +215,54 @@ class Tracer(TorchFunctionMode):
         return result
 
     def _predict(self, function: str, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        scores = argument(args, kwargs, 0, "input").detach()
-        if function == "gather":  # as a loss that is written by hand picks each target's score
-            targets, axis = argument(args, kwargs, 2, "index"), argument(args, kwargs, 1, "dim")
-            if targets.shape != (*scores.shape[:-1], 1) or axis not in (-1, scores.ndim - 1):
-                return
-        else:
-            targets = argument(args, kwargs, 1, "target").detach()
-            if function.startswith("binary"):
-                scores, targets = (
-                    torch.stack([scores, scores * 0], -1),
-                    torch.stack([targets, 1 - targets], -1),
-                )
-            elif scores.ndim > 2:
-                scores, targets = (
-                    x.movedim(1, -1) if x.is_floating_point() else x for x in (scores, targets)
-                )
-        if type(scores) is not Tensor or not scores.numel():
+        given = argument(args, kwargs, 0, "input").detach()
+        tables = _as_rows(function, given, args, kwargs) if type(given) is Tensor and given.numel() else None
+        if tables is None:
             return
-
-        rows, is_soft = scores.reshape(-1, scores.shape[-1]), targets.is_floating_point()
-        targets = targets.reshape(rows.shape if is_soft else -1)
-        counts = rows.new_ones(len(rows)) if is_soft else targets != kwargs.get("ignore_index", -100)
-        parts = zip(rows.split(_ROWS), (targets if is_soft else targets * counts).split(_ROWS), strict=True)
-        losses = [
-            F.cross_entropy(x.float(), y.float() if is_soft else y.long(), reduction="none") for x, y in parts
-        ]
-        is_mean = function != "gather" and kwargs.get("reduction", "mean") == "mean"
-        weights = counts.float().cpu() / (counts.sum().item() or 1 if is_mean else 1)
-        owner, squashed = self._squashed
-        first = argument(args, kwargs, 0, "input").detach().flatten()[:_COLUMNS]
-        are_probabilities = function != "gather" and (
-            torch.equal(first, squashed.to(first))
-            or bool((rows[0] >= 0).all() and (rows.sum(1) - 1).abs().max() < 0.01)
+        scores, targets = tables
+        is_soft = targets.is_floating_point()
+        counts = scores.new_ones(len(scores)) if is_soft else targets != kwargs.get("ignore_index", -100)
+        parts = zip(
+            scores.split(_ROWS),
+            (targets.float() if is_soft else (targets * counts).long()).split(_ROWS),
+            strict=True,
         )
+        losses = torch.cat([F.cross_entropy(x.float(), y, reduction="none") for x, y in parts])
+        weights = counts.float().cpu()
+        if function != "gather" and kwargs.get("reduction", "mean") == "mean":
+            weights /= weights.sum().clamp(min=1)
         prediction = Prediction(
-            function,
-            rows.shape[1],
-            None if is_soft else targets.cpu().clone(),
-            torch.cat(losses).cpu(),
-            weights,
-            are_probabilities and rows.shape[1] > 1,
-            owner,
+            function, scores.shape[1], None if is_soft else targets.cpu().clone(), losses.cpu(), weights
         )
-        self.trace.add(Key("scores", call=len(self.trace.predictions)), self.owner, rows)
+
+        owner, squashed = self._squashed
+        sums_to_one = (scores[0] >= 0).all() and (scores.sum(1) - 1).abs().max() < 0.01
+        if sums_to_one or torch.equal(given.flatten()[:_COLUMNS], squashed.to(given)):
+            prediction.given, prediction.given_by = "probabilities", owner
+        elif scores.max() > 0:
+            prediction.given = "logits"
+        self.trace.add(Key("scores", call=len(self.trace.predictions)), self.owner, scores)
         self.trace.predictions.append(prediction)
         if result.requires_grad:
             result.register_hook(partial(_weigh, prediction, weights))
+
+
+def _as_rows(
+    function: str, scores: Tensor, args: Any, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor] | None:
+    """The scores as [target, class], and the targets as classes or as probabilities of that shape."""
+    if function == "gather":  # as a loss that is written by hand picks each target's score
+        axis, targets = argument(args, kwargs, 1, "dim"), argument(args, kwargs, 2, "index")
+        if targets.shape != (*scores.shape[:-1], 1) or axis not in (-1, scores.ndim - 1):
+            return None
+    else:
+        targets = argument(args, kwargs, 1, "target").detach()
+        if function.startswith("binary"):
+            scores, targets = torch.stack([scores, scores * 0], -1), torch.stack([targets, 1 - targets], -1)
+        elif scores.ndim > 2:
+            scores, targets = (x.movedim(1, -1) if x.is_floating_point() else x for x in (scores, targets))
+    rows = scores.reshape(-1, scores.shape[-1])
+    return rows, targets.reshape(rows.shape if targets.is_floating_point() else -1)
 
 
 def _weigh(prediction: Prediction, weights: Tensor, gradient: Tensor | None) -> None:

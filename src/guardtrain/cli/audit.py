@@ -1,6 +1,7 @@
 """`guardtrain audit`: starts a command with the audit in each of its Python processes, ends it, and reports."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,6 +56,8 @@ def run_audit(
 
 def _run_until_audited(command: Sequence[str], launch: Launch) -> int:
     """Its processes are killed, since many would answer a gentler signal with a save."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     child = psutil.Popen(command, env=os.environ | launch.environment(), close_fds=False)
     try:
         while not launch.is_over():

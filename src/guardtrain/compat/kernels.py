@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import fields
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from guardtrain.compat.patching import replaced
+
+
+def fp8_registry() -> dict[str, object]:
+    """Where TE lists the scales of all modules that have run in FP8. One that is listed twice is updated twice."""
+    te = sys.modules.get("transformer_engine.pytorch.quantization")
+    state = te.FP8GlobalStateManager.quantization_state if te else None
+    return {field.name: getattr(state, field.name) for field in fields(state)} if state else {}
 
 
 def without_fp8() -> AbstractContextManager[object]:

@@ -73,6 +73,16 @@ def stack_of(optimizer: object) -> Stack | None:
     return _Megatron(optimizer) if "MegatronOptimizer" in bases else None
 
 
+def expert_of(weight: Any) -> int | None:
+    """Which of DeepSpeed's experts this rank holds. They all begin as equal copies, so their values do not tell."""
+    groups = sys.modules.get("deepspeed.utils.groups")
+    return (
+        groups._get_expert_parallel_rank(weight.group_name)
+        if groups and hasattr(weight, "group_name")
+        else None
+    )
+
+
 class _DeepSpeed(Stack):
     """ZeRO 1 and 2, and the wrappers for 16-bit weights without ZeRO. Each rank has the whole weights."""
 

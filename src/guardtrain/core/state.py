@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
-from guardtrain.compat.stacks import Stack, stack_of
+from guardtrain.compat.stacks import Stack, expert_of, stack_of
 from guardtrain.core.layout import Held, Weight, checksums, lay_out
 from guardtrain.core.loop import Loop
 from guardtrain.core.optimizers import HYPERPARAMETERS, MovingNumbers, held_by, own_states, with_inner
@@ -202,6 +202,8 @@ class State:
             return "master", shards.rank()
         if id(weight) in self._stack_of and (part := self._stack_of[id(weight)].part(weight)) is not None:
             return "part", part
+        if (expert := expert_of(weight)) is not None:
+            return "expert", expert
         return "replica" if id(weight) in self._replicated else None
 
     def _take_in(self, lists: Any) -> None:

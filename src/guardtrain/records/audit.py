@@ -67,7 +67,7 @@ class Report:
             for each in self.findings
         ]
         lines = [
-            *(lines or ["Nothing was found."]),
+            *(lines or ["Nothing was found."] * bool(self.checked)),
             *self.notes,
             f"Checked: {', '.join(self.checked) or 'nothing'}.",
         ]

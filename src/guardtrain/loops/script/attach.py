@@ -276,9 +276,12 @@ class Attachment:
                 found.optimizers, "Under `Join` the ranks' steps differ, so they are not guarded."
             )
         if shards.world_size() > 1:
-            reports = shards.gather(
-                (talked or bool(session.engine.state.stacks), list(session.engine.state.weights))
+            # Under DDP the ranks are meant to talk. If they do not, they will be seen to drift apart.
+            talked |= (
+                bool(session.engine.state.stacks)
+                or max(map(pytorch.data_parallel_ranks, found.models), default=1) > 1
             )
+            reports = shards.gather((talked, list(session.engine.state.weights)))
             if all(report == (False, reports[0][1]) for report in reports):
                 self._until_closed.enter_context(shards.alone())
 

@@ -39,7 +39,7 @@ class FirstSteps:
             "old gradients": self._old_gradients,
         }
         self._names: dict[Tensor, str] = {}
-        self._ranks, self._data = 1, list[object]()
+        self._ranks, self._data = 1, list[tuple[int, ...]]()
         self._gradients: dict[Any, Checksum] = {}
         self._first_gradients: list[dict[str, Checksum]] = []
         self._values: list[list[dict[str, Checksum]]] = []
@@ -114,7 +114,7 @@ class FirstSteps:
     def _same_data(self) -> Finding | None:
         are_replicas = self._equal_at_first()[1]
         ranks = self._ranks if self._ranks > 1 or not are_replicas else shards.world_size()
-        if ranks == 1 or not any(self._data[0]):  # type: ignore[call-overload]
+        if ranks == 1 or not any(self._data[0]):
             raise CannotTell("the ranks are not seen to divide a batch between them")
         if len(set(self._data)) >= ranks:
             return None

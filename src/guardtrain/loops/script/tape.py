@@ -66,7 +66,8 @@ class Tape(TorchFunctionMode):
         if torch.is_grad_enabled():
             if self.called is None:
                 self._scope.enter_context(self)
-            self.called = module if next(module.parameters(), None) is not None else self.called or module
+            if self.called is None or next(module.parameters(), None) is not None:
+                self.called = module
         # Wrappers talk to other ranks, and under them Lightning turns `forward` into `training_step` for one call.
         is_wrapper = unwrapped(module) is not module and not isinstance(module, pytorch.OptimizedModule)
         if is_wrapper or "lightning" in getattr(vars(module).get("forward"), "__module__", ""):
@@ -157,23 +158,24 @@ class Program:
             if (call := waiting.pop()) not in needed:
                 needed.add(call)
                 waiting += [source.call for source in call.sources.values()]
-        self._loss, self._calls = loss, sorted(needed, key=lambda call: call.number)
-        self._inputs = [
-            c for c in self._calls if not c.function and not isinstance(c.arguments, nn.Parameter)
-        ]
+        self._loss = loss
+        ordered = sorted(needed, key=lambda call: call.number)
+        self._calls = [call for call in ordered if call.function is not None]
+        given = [call for call in ordered if call.function is None]
+        self._weights = [call for call in given if isinstance(call.arguments, nn.Parameter)]
+        self._inputs = [call for call in given if call not in self._weights]
         self.batch: list[Tensor] = [call.arguments for call in self._inputs]
         self.has_names = any(isinstance(c.function, nn.Module) and c.arguments[1] for c in self._calls)
 
-    def run(self, batch: Sequence[Tensor], weights: Mapping[Tensor, Tensor]) -> Tensor:
+    def run(self, batch: Sequence[Tensor], weights: Mapping[Any, Tensor]) -> Tensor:
         """`weights` has what takes the place of those that the script has used outside its modules."""
         # Copies, since the script may work in place on what has a gradient.
         results = {
             call: [x.clone() if x.requires_grad else x] for call, x in zip(self._inputs, batch, strict=True)
         }
+        results |= {call: [weights.get(call.arguments, call.arguments)] for call in self._weights}
         for call in self._calls:
-            if call.function is None:
-                results.setdefault(call, [weights.get(call.arguments, call.arguments)])
-                continue
+            assert call.function is not None
             real = {empty: results[source.call][source.place] for empty, source in call.sources.items()}
             args, kwargs = map_tensors(call.arguments, real.__getitem__)
             with ExitStack() as modes:

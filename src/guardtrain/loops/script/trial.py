@@ -3,14 +3,15 @@
 The ranks talk only as an update is about to begin, which is the one moment at which all are free to.
 """
 
-import multiprocessing
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from functools import wraps
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -37,12 +38,18 @@ _UPDATES = 2
 """How many are let through. The first often has a learning rate of zero."""
 _MICRO_BATCHES = 8
 _PATIENCE = timedelta(seconds=60)
+"""How long a rank waits for the others to come to their first update."""
+_LAST_WAIT = 10.0
 
 
 class Trial:
     def __init__(self, launch: Launch) -> None:
         self._launch, self._began, self._process = launch, time.time(), os.getpid()
-        self._report = Report(not_checked=dict.fromkeys(self._wanted(OF_A_RUN), "the script ended too soon"))
+        self._report = Report(
+            not_checked=dict.fromkeys(
+                self._wanted(OF_A_RUN), "the script ended, or was about to save, too soon"
+            )
+        )
         self._tape, self._steps = Tape(), FirstSteps()
         self._programs: list[Program | None] = []
         self._has_passes = self._is_busy = False
@@ -166,23 +173,36 @@ class Trial:
     # Stopping
 
     def _prevent_saving(self) -> None:
-        """Weights are saved through one of these. And before that, a script may empty or delete an older file."""
-        for owner, name in ((nn.Module, "state_dict"), (torch, "save")):
+        """Weights are saved through one of these. Before that, a script may make a folder or delete an older file."""
+        for owner, name in (
+            (nn.Module, "state_dict"),
+            (torch, "save"),
+            (torch.jit, "script"),
+            (torch.jit, "trace"),
+        ):
             self._patches.enter_context(calls.before(owner, name, self._about_to_save))
+        self._scratch = Path(tempfile.gettempdir())
         sys.addaudithook(self._on_event)
 
     def _on_event(self, event: str, args: Any) -> None:
-        if event in ("os.remove", "os.rename", "shutil.rmtree") or (event == "open" and args[2] & os.O_TRUNC):
-            path = args[event == "os.rename"]
-            with suppress(OSError, TypeError, ValueError):
-                if (os.path.isfile(path) or os.path.isdir(path)) and os.path.getmtime(path) < self._began:
+        with suppress(OSError, TypeError, ValueError):
+            if event in ("os.remove", "os.rename", "shutil.rmtree") or (
+                event == "open" and args[2] & os.O_TRUNC
+            ):
+                path = Path(args[event == "os.rename"])
+                if (path.is_file() or path.is_dir()) and path.stat().st_mtime < self._began:
                     self._about_to_save()
+            elif event == "os.mkdir":
+                path = Path(args[0]).absolute()
+                is_scratch = path.name == "__pycache__" or path.parent == self._scratch
+                if not path.exists() and not is_scratch:
+                    self._about_to_save()
+            elif event in ("os.system", "subprocess.Popen"):
+                self._about_to_save()
 
     def _about_to_save(self, *_: Any) -> None:
         if not self._is_busy and os.getpid() == self._process:
             self._is_busy = True
-            for topic in self._report.not_checked.keys() & set(OF_A_RUN) if self._updates < 2 else ():
-                self._report.not_checked[topic] = "the script was stopped as it was about to save"
             self._stop()
 
     def _stop(self) -> NoReturn:
@@ -200,8 +220,8 @@ class Trial:
             with suppress(OSError, ValueError):
                 stream.flush()
         self._launch.reply(self._report, is_last=True)
-        for child in multiprocessing.active_children():
-            child.kill()
         # The command now ends all its processes. If this one went first, a shell script would go on to its next line.
-        time.sleep(_PATIENCE.seconds / 6)
-        os._exit(1)
+        try:
+            time.sleep(_LAST_WAIT)
+        finally:
+            os._exit(1)
