@@ -5,6 +5,7 @@ python -m benchmarks.audit size              SmolLM2-135M, and ten times the lay
 """
 
 import argparse
+import copy
 import multiprocessing
 import resource
 import time
@@ -37,9 +38,8 @@ def logits_of(model: nn.Module, batch: Batch) -> Tensor:
 
 
 def changes(model: nn.Module, batch: Batch, other: Batch, watched: Tensor) -> bool:
-    for weight in (
-        model.double().eval().parameters()
-    ):  # at the first weights, a leak can be below any rounding
+    model = copy.deepcopy(model).double().eval()
+    for weight in model.parameters():  # at the first weights, a leak can be below any rounding
         weight.data += 0.1 * torch.randn_like(weight)
     one, two = (logits_of(model, each)[:, -watched.shape[1] :][watched] for each in (batch, other))
     return bool((one - two).abs().max() > 1e-12 * one.abs().max())
@@ -48,9 +48,18 @@ def changes(model: nn.Module, batch: Batch, other: Batch, watched: Tensor) -> bo
 def sees_later_tokens(model: nn.Module, batch: Batch) -> bool:
     """The first row has no padding. A decoder's inputs are made of its labels."""
     key = "labels" if model.config.is_encoder_decoder else "input_ids"
-    tokens, earlier = batch[key].clone(), torch.zeros_like(batch[key], dtype=torch.bool)
-    tokens[0, 5:], earlier[0, :5] = 7, True
-    return changes(model, batch, batch | {key: tokens}, earlier)
+    tokens = batch[key]
+    is_first, positions = torch.arange(len(tokens))[:, None] == 0, torch.arange(tokens.shape[1])
+    others = {
+        cut: batch | {key: tokens.masked_fill(is_first & (positions >= cut), 7)} for cut in positions[1:]
+    }
+    return any(changes(model, batch, other, is_first & (positions < cut)) for cut, other in others.items())
+
+
+def attentions_differ(model: nn.Module, batch: Batch) -> bool:
+    fused = logits_of(model.double().eval(), batch)
+    model.set_attn_implementation("eager")
+    return not torch.allclose(fused, logits_of(model, batch), atol=1e-6)
 
 
 def sees_padding(model: nn.Module, batch: Batch) -> bool:
@@ -83,6 +92,7 @@ EXPERIMENTS: dict[str, Callable[[nn.Module, Batch], bool]] = {
     "padding": sees_padding,
     "labels": has_wrong_shift,
     "first loss": has_huge_loss,
+    "attention": attentions_differ,
 }
 """A finding of any other topic counts as false."""
 

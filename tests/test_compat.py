@@ -76,7 +76,11 @@ def fabric_parts():
 HOMES = {
     "torch": "_C _dynamo _inductor _foreach_norm _foreach_copy_ _foreach_mul_",
     "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
-    "_len_torch_dispatch_stack _are_functorch_transforms_active",
+    "_len_torch_dispatch_stack _are_functorch_transforms_active _is_fwd_grad_enabled _FunctionBase",
+    "torch.autograd.function": "_SingleLevelFunction",
+    "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+    lambda: iter(torch.utils.data.DataLoader([0])): "_num_workers",
+    lambda: torch.ops.aten.add.Tensor: "_schema",
     "torch:Tensor": "_is_zerotensor _base _version",
     "torch._dynamo.eval_frame": "_maybe_set_eval_frame",
     "torch.overrides": "_get_current_function_mode",
@@ -134,7 +138,11 @@ HOMES = {
 # Names on objects that take ranks or a run to make, by a module whose source sets them. Other tests use the objects.
 SOURCES = {
     "torch.distributed.fsdp.fully_sharded_data_parallel": "_fsdp_wrapped_module",
-    "torch.distributed.fsdp._fully_shard._fsdp_state": "_fsdp_param_groups",
+    "torch.distributed.fsdp._fully_shard._fsdp_state": "_fsdp_param_groups _mp_policy",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group": "_init_mp_dtypes _unsharded_param",
+    "transformers.configuration_utils": "_attn_implementation_internal",
+    "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention": "_attention_backends",
+    "deepspeed.utils.groups": "_get_expert_parallel_rank",
     "torch.distributed.algorithms.join": "_join_config",
     "torch.nn.parallel.distributed": "_module_parameters",
     "torch.optim.lr_scheduler": "_opt_called",
@@ -148,7 +156,7 @@ SOURCES = {
 
 
 @pytest.mark.parametrize(("module", "names"), SOURCES.items(), ids=SOURCES)
-def test_each_private_name_is_still_set(module, names):
+def test_each_private_name_is_still_set(module, names, te):
     package, *parts = module.split(".")
     source = Path(importlib.util.find_spec(package).origin).parent.joinpath(*parts).with_suffix(".py")
     assert set(names.split()) <= set(re.findall(r"\w+", source.read_text()))

@@ -30,6 +30,11 @@ def test_a_healthy_run_has_no_events(recipe, tmp_path):
     assert summary(tmp_path)["kernels"] == ("torch" if "native" in recipe else "cuda")
 
 
+def test_an_audit_is_clean(recipe, tmp_path):
+    printed = guardtrain("audit", recipe, *JOB, cwd=tmp_path).stdout
+    assert "Nothing was found" in printed and "raised" not in printed
+
+
 @pytest.mark.parametrize("devices", [1, 2])
 def test_the_ladder(recipe, devices, tmp_path):
     if torch.cuda.device_count() < devices:

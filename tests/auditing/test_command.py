@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.harness import TINY, free_port
 from tests.support import forks
-from tests.support.cli import guardtrain, refused
+from tests.support.cli import COMMAND, guardtrain, refused, wait_until
 
 SCRIPT = Path(__file__).with_name("train.py")
 
@@ -37,8 +37,11 @@ def test_a_scripts_own_loss_is_audited_and_its_save_is_prevented(audit, tmp_path
 
 
 def test_what_only_a_run_shows_is_found_and_a_shell_does_not_go_on(audit, tmp_path):
-    _, found = audit("sh", "-c", f"{sys.executable} {SCRIPT} careless; touch uploaded", code=3)
-    assert sorted(found) == [("old gradients", "embed.weight"), ("workers", None)]
+    report, found = audit("sh", "-c", f"{sys.executable} {SCRIPT} careless; touch uploaded", code=3)
+    assert (
+        sorted(found) == [("old gradients", "embed.weight"), ("workers", None)]
+        and "compiler" in report["checked"]
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["audit.json"]
 
 
@@ -68,7 +71,7 @@ def test_lightning_on_two_ranks(audit):
 def test_the_trainer_of_transformers_is_clean_and_saves_nothing(audit, tmp_path):
     report, _ = audit(sys.executable, SCRIPT, "trainer_of_transformers", code=0)
     assert {"micro-batches", "precision", "recomputation", "labels", "old gradients"} <= {*report["checked"]}
-    assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert not list((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -86,6 +89,16 @@ def test_a_recipe_is_audited_and_leaves_no_run(audit, tmp_path, overrides, expec
     report, found = audit(*overrides, *TINY, "trainer.accelerator=cpu", code=3 if expected else 0)
     assert found == expected and {"derivative", "later tokens"} <= {*report["checked"]}
     assert [path.name for path in tmp_path.iterdir()] == ["audit.json"]
+
+
+def test_a_signal_ends_the_script_too(tmp_path):
+    with psutil.Popen([*COMMAND, "audit", "sh", "-c", "touch began; sleep 100"], cwd=tmp_path) as process:
+        wait_until((tmp_path / "began").exists, process)
+        children = process.children(recursive=True)
+        process.terminate()
+        assert process.wait() == 143 and children
+    assert [path.name for path in tmp_path.iterdir()] == ["began"]
+    assert not [each for each in psutil.wait_procs(children, 2)[1] if each.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_a_command_that_trains_nothing_is_no_pass_and_bad_input_is_refused(tmp_path):

@@ -141,6 +141,20 @@ def copies_that_autograd_does_not_see(broken):
     return regression(model, forward)
 
 
+@mistake("stale weights", "blocks.1.up.weight")
+def one_quantised_copy_that_is_never_refreshed(broken):
+    model = Model()
+    layer = model.blocks[1].up
+    first = layer.weight.detach().clone()
+
+    def forward(x):
+        rounded = (8 * (first if broken else layer.weight)).round() / 8
+        return F.linear(x, layer.weight + (rounded - layer.weight).detach())
+
+    layer.forward = forward
+    return language(model)
+
+
 @mistake("detached term")
 def a_penalty_that_goes_through_item(broken):
     model = Model()
@@ -220,6 +234,29 @@ def labels_that_are_shifted_for_a_library_that_shifts_them_too(broken):
     return library(transformers.LlamaForCausalLM, batch)
 
 
+@mistake("later tokens", "blocks.1.mix")
+def a_leak_under_a_loss_that_first_picks_the_labelled_positions(broken):
+    model, labels = Model(Block(attend if broken else causal)), text().where(real(), -100)
+
+    def loss_fn(batch):
+        picked = batch["labels"][:, 1:] >= 0
+        return F.cross_entropy(
+            model.head(model.hidden(batch["ids"])[:, :-1][picked]), batch["labels"][:, 1:][picked]
+        )
+
+    return model, loss_fn, {"ids": text(), "labels": labels}
+
+
+@mistake("labels")
+def labels_that_are_shifted_backwards(broken):
+    model = Model()
+    return (
+        model,
+        lambda t: entropy(model(t)[:, 1:], t[:, :-1]) if broken else entropy(model(t)[:, :-1], t[:, 1:]),
+        text(),
+    )
+
+
 @mistake("labels")
 def labels_that_are_not_shifted(broken):
     model = Model()
@@ -261,7 +298,7 @@ def numbered_documents_under_a_mask_that_is_only_causal(broken):
         return attend(x, attn_mask=((documents[:, None] == documents[..., None]) | broken).tril()[:, None])
 
     model = Model(block=lambda: Block(mix))
-    return model, lambda b: entropy(model(*b)[:, :-1], b[0][:, 1:]), (text(2), DOCUMENTS)
+    return model, lambda b: entropy(model(b[0][:, :-1], b[1][:, :-1]), b[0][:, 1:]), (text(2), DOCUMENTS)
 
 
 @mistake("packing", "model.layers.0.self_attn")
@@ -307,6 +344,16 @@ def a_sigmoid_before_a_loss_for_logits(broken):
     return (
         model,
         lambda x: F.binary_cross_entropy_with_logits(model(x), (x[:, :1] > 0).float()),
+        torch.randn(32, 8),
+    )
+
+
+@mistake("probabilities")
+def logits_for_a_loss_that_takes_logarithms(broken):
+    model = mlp(8, 16, 3)
+    return (
+        model,
+        lambda x: F.nll_loss(model(x) if broken else model(x).log_softmax(1), x[:, :3].argmax(1)),
         torch.randn(32, 8),
     )
 

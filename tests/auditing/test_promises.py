@@ -106,6 +106,56 @@ def a_gradient_penalty_and_a_batch_that_is_a_dataclass():
     return model, loss_fn, Batch(torch.randn(6, 8))
 
 
+@healthy
+def hard_samples_in_an_autoencoder_of_values_from_0_to_1():
+    model = nn.ModuleList([mlp(8, 16, 4), mlp(4, 16, 8)])
+
+    def loss_fn(x):
+        return F.binary_cross_entropy(model[1](F.gumbel_softmax(model[0](x), hard=True)).sigmoid(), x)
+
+    return model, loss_fn, torch.rand(6, 8)
+
+
+@healthy
+def a_learned_step_size_and_a_loss_with_the_gradient_of_a_surrogate():
+    model = mlp(8, 16, 1)
+    model.step = nn.Parameter(torch.tensor(0.5))
+
+    def loss_fn(x):
+        step = (0.9 * model.step).detach() + 0.1 * model.step
+        output = model(x * step)
+        surrogate = output.square().mean()
+        return output.abs().mean().detach() + surrogate - surrogate.detach()
+
+    return model, loss_fn, torch.randn(6, 8)
+
+
+def test_an_average_of_the_weights_outside_the_model_is_put_back_too():
+    model = mlp(8, 16, 1)
+    teacher = copy.deepcopy(model).requires_grad_(False)
+
+    def forward(x):
+        torch._foreach_lerp_(list(teacher.parameters()), [weight.data for weight in model.parameters()], 0.1)
+        return model(x) + teacher(x)
+
+    assert "derivative" in guardtrain.audit(*regression(model, forward)).checked
+    assert all(map(torch.equal, teacher.parameters(), model.parameters()))
+
+
+def test_a_layer_that_sets_its_weights_from_the_first_batch_is_not_judged_until_it_has():
+    model = mlp(8, 16, 1)
+
+    def set_up(layer, args):
+        if not hasattr(layer, "is_set"):
+            layer.is_set = layer.weight.data.div_(args[0].std()) is not None
+
+    model[2].register_forward_pre_hook(set_up)
+    step = regression(model, model)
+    assert "call the model once" in guardtrain.audit(*step).not_checked["derivative"]
+    model(step[2])
+    assert "derivative" in guardtrain.audit(*step).checked
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_what_only_looks_like_a_mistake_is_none(name):
     torch.manual_seed(0)
@@ -222,6 +272,7 @@ def test_a_topic_can_be_ignored_and_bad_input_is_refused():
     for arguments, options, words in [
         (step, {"ignore": ["later token"]}, "Did you mean later tokens"),
         (step, {"memory_budget_gb": 0}, "positive"),
+        ((Model(), *step[1:]), {}, "does not use the model"),
         (step[:2], {}, "at least one batch"),
         ((step[0], step[0], step[2]), {}, "one element"),
     ]:

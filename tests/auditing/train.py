@@ -39,7 +39,7 @@ def careless():
         def __iter__(self):
             return (text(seed=step) for step in range(100))
 
-    model = Model()
+    model = torch.compile(Model(), backend="aot_eager")
     optimizer = torch.optim.AdamW(model.parameters())
     try:
         for tokens in DataLoader(Stream(), batch_size=None, num_workers=2):

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 import guardtrain
 from guardtrain import DivergenceProbe, Fault, Recovery, Remedies, default_guards
 from guardtrain.numerics.device_check import check_device
+from tests.auditing import parts
 from tests.device import sim
 from tests.support import blocks, toy
 from tests.support.toy import Block, LeaveOut, Toy, assert_same, batches
@@ -269,3 +270,15 @@ def test_a_resumed_run_rolls_back_to_its_checkpoint(tmp_path):
 def test_the_doctors_checks_pass():
     checks = check_device(sim.DEVICE)
     assert len(checks) > 10 and all(check.passed for check in checks)
+
+
+def test_an_audit_finds_on_the_device_what_it_finds_on_the_cpu():
+    model = parts.Model(parts.Block(parts.attend, parts.cubing(1), dropout=0.1)).to(sim.DEVICE)
+    tokens = parts.text().where(parts.real(), parts.PAD).to(sim.DEVICE)
+
+    def loss_fn(batch):
+        return parts.entropy(model(batch[0][:, :-1]), batch[0].where(batch[1], -100)[:, 1:])
+
+    report = guardtrain.audit(model, loss_fn, (tokens, tokens != parts.PAD))
+    assert [topic for topic, _ in parts.told(report)] == ["derivative", "later tokens", "padding"], report
+    assert "raised" not in str(report)

@@ -1,6 +1,7 @@
 """Scripts on two real ranks, with each way of dividing a model and its optimizer between them."""
 
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.tensor import Replicate, Shard, parallel
 from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import guardtrain
+from guardtrain.compat.patching import replaced
 from guardtrain.errors import InputError
 from guardtrain.loops.script import attach
 from tests.scripts.trial import (
@@ -352,6 +354,37 @@ def ranks_that_train_alone(folder):
     assert all(weight.isfinite().all() for weight in faulty.weights)
 
 
+def ddp_that_has_lost_its_hooks(folder):
+    """Its ranks never talk either, but they are meant to."""
+
+    def moved(trial):
+        train(trial, nn.parallel.DistributedDataParallel(trial.watch(Tower())).double().float())
+
+    with replaced(sys.modules[Trial.__module__], "STEPS", 55):
+        Trial(folder).run(moved)
+    assert [event.get("topic") for event in events(folder)] == ["replicas"]
+
+
+def experts_of_deepspeed_that_begin_equal(folder):
+    from deepspeed.moe.layer import MoE
+
+    def with_experts(trial):
+        deepspeed_config(0)
+        model = trial.watch(Tower())
+        model.layers[0] = MoE(12, nn.Linear(12, 12), num_experts=2, ep_size=2)
+        model.layers[0].register_forward_hook(lambda module, args, output: output[0])
+        engine, optimizer = in_deepspeed(model, trial.adamw(model.parameters()), 0)
+        for step in trial.steps(engine, optimizer):
+            engine.backward(loss_on(engine, step, rank()))
+            engine.step()
+
+    with replaced(sys.modules[Trial.__module__], "STEPS", 55):
+        Trial(folder).run(with_experts)
+    assert (
+        "replicas" not in [event.get("topic") for event in events(folder)] and summary(folder)["steps"] == 55
+    )
+
+
 def an_optimizer_of_one_rank(folder):
     def with_linear_probe(trial):
         ddp(trial)
@@ -412,6 +445,8 @@ SCENARIOS = {
     "pipeline, attached, with faults in the first stage": partial(check_faults, pipeline, finds=False, on=0),
     "a NaN in the first step of a pipeline": a_nan_in_the_first_step_of_a_pipeline,
     "ranks that train alone": ranks_that_train_alone,
+    "DDP that has lost its hooks": ddp_that_has_lost_its_hooks,
+    "DeepSpeed's experts, which begin equal": experts_of_deepspeed_that_begin_equal,
     "an optimizer of one rank": an_optimizer_of_one_rank,
     "a wrong TE layer under fsdp1": partial(a_wrong_te_layer_under_fsdp1, use_orig_params=False),
     "a wrong TE layer under fsdp1, with its original weights": partial(

@@ -10,7 +10,8 @@ A check is a function of a `Subject` that returns a `Finding` or None, or raises
 
 They share these tools:
 
-    subject.py   runs a pass on all ranks, and compares passes by the probe's measure of rounding noise
+    subject.py   runs a pass on all ranks, and keeps the passes that several checks share
+    baseline.py  compares passes, by the probe's measure of rounding noise
     changes.py   the ways in which a pass can differ from the user's
     batches.py   finds texts, padding and documents in a batch
     constants.py records the values that get no gradient, and replays them

@@ -7,10 +7,12 @@ from functools import partial
 import torch
 
 from guardtrain.auditing import batches, changes
+from guardtrain.auditing.baseline import Baseline
 from guardtrain.auditing.changes import Change, Pass
-from guardtrain.auditing.subject import Baseline, CannotTell, Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.auditing.trace import Key, Trace
 from guardtrain.compat import calls, kernels
+from guardtrain.records.audit import CannotTell, Finding
 
 
 def _what(key: Key) -> str:
@@ -163,8 +165,8 @@ def precision(subject: Subject) -> Finding | None:
         raise CannotTell("nothing is computed in 16 bits")
     if not wide.is_wide or not math.isfinite(subject.plain.loss):
         raise CannotTell("there are no two finite results to compare")
-    steady = _not_random(subject)
-    baseline = Baseline(subject, (*wide.changes, *steady), eps / 4)
+    steady = subject.once(_not_random)
+    baseline = Baseline(subject.run, (*wide.changes, *steady), eps / 4)  # which is a typical rounding error
     baseline.require_repeatable()
     narrow = subject.run(*wide.changes[:-1], *steady)
     key = baseline.first_difference(narrow, as_a_rule=True)
@@ -191,8 +193,8 @@ def compiler(subject: Subject) -> Finding | None:
     if not trace.extras:
         raise CannotTell("no compiled module was called")
     baseline = subject.as_given
-    if steady := _not_random(subject):
-        baseline = Baseline(subject, steady, baseline.eps, backward=True)
+    if steady := subject.once(_not_random):
+        baseline = Baseline(subject.run, steady, baseline.eps, backward=True)
         trace = baseline.run(_compiled)
     baseline.require_repeatable()
     key = _disagreement(baseline, trace)
@@ -211,8 +213,8 @@ def _with_plain_attention(run: Pass) -> None:
 
 
 def attention(subject: Subject) -> Finding | None:
-    steady = [*_not_random(subject), *batches.without_first_guesses(subject)]
-    baseline = Baseline(subject, steady, subject.plain.eps, backward=True) if steady else subject.as_given
+    steady = [*subject.once(_not_random), *batches.without_first_guesses(subject)]
+    baseline = Baseline(subject.run, steady, subject.plain.eps, backward=True) if steady else subject.as_given
     baseline.require_repeatable()
     trace = baseline.run(_with_plain_attention)
     if (

@@ -21,7 +21,7 @@ from guardtrain.compat.patching import replaced
 from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import plain_name
-from guardtrain.numerics.norms import is_opaque, sample
+from guardtrain.numerics.norms import is_dense, is_opaque, sample
 from guardtrain.numerics.trees import copy_tensors, map_tensors, tensors_in
 from guardtrain.parity import noise
 
@@ -32,14 +32,20 @@ _USUAL_SIZE = 0.02
 
 
 class Arithmetic(TorchDispatchMode):
-    """Fills uninitialised memory. With a `dtype`, it computes in that, whatever narrower one the code asks for."""
+    """Fills uninitialised memory. With a `dtype`, it computes in that, whatever narrower one the code asks for.
+
+    It also sees what a pass changes outside the model, such as a generator or an average of the weights.
+    """
 
     supports_higher_order_operators = True
-    fill, dtype = 0.0, None
 
     def __init__(self, on_generator: Callable[[torch.Generator], None]) -> None:
         super().__init__()
-        self._on_generator = on_generator
+        self.fill = 0.0
+        self.dtype: torch.dtype | None = None
+        self.undo: ExitStack | None = None
+        """It takes back each write to a tensor that is older than the pass."""
+        self._on_generator, self._made = on_generator, set[int]()
 
     def widen(self, value: Any) -> Any:
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
@@ -60,12 +66,21 @@ class Arithmetic(TorchDispatchMode):
             return func(*args, **kwargs)
         if kwargs.get("generator"):
             self._on_generator(kwargs["generator"])
+        written = int(pytorch.is_writing(func))
+        for tensor in _plain([args[:1], kwargs.get("out")]) if written and self.undo else ():
+            if tensor.untyped_storage().data_ptr() not in self._made:
+                self.undo.callback(pytorch.put_back, tensor.data, tensor.detach().clone())  # type: ignore[union-attr]
         if self.dtype and not func.is_view:
-            written = int(pytorch.is_writing(func))
             args = [*args[:written], *self.widen(args[written:])]
             kwargs = {name: value if name == "out" else self.widen(value) for name, value in kwargs.items()}
         result = func(*args, **kwargs)
+        if not (written or func.is_view):
+            self._made.update(tensor.untyped_storage().data_ptr() for tensor in _plain(result))
         return result.fill_(self.fill) if "empty" in func.__name__ and result.is_floating_point() else result
+
+
+def _plain(tree: Any) -> list[Tensor]:
+    return [x for x in pytorch.tree_leaves(tree) if type(x) in (Tensor, nn.Parameter) and is_dense(x)]
 
 
 @dataclass
@@ -152,7 +167,7 @@ def nudged(run: Pass, eps: float) -> None:
 
 
 def widened(run: Pass, dtype: torch.dtype) -> None:
-    run.arithmetic.dtype = dtype  # type: ignore[assignment]
+    run.arithmetic.dtype = dtype
     run.replace_tensors(run.arithmetic.widen)
     run.batch = map_tensors(run.batch, run.arithmetic.widen)
     run.scope.callback(torch.set_default_dtype, torch.get_default_dtype())

@@ -38,6 +38,8 @@ class Call:
     owner: str | None
     constants: list[Any]
     is_scalar: bool
+    crossings: int
+    """How many came before it."""
 
 
 @dataclass
@@ -89,7 +91,9 @@ class _Constants(TorchFunctionMode):
         if self._earlier is None:
             kept = [x.clone() if isinstance(x, Tensor) else x for x in constants]
             is_scalar = all(x.numel() == 1 for x in leaves if isinstance(x, Tensor))
-            self._record.calls.append(Call(name, self._run.tracer.owner, kept, is_scalar))
+            self._record.calls.append(
+                Call(name, self._run.tracer.owner, kept, is_scalar, len(self._run.trace.crossings))
+            )
             return args, kwargs
         call = next(self._earlier, None)
         if call is None or (call.function, *map(_shape, call.constants)) != (name, *map(_shape, constants)):

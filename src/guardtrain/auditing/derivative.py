@@ -13,17 +13,18 @@ from torch import Tensor
 
 from guardtrain.auditing import batches, changes, constants
 from guardtrain.auditing.changes import Pass
-from guardtrain.auditing.subject import CannotTell, Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.auditing.trace import Key, Trace
 from guardtrain.compat import pytorch
 from guardtrain.numerics import shards
+from guardtrain.records.audit import CannotTell, Finding
 
 _LEAST_ERROR = 1e-4
 """As a share of the gradient. Kernels approximate functions, and less than this harms no training."""
 _CLOSE = 0.01
 """A share that is good enough where kinks keep the measurements themselves from agreeing."""
 _MOST_FACTOR = 8
-_SUMS = ("add", "add_", "__add__", "__radd__", "__iadd__", "stack")
+"""How much further than the others a site with a small slope is pushed."""
 
 
 def _measuring(run: Pass, has_edges: bool) -> None:
@@ -128,9 +129,8 @@ def _in_order(trace: Trace) -> list[Key]:
 
 
 def derivative(subject: Subject) -> Finding | None:
-    if not subject.precision.is_wide or (
-        subject.is_sharded and min(w.itemsize for w in subject.weights.values()) < 4
-    ):
+    has_narrow_shards = subject.is_sharded and any(weight.itemsize < 4 for weight in subject.weights.values())
+    if has_narrow_shards or not subject.precision.is_wide:
         raise CannotTell("16 bits are too coarse for finite differences")
     slopes = _Slopes(subject)
     estimators = sorted(set().union(*slopes.trace.extras["constants"].estimators.values()))
@@ -151,9 +151,10 @@ def derivative(subject: Subject) -> Finding | None:
     wrong, right = 0, len(slopes.sites)
     while right - wrong > 1:
         middle = (wrong + right) // 2
-        wrong, right = (
-            (middle, right) if slopes.are_wrong(slopes.sites[middle:], witnesses=2) else (wrong, middle)
-        )
+        if slopes.are_wrong(slopes.sites[middle:], witnesses=2):
+            wrong = middle
+        else:
+            right = middle
     site = slopes.sites[wrong]
     where = site.name.rpartition(".")[0] if site.kind == "weight" else slopes.trace.crossings[site.crossing]
     return Finding(
@@ -161,27 +162,3 @@ def derivative(subject: Subject) -> Finding | None:
         "The gradient from the backward pass is not the derivative of the forward pass. Check each custom autograd "
         "Function, kernel and gradient hook there with torch.autograd.gradcheck.",
     )
-
-
-def detached_term(subject: Subject) -> Finding | None:
-    """A constant that is added to the loss, and changes with the weights, was meant to train them."""
-    wide, trained = (
-        subject.wide(),
-        [name for name in subject.weights if subject.precision.trace.has_gradient(name)],
-    )
-
-    def terms(*more: changes.Change) -> list[tuple[str | None, float]]:
-        record = wide.run(*more, partial(constants.recording, keeps_checkpoints=True)).extras["constants"]
-        sums = [call for call in record.calls if call.is_scalar and call.function in _SUMS]
-        return [(call.owner, float(value)) for call in sums for value in call.constants]
-
-    first = terms()
-    second = terms(partial(changes.moved, size=0.1, names=trained)) if first else []
-    for (owner, one), (other_owner, other) in zip(first, second, strict=False):
-        if owner == other_owner and len(first) == len(second) and one != other:
-            return Finding(
-                owner,
-                f"A term of the loss (about {one:.2g}) depends on the weights, and sends them no gradient. Look for "
-                "detach or item, and for a value that is collected inside a reentrant checkpoint.",
-            )
-    return None

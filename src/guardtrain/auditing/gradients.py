@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from guardtrain.auditing import changes, constants
+from guardtrain.auditing.baseline import Baseline
 from guardtrain.auditing.changes import Pass
-from guardtrain.auditing.subject import JITTER, Baseline, CannotTell, Finding, Subject
+from guardtrain.auditing.subject import JITTER, Subject
 from guardtrain.auditing.trace import Key
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import sample
 from guardtrain.parity.noise import ENOUGH
+from guardtrain.records.audit import CannotTell, Finding
 from guardtrain.records.mistake import some
 
 
@@ -57,29 +59,61 @@ def no_gradient(subject: Subject) -> Finding | None:
     )
 
 
+def detached_term(subject: Subject) -> Finding | None:
+    """A constant that is added to the loss, and changes with the weights, was meant to train them."""
+    wide, layers = subject.wide(), {name.rpartition(".")[0] for name in subject.weights}
+
+    def constants_at_the_end(*more: changes.Change) -> list[tuple[constants.Call, float]]:
+        trace = wide.run(*more, partial(constants.recording, keeps_checkpoints=True))
+        last = max((n for n, key in enumerate(trace.crossings) if key.name in layers - {""}), default=-1)
+        calls = [call for call in trace.extras["constants"].calls if call.is_scalar and call.crossings > last]
+        return [(call, float(value)) for call in calls for value in call.constants]
+
+    trained = [name for name in subject.weights if subject.precision.trace.has_gradient(name)]
+    first = constants_at_the_end()
+    second = constants_at_the_end(partial(changes.moved, size=0.1, names=trained)) if first else []
+    if len(first) != len(second):
+        raise CannotTell("the loss has other terms when the weights move")
+    moving = [(call, one) for (call, one), (_, other) in zip(first, second, strict=True) if one != other]
+    added = [(call, value) for call, value in moving if "add" in call.function or call.function == "stack"]
+    # To add one detached value and subtract another is how a loss gets the gradient of a surrogate.
+    if not added or any("sub" in call.function for call, _ in moving):
+        return None
+    return Finding(
+        added[0][0].owner,
+        f"A term of the loss (about {added[0][1]:.2g}) depends on the weights, and sends them no gradient. Look for "
+        "detach or item, and for a value that is collected inside a reentrant checkpoint.",
+    )
+
+
 def stale_weights(subject: Subject) -> Finding | None:
     """Each module that holds a matrix gets a fixed input, so that only its own weights can change its result."""
-    names = {
-        name.rpartition(".")[0]: name
-        for name, w in subject.weights.items()
-        if w.ndim > 1 and subject.plain.has_gradient(name)
-    }
-    isolated = Baseline(subject, (JITTER, partial(_isolating, modules={*names})), subject.plain.eps)
-    other = isolated.run(partial(changes.moved, size=1.0))
-    results: dict[str, bool] = {}
-    for key, value in isolated.reference.values.items():
-        again = other.values.get(key)
-        if (
-            key.kind == "out"
-            and key.name in names
-            and again
-            and again.shape == value.shape
-            and value.excerpt.numel() >= ENOUGH
-        ):
-            results[key.name] = results.get(key.name, True) and not isolated.differs(key, again)
-    if not results:
-        raise CannotTell("no module that holds a matrix is called")
-    stale = [names[module] for module, is_same in results.items() if is_same]
+    matrices = [
+        name
+        for name, weight in subject.weights.items()
+        if weight.ndim > 1 and subject.plain.has_gradient(name)
+    ]
+    names = {name.rpartition(".")[0]: name for name in matrices}
+
+    def unmoved(modules: Collection[str], eps: float, *more: changes.Change) -> list[str]:
+        isolated = Baseline(subject.run, (*more, JITTER, partial(_isolating, modules=modules)), eps)
+        other, has_moved = isolated.run(partial(changes.moved, size=1.0)), dict[str, bool]()
+        for key, value in isolated.reference.values.items():
+            again = other.values.get(key)
+            if key.kind == "out" and key.name in modules and again and value.excerpt.numel() >= ENOUGH:
+                has_moved[key.name] = (
+                    has_moved.get(key.name) or again.shape != value.shape or isolated.differs(key, again)
+                )
+        if not has_moved:
+            raise CannotTell("no module that holds a matrix is called")
+        return [name for name in has_moved if not has_moved[name]]
+
+    # An alias of a weight sees it move only in the user's own precision, and a small effect shows only in a wide one.
+    suspects = unmoved([*names], subject.plain.eps)
+    stale = [
+        names[name]
+        for name in suspects and unmoved(suspects, subject.precision.eps, *subject.precision.changes)
+    ]
     if not stale:
         return None
     return Finding(

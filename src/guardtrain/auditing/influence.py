@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from guardtrain.auditing import batches, changes
+from guardtrain.auditing.baseline import Baseline
 from guardtrain.auditing.batches import Places, Text
 from guardtrain.auditing.changes import Pass
-from guardtrain.auditing.subject import Baseline, CannotTell, Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.auditing.trace import Key, Value
 from guardtrain.numerics.trees import map_tensors
 from guardtrain.parity.modes import WithoutDropout
+from guardtrain.records.audit import CannotTell, Finding
 
 
 class _WithoutBatchStatistics(TorchFunctionMode):

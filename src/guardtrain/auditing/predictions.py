@@ -4,8 +4,9 @@ import math
 
 import torch
 
-from guardtrain.auditing.subject import CannotTell, Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.auditing.trace import Prediction, Trace
+from guardtrain.records.audit import CannotTell, Finding
 
 _UNEQUAL = 1.05
 """Weights that differ by less than this factor count as equal."""

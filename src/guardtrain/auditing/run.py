@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from guardtrain.auditing import agreement, derivative, gradients, influence, predictions
-from guardtrain.auditing.subject import CannotTell, Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.core.ranks import OutOfStep
 from guardtrain.errors import InputError, cause_of
-from guardtrain.records.audit import Report, known_topics
+from guardtrain.records.audit import CannotTell, Finding, Report, known_topics
 
 Check = Callable[[Subject], Finding | None]
 CHECKS: dict[str, Check] = {
@@ -21,7 +21,7 @@ CHECKS: dict[str, Check] = {
     "recomputation": agreement.recomputation,
     "no gradient": gradients.no_gradient,
     "stale weights": gradients.stale_weights,
-    "detached term": derivative.detached_term,
+    "detached term": gradients.detached_term,
     "derivative": derivative.derivative,
     "later tokens": influence.later_tokens,
     "labels": influence.labels,
@@ -48,7 +48,7 @@ def audit(
     """Test a training step before the run, for mistakes that no retry cures and that may never cause a NaN.
 
     It runs the step in ways that must agree, and names the first module at which they do not. So it calls `loss_fn`
-    many times. The model, its gradients and the random streams are left as they were. With several ranks, all of
+    many times. The model, its gradients and the global random streams are left as they were. With several ranks, all of
     them call it.
 
     Example:

@@ -4,10 +4,8 @@ The checks run on the first rank alone. The others run each pass that it asks fo
 check holds a collective, and none can take another way on another rank.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,8 +17,9 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from guardtrain.auditing import changes
 from guardtrain.auditing.backup import Backup
+from guardtrain.auditing.baseline import Baseline
 from guardtrain.auditing.changes import Arithmetic, Change, Pass
-from guardtrain.auditing.trace import Key, Trace, Tracer, Value
+from guardtrain.auditing.trace import Key, Trace, Tracer
 from guardtrain.compat import pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
@@ -28,9 +27,9 @@ from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import plain_name, unwrapped
 from guardtrain.numerics.graphs import nodes_of
-from guardtrain.numerics.norms import ABSURD, is_dense, norms
+from guardtrain.numerics.norms import is_dense, norms
 from guardtrain.numerics.trees import copy_tensors, tensors_in
-from guardtrain.parity.noise import ENOUGH, THRESHOLD, noise_ratio
+from guardtrain.records.audit import CannotTell
 
 T = TypeVar("T")
 JITTER = partial(changes.moved, size=0.1, seed="jitter")
@@ -38,15 +37,6 @@ JITTER = partial(changes.moved, size=0.1, seed="jitter")
 _LEAST_BUDGET = 2**30
 _WIDE_ROUNDINGS = 8
 """Wide passes can afford to allow for this many rounding errors, so that even one number can be compared."""
-
-
-class CannotTell(Exception):
-    """A check does not apply to this step. Its text says why."""
-
-
-class Finding(NamedTuple):
-    where: str | None
-    message: str
 
 
 class Request(NamedTuple):
@@ -71,9 +61,8 @@ class Subject:
                 "The audit needs a model with trainable weights that have their values. Check requires_grad, and "
                 "call a model with lazy layers once before."
             )
-        if any(isinstance(m, FullyShardedDataParallel) for m in model.modules()) or any(
-            hasattr(weight, "ds_tensor") for weight in self.weights.values()
-        ):
+        is_flat = any(isinstance(module, FullyShardedDataParallel) for module in model.modules())
+        if is_flat or any(hasattr(weight, "ds_tensor") for weight in self.weights.values()):
             raise InputError(
                 "The audit cannot run a model under FSDP1 or ZeRO 3. Audit it with FSDP2, DDP or neither."
             )
@@ -197,6 +186,8 @@ class Subject:
             scope.enter_context(set_checkpoint_early_stop(False))
         if not run.is_compiled:
             scope.enter_context(torch.compiler.set_stance("force_eager"))
+            if not self.is_sharded:  # FSDP writes to buffers of its own, and frees them
+                run.arithmetic.undo = scope.enter_context(ExitStack())
             scope.enter_context(run.arithmetic)
             run.around_forward.insert(0, tracer)
         return run
@@ -214,8 +205,8 @@ class Subject:
         return trace
 
     @cached_property
-    def as_given(self) -> "Baseline":
-        return Baseline(self, (), self.plain.eps, backward=True, reference=self.plain)
+    def as_given(self) -> Baseline:
+        return Baseline(self.run, (), self.plain.eps, backward=True, reference=self.plain)
 
     @cached_property
     def precision(self) -> "Precision":
@@ -259,20 +250,9 @@ class Subject:
             self._results[function, *args] = function(self, *args)
         return self._results[function, *args]
 
-    def wide(self, *more: Change) -> "Baseline":
+    def wide(self, *more: Change) -> Baseline:
         """For experiments that look for small effects: in the widest precision, and a little off the first weights."""
-        return self.once(Subject._wide, *more)
-
-    def _wide(self, *more: Change) -> "Baseline":
-        if self.plain.extras["writes"]:
-            raise CannotTell(
-                "the pass writes to weights that are trained. If only its first does, call the model once"
-            )
-        precision = self.precision
-        eps = precision.eps * (_WIDE_ROUNDINGS if precision.is_wide else 1)
-        baseline = Baseline(self, (*precision.changes, JITTER, *more), eps, is_wide=precision.is_wide)
-        baseline.require_repeatable()
-        return baseline
+        return self.once(_wide_baseline, *more)
 
     def close(self) -> None:
         """Frees the backup and the traces at once. They point back here, and training may need their memory."""
@@ -290,121 +270,29 @@ class Precision(NamedTuple):
         return self.eps <= torch.finfo(torch.float32).eps
 
 
+def _wide_baseline(subject: Subject, *more: Change) -> Baseline:
+    if subject.plain.extras.get("writes"):
+        raise CannotTell(
+            "the pass writes to weights that are trained. If only the first does, call the model once"
+        )
+    precision = subject.precision
+    eps = precision.eps * (_WIDE_ROUNDINGS if precision.is_wide else 1)
+    baseline = Baseline(subject.run, (*precision.changes, JITTER, *more), eps, is_wide=precision.is_wide)
+    baseline.require_repeatable()
+    return baseline
+
+
 def _noting_writes(run: Pass) -> None:
     """As when a layer sets its scale from the first batch. No experiment on the weights can then hold them still."""
-    loss_fn = run.loss_fn
 
-    def state() -> tuple[list[int], Tensor]:
-        with pytorch.without_any_modes():
-            weights = [] if changes.is_sharded(run.model) else list(run.weights.values())
-            return list(map(id, weights)), norms(weights, torch.device("cpu")).nan_to_num()
+    def state() -> object:
+        weights = list(run.weights.values())
+        return list(map(id, weights)), norms(weights, torch.device("cpu")).nan_to_num().tolist()
 
-    def noting(batch: Any) -> Tensor:
-        before, loss, after = state(), loss_fn(batch), state()
-        run.trace.extras["writes"] = bool(before[0]) and (
-            before[0] != after[0] or not before[1].equal(after[1])
-        )
-        return loss
+    def note() -> None:
+        run.trace.extras["writes"] = state() != before
 
-    run.loss_fn = noting
-
-
-Select = Callable[[Key, Value], Tensor | bool]
-"""Says whether a value is compared, or gives a mask of the rows that are."""
-
-
-@dataclass
-class Baseline:
-    """A pass, and its rounding noise. Another pass differs from it where the difference is far beyond that noise."""
-
-    subject: Subject
-    changes: Sequence[Change]
-    eps: float
-    backward: bool = False
-    is_wide: bool = False
-    reference: Trace = None  # type: ignore[assignment]
-
-    def __post_init__(self) -> None:
-        self.reference = self.reference or self.run()
-        if not math.isfinite(self.reference.loss):
-            raise CannotTell("the loss is not finite")
-
-    def run(self, *more: Change) -> Trace:
-        return self.subject.run(*self.changes, *more, backward=self.backward)
-
-    @cached_property
-    def nudged(self) -> Trace:
-        return self.run(partial(changes.nudged, eps=self.eps))
-
-    def first_to_vary(self, *more: Change) -> Key | None:
-        """Run the same pass again. Whatever varies is in the noise too, so that is capped at half of the digits."""
-        other, values = self.run(*more), self.reference.values
-        # A bias's gradient may be all noise.
-        keys = (key for key in values if key.kind != "gradient" or len(values[key].shape) > 1)
-        key = next(
-            (key for key in keys if self.differs(key, other.values.get(key), cap=self.eps**0.5 / 4)), None
-        )
-        return Key("loss") if key and key.kind == "gradient" and other.loss != self.reference.loss else key
-
-    def require_repeatable(self) -> None:
-        if self._varies:
-            raise CannotTell("the same pass gives another result when it runs again")
-
-    @cached_property
-    def _varies(self) -> bool:
-        return self.first_to_vary() is not None
-
-    def differs(
-        self,
-        key: Key,
-        value: Value | None,
-        rows: Tensor | bool = True,
-        as_a_rule: bool = False,
-        cap: float = 0.0,
-    ) -> bool:
-        """Whether `value` differs from the reference's, in these rows of it.
-
-        `as_a_rule` overlooks the worst quarter of the rows. Where all roundings fall differently, some tokens go to
-        other experts and some inputs to the other side of a ReLU.
-        """
-        ours = self.reference.values[key]
-        if value is None or value.shape != ours.shape or torch.equal(ours.excerpt[rows], value.excerpt[rows]):
-            return False
-        beside = self.nudged.values.get(key)
-        if beside is None or beside.shape != ours.shape:
-            return False
-        other, reference, nudged = (
-            x.excerpt[rows].reshape(-1, x.excerpt.shape[-1]).double() for x in (value, ours, beside)
-        )
-        noise = nudged - reference
-        reference = reference.where(reference.abs() < ABSURD, math.nan)  # masks say "never" in many ways
-        if not other[reference.isfinite()].isfinite().all():
-            return True
-        size = reference.nan_to_num().square().mean().sqrt()
-        if as_a_rule:
-            errors = (other - reference).nan_to_num(0, 0, 0).norm(dim=1)
-            typical = errors.argsort()[: math.ceil(0.75 * len(errors))]
-            other, reference, noise = other[typical], reference[typical], noise[typical]
-        if (as_a_rule and size < ABSURD**-2) or (reference.numel() < ENOUGH and not self.is_wide):
-            return False  # fp32 itself runs out of digits, or there is too little to tell the noise from
-        noise = noise.clamp(-cap * size, cap * size) if cap else noise
-        return bool(noise_ratio(other, reference, noise, self.eps, is_activation=True) > THRESHOLD)
-
-    def first_difference(
-        self, other: Trace, select: Select | None = None, as_a_rule: bool = False
-    ) -> Key | None:
-        for key, value in self.reference.values.items():
-            if self.differs(key, other.values.get(key), select(key, value) if select else True, as_a_rule):
-                return key
-        return None
-
-    def noise_of_loss(self) -> float:
-        return abs(self.nudged.loss - self.reference.loss)
-
-    def loss_differs(self, other: Trace) -> bool:
-        """On any rank."""
-        losses = torch.tensor([other.loss, self.reference.loss, self.noise_of_loss()], dtype=torch.float64)
-        return bool(noise_ratio(losses[0], losses[1], losses[2], self.eps, is_activation=True) > THRESHOLD)
-
-    def owner(self, key: Key | None) -> str | None:
-        return self.reference.values[key].owner if key else None
+    if not changes.is_sharded(run.model):
+        before = state()
+        run.around_forward.append(after := ExitStack())
+        after.callback(note)

@@ -196,7 +196,7 @@ class Tracer(TorchFunctionMode):
         kwargs = kwargs or {}
         result, name = func(*args, **kwargs), getattr(func, "__name__", "")
         if name in ("topk", "argmax"):
-            picked = result if name == "argmax" else result[1].sort().values
+            picked = result if name == "argmax" else result[1]
             self.trace.choices.append((len(self.trace.values), picked.to("cpu", copy=True)))
         if not isinstance(result, Tensor) or not result.is_floating_point() or not is_dense(result):
             return result

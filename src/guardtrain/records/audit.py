@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardtrain.errors import InputError, choices
 
@@ -15,6 +15,15 @@ OF_A_STEP = (
     *("dropout in eval", "precision", "compiler", "attention"),
 )
 OF_A_RUN = ("same data", "workers", "replicas", "old gradients")
+
+
+class CannotTell(Exception):
+    """A check does not apply to this step. Its text says why."""
+
+
+class Finding(NamedTuple):
+    where: str | None
+    message: str
 
 
 def known_topics(topics: Iterable[str]) -> list[str]:

@@ -18,10 +18,11 @@ from torch.distributed.fsdp import FSDPModule
 from guardtrain.auditing.changes import Pass
 from guardtrain.auditing.influence import later_tokens
 from guardtrain.auditing.run import run_checks
-from guardtrain.auditing.subject import Finding, Subject
+from guardtrain.auditing.subject import Subject
 from guardtrain.errors import InputError
 from guardtrain.numerics import rng
 from guardtrain.numerics.buffers import Buffers
+from guardtrain.records.audit import Finding
 from guardtrain.trainer.config import RunConfig
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guardtrain.auditing.subject import CannotTell, Finding
 from guardtrain.compat import pytorch
 from guardtrain.core.layout import Checksum, checksums
 from guardtrain.core.optimizers import held_by
@@ -17,6 +16,7 @@ from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import is_dense, is_opaque, norms, sample
 from guardtrain.numerics.trees import tensors_in
+from guardtrain.records.audit import CannotTell, Finding
 from guardtrain.records.mistake import some
 
 _CPU = torch.device("cpu")
