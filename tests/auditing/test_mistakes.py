@@ -393,6 +393,20 @@ def a_compiler_that_swaps_an_activation(broken):
     )
 
 
+@mistake("compiler", "head")
+def a_compiled_product_in_bf16_that_leaves_its_last_row_unwritten(broken):
+    def backend(graph, inputs):
+        def run(*args):
+            (result,) = graph(*args)
+            return (torch.cat([result.flatten(0, 1)[:-1], result[-1, -1:] * (not broken)]).view_as(result),)
+
+        return run
+
+    model = Model().bfloat16()
+    model.head = torch.compile(model.head, backend=backend)
+    return language(model)
+
+
 @mistake("attention", "model.layers.0.self_attn.o_proj")
 def a_kernel_that_ignores_the_sliding_window(broken):
     def kernel(module, query, key, value, mask, sliding_window, **_):

@@ -10,8 +10,9 @@ from guardtrain.auditing import batches, changes
 from guardtrain.auditing.baseline import Baseline
 from guardtrain.auditing.changes import Change, Pass
 from guardtrain.auditing.subject import Subject
-from guardtrain.auditing.trace import Key, Trace
+from guardtrain.auditing.trace import Key, Trace, Value
 from guardtrain.compat import calls, kernels
+from guardtrain.numerics.blocks import hookable, is_compiled
 from guardtrain.records.audit import CannotTell, Finding
 
 
@@ -139,24 +140,12 @@ def _has_rerouted(baseline: Baseline, other: Trace, key: Key) -> bool:
     return any(before <= place and not ours.equal(theirs) for (before, ours), (_, theirs) in pairs)
 
 
-def _first_result_to_differ(baseline: Baseline, other: Trace) -> Key | None:
-    return baseline.first_difference(other, lambda key, _: key.kind == "out", as_a_rule=True)
+def _results(key: Key, value: Value) -> bool:
+    return key.kind == "out"
 
 
-def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
-    """Other kernels may take other arguments, and fill the padding as they like, as long as the predictions agree."""
-    reference = baseline.reference
-    edges = [key for key, value in reference.values.items() if key.kind == "out" and value.owner]
-    results: dict[Key, torch.Tensor | bool] = {
-        Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)
-    }
-    for key, rows in (results or dict.fromkeys(edges[-1:], True)).items():
-        if baseline.differs(key, other.values.get(key), rows, as_a_rule=True):
-            first = _first_result_to_differ(baseline, other) or key
-            return None if _has_rerouted(baseline, other, first) else first
-    if baseline.first_difference(other, lambda key, _: key in edges[-1:]):
-        return None  # so some gradients differ by right
-    return baseline.first_difference(other, lambda key, _: key.kind == "gradient", as_a_rule=True)
+def _gradients(key: Key, value: Value) -> bool:
+    return key.kind == "gradient"
 
 
 def precision(subject: Subject) -> Finding | None:
@@ -179,13 +168,18 @@ def precision(subject: Subject) -> Finding | None:
     )
 
 
-def _compiled(run: Pass, has_hooks: bool = False) -> None:
-    """With no hooks, the graphs are those of training."""
-    run.is_compiled, run.has_hooks = True, has_hooks
+def _compiled(run: Pass, is_opened: bool = False) -> None:
+    """Hooks stay outside the graphs, which so are those of training. Once opened, the graphs hand out all edges."""
+    run.is_compiled = True
     run.scope.enter_context(calls.before_compiled_code(partial(run.trace.extras.update, has_compiled=True)))
-    if has_hooks:  # graphs are not made anew when a module gains or loses a hook
+    if is_opened:  # graphs are not made anew when a module gains or loses a hook
         torch.compiler.reset()
         run.scope.callback(torch.compiler.reset)
+        return
+    outside = hookable(run.outermost) if is_compiled(run.outermost) else set()
+    run.hooked = {name: module for name, module in run.hooked.items() if module in outside}
+    if run.outermost in outside:
+        run.hooked[""] = run.outermost
 
 
 def compiler(subject: Subject) -> Finding | None:
@@ -197,15 +191,37 @@ def compiler(subject: Subject) -> Finding | None:
         baseline = Baseline(subject.run, steady, baseline.eps, backward=True)
         trace = baseline.run(_compiled)
     baseline.require_repeatable()
-    key = _disagreement(baseline, trace)
+    may_reroute = bool(baseline.reference.choices)
+    key = baseline.first_difference(trace, _results, may_reroute) or baseline.first_difference(
+        trace, _gradients, True
+    )
     if key is None:
         return None
-    key = _first_result_to_differ(baseline, baseline.run(partial(_compiled, has_hooks=True))) or key
+    key = (
+        baseline.first_difference(baseline.run(partial(_compiled, is_opened=True)), _results, may_reroute)
+        or key
+    )
     return Finding(
         baseline.owner(key),
         f"{_what(key)} differs between the compiled and the eager code, by far more than rounding. Leave that "
         "module uncompiled, and try another release of torch.",
     )
+
+
+def _disagreement(baseline: Baseline, other: Trace) -> Key | None:
+    """Kernels of attention may fill the padding as they like, as long as the predictions agree."""
+    reference = baseline.reference
+    last = [key for key, value in reference.values.items() if key.kind == "out" and value.owner][-1:]
+    results: dict[Key, torch.Tensor | bool] = {
+        Key("scores", call=call): each.counts for call, each in enumerate(reference.predictions)
+    }
+    for key, rows in (results or dict.fromkeys(last, True)).items():
+        if baseline.differs(key, other.values.get(key), rows, as_a_rule=True):
+            first = baseline.first_difference(other, _results, as_a_rule=True) or key
+            return None if _has_rerouted(baseline, other, first) else first
+    if baseline.first_difference(other, lambda key, _: key in last):
+        return None  # so some gradients differ by right
+    return baseline.first_difference(other, _gradients, as_a_rule=True)
 
 
 def _with_plain_attention(run: Pass) -> None:

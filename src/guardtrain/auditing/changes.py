@@ -86,6 +86,9 @@ def _plain(tree: Any) -> list[Tensor]:
 @dataclass
 class Pass:
     model: nn.Module
+    outermost: nn.Module
+    hooked: dict[str, nn.Module]
+    """The modules whose edges are traced."""
     loss_fn: Callable[[Any], Tensor]
     batch: Any
     arithmetic: Arithmetic
@@ -95,7 +98,6 @@ class Pass:
     memory: dict[str, Any]
     """What a change keeps from one pass to the next, on each rank."""
     is_compiled: bool = False
-    has_hooks: bool = True
     around_forward: list[Any] = field(default_factory=list)
     on_gradient: list[Callable[[str, Tensor], None]] = field(default_factory=list)
 

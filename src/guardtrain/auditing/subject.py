@@ -25,7 +25,7 @@ from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
 from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
-from guardtrain.numerics.blocks import plain_name, unwrapped
+from guardtrain.numerics.blocks import named_modules, plain_name, unwrapped
 from guardtrain.numerics.graphs import nodes_of
 from guardtrain.numerics.norms import is_dense, norms
 from guardtrain.numerics.trees import copy_tensors, tensors_in
@@ -166,7 +166,15 @@ class Subject:
     def _set_up(self, request: Request, trace: Trace, scope: ExitStack) -> Pass:
         batch, tracer = copy_tensors(self.batches[request.batch % len(self.batches)]), Tracer(trace)
         run = Pass(
-            self.model, self._loss_fn, batch, Arithmetic(self._backup.keep), tracer, scope, self._memory
+            self.model,
+            self._outermost,
+            named_modules(self.model),
+            self._loss_fn,
+            batch,
+            Arithmetic(self._backup.keep),
+            tracer,
+            scope,
+            self._memory,
         )
         for each in (run, tracer):  # changes tie them in circles, which would keep the pass's memory
             scope.callback(vars(each).clear)
@@ -181,10 +189,9 @@ class Subject:
         trace.inputs = [x.detach().to("cpu", copy=True) for x in tensors_in(run.batch) if is_dense(x)]
 
         scope.enter_context(torch.enable_grad())
-        if run.has_hooks:
-            scope.enter_context(tracer.hooking(self.model))
-            scope.enter_context(set_checkpoint_early_stop(False))
+        scope.enter_context(tracer.hooking(run.hooked))
         if not run.is_compiled:
+            scope.enter_context(set_checkpoint_early_stop(False))
             scope.enter_context(torch.compiler.set_stance("force_eager"))
             if not self.is_sharded:  # FSDP writes to buffers of its own, and frees them
                 run.arithmetic.undo = scope.enter_context(ExitStack())

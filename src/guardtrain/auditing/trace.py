@@ -1,7 +1,7 @@
 """What is recorded of one pass: the edges of modules, and some calls of torch's functions. It knows no model."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,7 +14,6 @@ from torch.overrides import TorchFunctionMode
 
 from guardtrain.compat import pytorch
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import named_modules
 from guardtrain.numerics.norms import floats, is_dense, magnitude
 from guardtrain.parity.modes import argument, dropout_rate
 
@@ -146,9 +145,9 @@ class Tracer(TorchFunctionMode):
         return self._stack[-1]
 
     @contextmanager
-    def hooking(self, model: nn.Module) -> Iterator[None]:
+    def hooking(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
         with ExitStack() as hooks:
-            for name, module in named_modules(model).items():
+            for name, module in modules.items():
                 if not isinstance(module, torch.jit.ScriptModule):
                     enter, leave = partial(self._hook, "in", name), partial(self._hook, "out", name)
                     hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
