@@ -234,7 +234,7 @@ def attention(subject: Subject) -> Finding | None:
     baseline.require_repeatable()
     trace = baseline.run(_with_plain_attention)
     if (
-        trace.means == baseline.reference.means
+        trace.loss == baseline.reference.loss
         and "scaled_dot_product_attention" not in subject.plain.functions
     ):
         raise CannotTell("the step uses no fused attention that can be turned off")

@@ -105,7 +105,7 @@ def stale_weights(subject: Subject) -> Finding | None:
                     has_moved.get(key.name) or again.shape != value.shape or isolated.differs(key, again)
                 )
         if not has_moved:
-            raise CannotTell("no module that holds a matrix is called")
+            raise CannotTell("no module that holds a matrix returns enough values")
         return [name for name in has_moved if not has_moved[name]]
 
     # An alias of a weight sees it move only in the user's own precision, and a small effect shows only in a wide one.

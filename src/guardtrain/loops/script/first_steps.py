@@ -140,6 +140,8 @@ class FirstSteps:
         return Finding(apart[0], f"The ranks' copies of {some(apart)} differ after an update. {cause}")
 
     def _old_gradients(self) -> Finding | None:
+        if self._applied.isdisjoint(self._names):
+            raise CannotTell("the optimizer keeps its gradients out of sight")
         names = [name for weight, name in self._names.items() if weight in self._reused]
         if not names:
             return None

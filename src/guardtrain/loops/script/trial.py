@@ -135,10 +135,12 @@ class Trial:
         programs = [program for program in self._programs if program]
         topics = self._wanted(OF_A_STEP)
         try:
-            if not all(shards.gather(bool(found.models) and len(programs) == len(self._programs))):
-                raise InputError("its loss does not come from one call of backward on a module's result")
+            if not all(shards.gather(bool(found.models))):
+                raise InputError("no module holds the optimizer's weights")
             model, outermost = discovery.as_one(found.models)
             self._steps.begin(model, outermost, [program.batch for program in programs])
+            if not all(shards.gather(len(programs) == len(self._programs))):
+                raise InputError("the backward pass does not begin at a loss, as in a pipeline")
             report = self._audit_programs(outermost, programs, topics)
         except ranks.OutOfStep:
             raise
@@ -148,7 +150,7 @@ class Trial:
                 if isinstance(error, InputError)
                 else f"running the step again raised {cause_of(error)}"
             )
-            report = Report(not_checked=dict.fromkeys(topics, reason.rstrip(".")))
+            report = Report(not_checked=dict.fromkeys(topics, reason[0].lower() + reason[1:].rstrip(".")))
         report.not_checked |= self._report.not_checked
         self._report = report
 
