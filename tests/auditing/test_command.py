@@ -33,7 +33,7 @@ def test_a_scripts_own_loss_is_audited_and_its_save_is_prevented(audit, tmp_path
     report, found = audit(sys.executable, SCRIPT, "saving_each_step", code=3)
     assert found == [("derivative", None), ("micro-batches", None)]
     assert "about to save" in report["not_checked"]["old gradients"]
-    assert (tmp_path / "weights.pt").read_text() == "of last week"
+    assert (tmp_path / "weights.pt").read_text() == "of last week" and (tmp_path / "cache.pt").exists()
 
 
 def test_what_only_a_run_shows_is_found_and_a_shell_does_not_go_on(audit, tmp_path):

@@ -19,6 +19,8 @@ def saving_each_step():
     """Its loss is its own work: a custom Function, a weight used directly, and sums in place."""
     model = Model()
     optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cpu")
+    torch.save({"model": model.state_dict(), "step": 0}, "weights.pt")
+    torch.save(text(), "cache.pt")
     for step in range(100):
         for length in (6, 12):
             tokens = text(length=length, seed=step)

@@ -24,12 +24,13 @@ from guardtrain.auditing.run import CHECKS, check, run_checks
 from guardtrain.compat import calls, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
-from guardtrain.core.optimizers import identity
+from guardtrain.core.optimizers import held_by, identity
 from guardtrain.errors import InputError, cause_of
 from guardtrain.loops.script import discovery
 from guardtrain.loops.script.first_steps import FirstSteps
 from guardtrain.loops.script.tape import Program, Tape
 from guardtrain.numerics import shards
+from guardtrain.numerics.norms import is_dense
 from guardtrain.numerics.trees import tensors_in
 from guardtrain.records.audit import OF_A_RUN, OF_A_STEP, Report
 from guardtrain.records.launch import Launch
@@ -61,6 +62,7 @@ class Trial:
         self._taping.enter_context(self._tape.recording())
         torch.compiler.set_stance("force_eager")  # a graph would hide its calls
         self._patches.enter_context(calls.around(torch.autograd, "backward", self._backward))
+        self._patches.enter_context(calls.around(torch, "save", self._save_early))
         self._patches.enter_context(calls.after_loaders(self._steps.loaded))
         for kind in (
             GradScaler,
@@ -173,6 +175,13 @@ class Trial:
             )
 
     # Stopping
+
+    def _save_early(self, original: Callable[..., None], obj: Any, *args: Any, **kwargs: Any) -> None:
+        """Weights that are saved before the first step are left unwritten. Other data may be read again."""
+        weights = {shards.local(weight).data_ptr() for weight in held_by(self._steps.optimizers)}
+        saved = {shards.local(tensor).data_ptr() for tensor in tensors_in(obj) if is_dense(tensor)}
+        if weights.isdisjoint(saved) and not isinstance(obj, nn.Module):
+            original(obj, *args, **kwargs)
 
     def _prevent_saving(self) -> None:
         """Weights are saved through one of these. Before that, a script may make a folder or delete an older file."""
