@@ -72,7 +72,7 @@ def test_it_recovers_and_resumes_exactly(name, tmp_path):
                 "counter": "another result for the same input",
             }.items()
         ),
-        (f"{BLOCK}Attention ++model.block.is_causal=false", "not causal"),
+        (f"{BLOCK}Attention ++model.block.is_causal=false data.seq_len=4", r"not causal.* in blocks\.0"),
         (from_transformers("bert", ",intermediate_size:32"), "not causal"),
         (f"{MODULE}LastOnly", "logits of every position"),
         (from_transformers("gpt2") + " model.vocab_size=300", "gives 256 logits|IndexError"),

@@ -92,10 +92,8 @@ class Baseline:
             errors = (other - reference).nan_to_num(0, 0, 0).norm(dim=1)
             typical = errors.argsort()[: math.ceil(0.75 * len(errors))]
             other, reference, noise = other[typical], reference[typical], noise[typical]
-            if key.kind != "gradient":
-                noise = noise.abs().clamp(
-                    min=self.eps * size.item() / 4
-                )  # those may be the rows that are almost zero
+            if key.kind != "gradient":  # the best rows may be those that are almost zero
+                noise = noise.abs().clamp(min=self.eps * size.item() / 4)
         if (as_a_rule and size < ABSURD**-2) or (reference.numel() < ENOUGH and not self.is_wide):
             return False  # fp32 itself runs out of digits, or there is too little to tell the noise from
         noise = noise.clamp(-cap * size, cap * size) if cap else noise

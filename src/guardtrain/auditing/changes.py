@@ -22,7 +22,7 @@ from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import is_dense, is_opaque, sample
-from guardtrain.numerics.trees import copy_tensors, map_tensors, tensors_in
+from guardtrain.numerics.trees import convert_tensors, copy_tensors, tensors_in
 from guardtrain.parity import noise
 
 _PERIOD = 65521
@@ -171,7 +171,7 @@ def nudged(run: Pass, eps: float) -> None:
 def widened(run: Pass, dtype: torch.dtype) -> None:
     run.arithmetic.dtype = dtype
     run.replace_tensors(run.arithmetic.widen)
-    run.batch = map_tensors(run.batch, run.arithmetic.widen)
+    run.batch = convert_tensors(run.batch, run.arithmetic.widen)
     run.scope.callback(torch.set_default_dtype, torch.get_default_dtype())
     torch.set_default_dtype(dtype)
     run.scope.enter_context(pytorch.without_mixed_precision(run.model))
@@ -201,7 +201,7 @@ def samples_in(batch: Any) -> int:
 
 def cut(run: Pass, samples: int) -> None:
     if samples_in(run.batch):
-        run.batch = map_tensors(run.batch, lambda tensor: tensor[:samples] if tensor.ndim else tensor)
+        run.batch = convert_tensors(run.batch, lambda tensor: tensor[:samples] if tensor.ndim else tensor)
 
 
 def is_sharded(model: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from guardtrain.auditing.batches import Places, Text
 from guardtrain.auditing.changes import Pass
 from guardtrain.auditing.subject import Subject
 from guardtrain.auditing.trace import Key, Value
-from guardtrain.numerics.trees import map_tensors
+from guardtrain.numerics.trees import convert_tensors
 from guardtrain.parity.modes import WithoutDropout
 from guardtrain.records.audit import CannotTell, Finding
 
@@ -74,7 +74,7 @@ def _disturb(run: Pass, places: Places) -> None:
 
     run.tracer.at_embedding = at_embedding
     if places.stream is None:
-        run.batch = map_tensors(run.batch, shuffle)
+        run.batch = convert_tensors(run.batch, shuffle)
 
 
 def _rows_at(watched: Tensor, key: Key, value: Value) -> Tensor | bool:
@@ -225,7 +225,7 @@ def _adds_zeros(baseline: Baseline, pads: Tensor, key: Key) -> bool:
 
 
 def _shorten(run: Pass, shape: torch.Size) -> None:
-    run.batch = map_tensors(run.batch, lambda x: x[:, :-1].contiguous() if x.shape[:2] == shape else x)
+    run.batch = convert_tensors(run.batch, lambda x: x[:, :-1].contiguous() if x.shape[:2] == shape else x)
 
 
 def packing(subject: Subject) -> Finding | None:

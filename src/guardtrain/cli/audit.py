@@ -48,16 +48,15 @@ def run_audit(
         write_document(file, {"ok": report.ok, **asdict(report)})
     if report.findings:
         return exits.HALTED
-    # A check that did not run is no pass.
-    return code or (
-        exits.BAD_INPUT if report.not_checked.keys() >= {*OF_A_STEP} - {*ignore} else exits.FINISHED
-    )
+    is_unaudited = bool(report.not_checked.keys() & OF_A_STEP) and {*report.checked}.isdisjoint(OF_A_STEP)
+    return code or (exits.BAD_INPUT if is_unaudited else exits.FINISHED)
 
 
 def _run_until_audited(command: Sequence[str], launch: Launch) -> int:
     """Its processes are killed, since many would answer a gentler signal with a save."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda number, _: sys.exit(128 + number))
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     child = psutil.Popen(command, env=os.environ | launch.environment(), close_fds=False)
     try:
         while not launch.is_over():

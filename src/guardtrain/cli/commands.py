@@ -214,9 +214,8 @@ COMMANDS: dict[str, Callable[[Parser, list[str]], int]] = {
 
 def run_command(arguments: list[str]) -> int:
     command = COMMANDS[arguments[0]]
-    for argument in (
-        arguments[1:] if command not in (run, audit) else ()
-    ):  # whose arguments are another program's
+    own = [] if command in (run, audit) else arguments[1:]  # theirs are another program's
+    for argument in own:
         if argument.startswith("--") or "=" not in argument:  # an override's value may be a URL
             refuse_url(argument, "An argument")
     try:

@@ -79,9 +79,8 @@ def default_folder(name: str) -> Path:
 
 def run_alone(request: Request, stamp: str) -> int:
     """Run the only job of a command. `stamp` is the time, for the name of its default folder."""
-    if (
-        command := Launch.of_this_process()
-    ) and command.audits:  # which leaves nothing, and sees a bad step as it is
+    command = Launch.of_this_process()
+    if command and command.audits:  # it leaves nothing behind, and must see a bad step as it is
         request.values["output_dir"], tempfile.tempdir = str(Path(command.replies, "run")), command.replies
         request.values["wandb"]["mode"], request.values["guards"]["enabled"] = "disabled", False
     given, hydras = request.values["output_dir"], HydraConfig.get().run.dir

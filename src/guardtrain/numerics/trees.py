@@ -34,10 +34,10 @@ def _is_data(value: Any) -> bool:
 
 def copy_tensors(tree: Any) -> Any:
     """A copy with tensors of its own. Unlike a deep copy, it does not copy the dataset behind a slice."""
-    return map_tensors(tree, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
+    return convert_tensors(tree, lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad))
 
 
-def map_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
+def convert_tensors(tree: Any, function: Callable[[Tensor], Tensor]) -> Any:
     with suppress(Exception):  # a container with a constructor of its own cannot be rebuilt
         return apply_to_collection(tree, (Tensor, _Holder), _map, function, allow_frozen=True)
     with suppress(Exception):
@@ -52,7 +52,7 @@ def _map(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
     if _is_data(value):  # any other object may be a whole dataset, so its tensors stay shared
         vars(copied).update(
             {
-                n: map_tensors(v, function)
+                n: convert_tensors(v, function)
                 for n, v in vars(value).items()
                 if type(v) in (Tensor, dict, list, tuple)
             }

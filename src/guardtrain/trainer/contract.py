@@ -4,6 +4,7 @@ Some breaches would raise later anyway, and get a clear message here. The others
 later tokens has a fine loss and is useless, and one with hidden state can be neither replayed nor resumed.
 """
 
+import math
 import sysconfig
 import traceback
 from collections.abc import Iterator
@@ -20,12 +21,15 @@ from guardtrain.auditing.influence import later_tokens
 from guardtrain.auditing.run import run_checks
 from guardtrain.auditing.subject import Subject
 from guardtrain.errors import InputError
-from guardtrain.numerics import rng
+from guardtrain.numerics import rng, shards
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.records.audit import Finding
+from guardtrain.records.console import say
 from guardtrain.trainer.config import RunConfig
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]))
+_TOKENS = 16
+"""The audit needs about so many, to see that the targets are the next tokens."""
 _ORDERS = 16
 """How many passes look for blocks that are left out at random. A rare one can still be missed."""
 _BREACHES = {
@@ -119,7 +123,9 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
     if not run.model.check:
         return
     key, length = f"model.{run.model.own_key}", run.data.seq_len
-    rows = run.micro_batch_size if run.model.fp8 else 1  # FP8 needs a round number of tokens
+    rows = (
+        run.micro_batch_size if run.model.fp8 else math.ceil(_TOKENS / length)
+    )  # FP8 needs a round number of tokens
     text = torch.randint(
         run.model.vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(0)
     ).to(device)
@@ -134,6 +140,8 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
         if run.trainer.strategy == "fsdp" and run.trainer.world_size > 1 and run.model.own_key == "module":
             _check_order(model, text[:, :-1])
         report = run_checks(model.train(), loss_fn, [text], {"state": _hidden_state, "causal": later_tokens})
+    if "causal" in report.not_checked and report.ok and shards.rank() == 0:
+        say(f"Whether {key} is causal could not be checked, because {report.not_checked['causal']}.")
     for found in report.findings:
         place = f" The first sign of it is in {found['where']}." if found["where"] else ""
         raise InputError(

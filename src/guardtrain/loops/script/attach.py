@@ -277,10 +277,8 @@ class Attachment:
             )
         if shards.world_size() > 1:
             # Under DDP the ranks are meant to talk. If they do not, they will be seen to drift apart.
-            talked |= (
-                bool(session.engine.state.stacks)
-                or max(map(pytorch.data_parallel_ranks, found.models), default=1) > 1
-            )
+            has_ddp = any(pytorch.data_parallel_ranks(model) > 1 for model in found.models)
+            talked |= has_ddp or bool(session.engine.state.stacks)
             reports = shards.gather((talked, list(session.engine.state.weights)))
             if all(report == (False, reports[0][1]) for report in reports):
                 self._until_closed.enter_context(shards.alone())

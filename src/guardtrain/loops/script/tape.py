@@ -20,7 +20,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from guardtrain.compat import calls, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.numerics.blocks import unwrapped
-from guardtrain.numerics.trees import map_tensors, tensors_in
+from guardtrain.numerics.trees import convert_tensors, tensors_in
 
 _numbers = itertools.count()
 
@@ -134,7 +134,7 @@ class Tape(TorchFunctionMode):
             call.sources[empty := torch.empty(0)] = self._source(tensor)
             return empty
 
-        call.arguments = map_tensors((args, kwargs), stand_in)
+        call.arguments = convert_tensors((args, kwargs), stand_in)
         kinds = {tensor.device.type for tensor in tensors_in((args, kwargs))} - {"meta"}
         call.autocasts = {
             k: torch.get_autocast_dtype(k) if torch.is_autocast_enabled(k) else None for k in kinds
@@ -177,7 +177,7 @@ class Program:
         for call in self._calls:
             assert call.function is not None
             real = {empty: results[source.call][source.place] for empty, source in call.sources.items()}
-            args, kwargs = map_tensors(call.arguments, real.__getitem__)
+            args, kwargs = convert_tensors(call.arguments, real.__getitem__)
             with ExitStack() as modes:
                 modes.enter_context(torch.set_grad_enabled(call.has_grad))
                 for kind, dtype in call.autocasts.items():

@@ -64,10 +64,8 @@ class Trial:
         self._patches.enter_context(calls.around(torch.autograd, "backward", self._backward))
         self._patches.enter_context(calls.around(torch, "save", self._save_early))
         self._patches.enter_context(calls.after_loaders(self._steps.loaded))
-        for kind in (
-            GradScaler,
-            *GradScaler.__subclasses__(),
-        ):  # after an overflow it does not call the optimizer
+        # After an overflow, a scaler does not call the optimizer.
+        for kind in (GradScaler, *GradScaler.__subclasses__()):
             self._patches.enter_context(
                 calls.before(kind, "step", lambda _, optimizer, *rest: self._update(optimizer))
             )
@@ -121,13 +119,22 @@ class Trial:
                 self._steps.before_update(optimizer)
                 for topic in self._wanted(OF_A_RUN) if self._updates > 1 else ():
                     self._check(topic)
-                self._launch.reply(self._report)
+                self._reply()
             if self._updates > _UPDATES:
                 self._stop()
 
     def _check(self, topic: str) -> None:
         self._report.findings = [each for each in self._report.findings if each["topic"] != topic]
         check(self._report, topic, self._steps.checks[topic])
+
+    def _reply(self, is_last: bool = False) -> None:
+        """Parts of a model may take turns, as in a GAN. So a weight that has had a gradient by now is not cut off."""
+        self._report.findings = [
+            each
+            for each in self._report.findings
+            if each["topic"] != "no gradient" or each["where"] not in self._steps.with_gradient
+        ]
+        self._launch.reply(self._report, is_last)
 
     def _audit(self, optimizer: Any) -> None:
         self._taping.close()
@@ -221,16 +228,10 @@ class Trial:
         if "workers" in self._wanted(OF_A_RUN):
             self._steps.load_more()
             self._check("workers")
-        # Parts of a model may take turns, as in a GAN.
-        self._report.findings = [
-            each
-            for each in self._report.findings
-            if each["topic"] != "no gradient" or each["where"] not in self._steps.with_gradient
-        ]
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
-        self._launch.reply(self._report, is_last=True)
+        self._reply(is_last=True)
         # The command now ends all its processes. If this one went first, a shell script would go on to its next line.
         try:
             time.sleep(_LAST_WAIT)
