@@ -233,10 +233,8 @@ def attention(subject: Subject) -> Finding | None:
     baseline = Baseline(subject.run, steady, subject.plain.eps, backward=True) if steady else subject.as_given
     baseline.require_repeatable()
     trace = baseline.run(_with_plain_attention)
-    if (
-        trace.loss == baseline.reference.loss
-        and "scaled_dot_product_attention" not in subject.plain.functions
-    ):
+    is_same = str(trace.means) == str(baseline.reference.means)  # also where an overflow has made them NaN
+    if is_same and "scaled_dot_product_attention" not in subject.plain.functions:
         raise CannotTell("the step uses no fused attention that can be turned off")
     key = _disagreement(baseline, trace)
     if key is None:
