@@ -20,10 +20,10 @@ from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import is_dense, is_opaque, sample
 from guardtrain.numerics.trees import convert_tensors, copy_tensors, tensors_in
 from guardtrain.parity import noise
+from guardtrain.parity.pair import weights_of
 
 _PERIOD = 65521
 """Drawing a number for each weight would take longer than a pass. They repeat, and no shape shares this prime."""
@@ -108,9 +108,7 @@ class Pass:
     @property
     def weights(self) -> dict[str, Tensor]:
         """Those that are trained."""
-        return {
-            plain_name(n): w for n, w in self.model.named_parameters() if w.requires_grad and not is_opaque(w)
-        }
+        return {n: w for n, w in weights_of(self.model).items() if w.requires_grad and not is_opaque(w)}
 
     @cached_property
     def padding_rows(self) -> dict[str, int]:
@@ -146,10 +144,10 @@ def random_like(tensor: Tensor, seed: object) -> Tensor:
 def direction(run: Pass, name: str, weight: Tensor, seed: object) -> Tensor:
     """A random move of this rank's part of a weight. An embedding's row for padding stays put, as in training."""
     move = random_like(shards.local(weight).detach(), (seed, name, shards.place(weight)))
-    if name in run.padding_rows and 0 <= (row := run.padding_rows[name] - shards.offset(weight)[0]) < len(
-        move
-    ):
-        move[row] = 0
+    if name in run.padding_rows:
+        row = run.padding_rows[name] - shards.offset(weight)[0]
+        if 0 <= row < len(move):
+            move[row] = 0
     return move
 
 

@@ -6,7 +6,6 @@ derivative of a function in which it is held still. So finite differences replay
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -124,7 +123,7 @@ class _Constants(TorchFunctionMode):
             ]
             if name in self._estimators:
                 true = {id(y): y.detach() if x is None else x for x, y in zip(same, outputs, strict=True)}
-                return pytorch.tree_map_only(Tensor, partial(_through, true), result)
+                return pytorch.tree_map_only(Tensor, lambda y: true.get(id(y), y), result)
             read = set().union(*(tensors for _, tensors in self._inside))
             is_all_seen = not any("empty" in function for function, _ in self._inside) and bool(read)
             if (
@@ -135,10 +134,6 @@ class _Constants(TorchFunctionMode):
             ):
                 self._record.estimators.setdefault(self._run.tracer.owner, set()).add(name)
         return result
-
-
-def _through(replacements: dict[int, Tensor], tensor: Tensor) -> Tensor:
-    return replacements.get(id(tensor), tensor)
 
 
 def _is_constant(value: Any) -> bool:

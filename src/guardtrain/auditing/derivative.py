@@ -28,7 +28,7 @@ _MOST_FACTOR = 8
 
 
 def _measuring(run: Pass, has_edges: bool) -> None:
-    means, weights = run.trace.means, run.weights
+    means, weights, summed_ranks = run.trace.means, run.weights, pytorch.summed_ranks(run.model)
 
     def add(site: Key, gradient: Tensor | None, move: Tensor, share: float = 1.0) -> None:
         if gradient is not None:
@@ -38,7 +38,7 @@ def _measuring(run: Pass, has_edges: bool) -> None:
 
     def at_weight(name: str, gradient: Tensor) -> None:
         weight = weights[name]
-        share = shards.shard_count(weight) / (pytorch.summed_ranks(run.model) if shards.place(weight) else 1)
+        share = shards.shard_count(weight) / (summed_ranks if shards.place(weight) else 1)
         add(
             Key("weight", name),
             shards.local_gradient(gradient, weight),

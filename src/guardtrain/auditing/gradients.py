@@ -110,10 +110,9 @@ def stale_weights(subject: Subject) -> Finding | None:
 
     # An alias of a weight sees it move only in the user's own precision, and a small effect shows only in a wide one.
     suspects = unmoved([*names], subject.plain.eps)
-    stale = [
-        names[name]
-        for name in suspects and unmoved(suspects, subject.precision.eps, *subject.precision.changes)
-    ]
+    if suspects:
+        suspects = unmoved(suspects, subject.precision.eps, *subject.precision.changes)
+    stale = [names[name] for name in suspects]
     if not stale:
         return None
     return Finding(

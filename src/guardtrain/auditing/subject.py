@@ -25,10 +25,11 @@ from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
 from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
-from guardtrain.numerics.blocks import named_modules, plain_name, unwrapped
+from guardtrain.numerics.blocks import named_modules, unwrapped
 from guardtrain.numerics.graphs import nodes_of
 from guardtrain.numerics.norms import is_dense, norms
 from guardtrain.numerics.trees import copy_tensors, tensors_in
+from guardtrain.parity.pair import weights_of
 from guardtrain.records.audit import CannotTell
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ class Subject:
     ) -> None:
         self._outermost, self.model, self._loss_fn, self.batches = model, unwrapped(model), loss_fn, batches
         shards.reshard(self.model)
-        self.weights = {plain_name(n): w for n, w in self.model.named_parameters() if w.requires_grad}
+        self.weights = {name: w for name, w in weights_of(self.model).items() if w.requires_grad}
         if not self.weights or any(map(nn.parameter.is_lazy, self.weights.values())):
             raise InputError(
                 "The audit needs a model with trainable weights that have their values. Check requires_grad, and "

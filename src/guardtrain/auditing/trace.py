@@ -170,10 +170,9 @@ class Tracer(TorchFunctionMode):
                 self.trace.elements += sum(map(Tensor.numel, tensors))
             if self.at_edge is None:
                 return None
-            new = {
-                id(x): self.at_edge(key, x)
-                for key, x in {id(x): (k, x) for k, x in zip(keys, tensors, strict=True)}.values()
-            }
+            # A tensor that is passed twice, as query and key may be, stays one tensor.
+            distinct = {id(x): (key, x) for key, x in zip(keys, tensors, strict=True)}
+            new = {number: self.at_edge(key, x) for number, (key, x) in distinct.items()}
             return pytorch.tree_map_only(Tensor, lambda x: new.get(id(x), x), value)
 
     def catch_up(self) -> None:

@@ -352,10 +352,7 @@ def data_parallel_ranks(model: nn.Module) -> int:
     sizes = [
         each.process_group.size() for each in model.modules() if isinstance(each, DistributedDataParallel)
     ]
-    for unit in model.modules():
-        groups = unit._get_fsdp_state()._fsdp_param_groups if isinstance(unit, FSDPModule) else ()
-        sizes += [group.mesh_info.mesh.size() for group in groups]
-    return max(sizes, default=1)
+    return max([*sizes, *(group.mesh_info.mesh.size() for group in _fsdp_groups(model))], default=1)
 
 
 def has_uneven_inputs(model: nn.Module) -> bool:
@@ -365,31 +362,35 @@ def has_uneven_inputs(model: nn.Module) -> bool:
     )
 
 
+def _fsdp_states(model: nn.Module) -> list[Any]:
+    return [unit._get_fsdp_state() for unit in model.modules() if isinstance(unit, FSDPModule)]
+
+
+def _fsdp_groups(model: nn.Module) -> list[Any]:
+    return [group for state in _fsdp_states(model) for group in state._fsdp_param_groups]
+
+
 def summed_ranks(model: nn.Module) -> float:
     """By what factor FSDP2 has been told to exceed the mean of the ranks' gradients."""
-    for unit in model.modules():
-        for group in unit._get_fsdp_state()._fsdp_param_groups if isinstance(unit, FSDPModule) else ():
-            return (
-                group.mesh_info.mesh.size() / group.gradient_divide_factor
-                if group.gradient_divide_factor
-                else 1
-            )
-    return 1
+    group = next(iter(_fsdp_groups(model)), None)
+    if group is None or not group.gradient_divide_factor:
+        return 1
+    return group.mesh_info.mesh.size() / group.gradient_divide_factor
 
 
 @contextmanager
 def without_mixed_precision(model: nn.Module) -> Iterator[None]:
     """FSDP2 gathers the weights in the dtype of their shards. Enter and leave it while they are sharded."""
     with ExitStack() as undo:
-        for state in (unit._get_fsdp_state() for unit in model.modules() if isinstance(unit, FSDPModule)):
+        for state in _fsdp_states(model):
             undo.enter_context(replaced(state, "_mp_policy", MixedPrecisionPolicy()))
-            for group in state._fsdp_param_groups:
-                undo.callback(group._init_mp_dtypes)
-                undo.enter_context(replaced(group, "mp_policy", MixedPrecisionPolicy()))
-                group._init_mp_dtypes()
-                for weight in group.fsdp_params:
-                    undo.callback(_drop_gathered, weight)
-                    _drop_gathered(weight)
+        for group in _fsdp_groups(model):
+            undo.callback(group._init_mp_dtypes)
+            undo.enter_context(replaced(group, "mp_policy", MixedPrecisionPolicy()))
+            group._init_mp_dtypes()
+            for weight in group.fsdp_params:
+                undo.callback(_drop_gathered, weight)
+                _drop_gathered(weight)
         yield
 
 

@@ -123,9 +123,8 @@ def check_passes(model: nn.Module, run: RunConfig, device: torch.device) -> None
     if not run.model.check:
         return
     key, length = f"model.{run.model.own_key}", run.data.seq_len
-    rows = (
-        run.micro_batch_size if run.model.fp8 else math.ceil(_TOKENS / length)
-    )  # FP8 needs a round number of tokens
+    # FP8 needs a round number of tokens.
+    rows = run.micro_batch_size if run.model.fp8 else math.ceil(_TOKENS / length)
     text = torch.randint(
         run.model.vocab_size, (rows, length + 1), generator=torch.Generator().manual_seed(0)
     ).to(device)
