@@ -1,7 +1,7 @@
 """Healthy runs must be left alone.
 
 `probe`, `cut` and `guards` train the Llama, and count events. `cut` probes under a budget that nothing fits.
-`hard` trains the suite of hard healthy runs on new seeds.
+`verdicts` counts the healthy runs of the two TE recipes. `hard` trains the suite of hard healthy runs on new seeds.
 """
 
 import argparse
@@ -98,6 +98,15 @@ def guard_rows(data: list[str], seeds: int, steps: int) -> list[list[object]]:
     return rows
 
 
+def verdict_rows(data: list[str], seeds: int) -> list[list[object]]:
+    rows: list[list[object]] = []
+    for recipe in ("te_llama", "te_llama_fp8"):
+        runs = [run(f"recipe={recipe}", *SMALL, *data, f"seed={seed}") for seed in range(seeds)]
+        healthy = sum(each.health == "healthy" for each in runs)
+        rows.append([recipe, seeds, runs[0].steps, healthy, sum(len(each.events) for each in runs)])
+    return rows
+
+
 def hard_rows(seeds: range) -> list[list[object]]:
     quieten()
     runs = [(each, seed, each.train(seed=seed)) for each in RUNS.values() for seed in seeds]
@@ -125,7 +134,7 @@ def hard_rows(seeds: range) -> list[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["probe", "cut", "guards", "hard"])
+    parser.add_argument("what", choices=["probe", "cut", "guards", "verdicts", "hard"])
     parser.add_argument("--data", help="a text file; by default the built-in text")
     options = parser.parse_args()
     data = [f"data.path='{options.data}'"] if options.data else []
@@ -141,6 +150,8 @@ def main() -> None:
         ]
         rows, more = (CUT, TIGHT) if options.what == "cut" else (PROBED, [])
         print_table(header, (probe_row([*data, *more], *row) for row in rows))
+    elif options.what == "verdicts":
+        print_table(["Recipe", "Seeds", "Steps", "Healthy", "Events"], verdict_rows(data, 20))
     elif options.what == "hard":
         print_table(
             ["Of the runs", "Default guards", "With `Remedies()`", "With `SpikeGuard(skip=True)`"],

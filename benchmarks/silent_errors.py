@@ -30,6 +30,7 @@ class Error:
 
 REPLICAS = r"(replicas|ranks|copies).*(differ|no longer agree|disagree|drift)|not (averaged|synchroni[sz]ed)"
 UNMOVED = r"(not|never) (moved?|changed?)|(stopped|no longer) (mov|chang)|changes? (nothing|no weight)"
+UNMOVED += "|no weight has moved"
 ERRORS = {
     "deepspeed-1801": Error(
         "Only one rank clips a replicated norm", rf"^(?=.*norm\.(weight|bias)).*({REPLICAS})", 2
@@ -46,7 +47,7 @@ ERRORS = {
     "pytorch-115607": Error("The optimizer's step becomes empty", UNMOVED),
     "pytorch-forum-84911": Error(
         "The optimizer holds only frozen weights",
-        rf"{UNMOVED}|optimizer.*(frozen|(no|none).* a gradient|no gradient)",
+        rf"{UNMOVED}|nothing is trainable|optimizer.*(frozen|(no|none).* a gradient|no gradient)",
     ),
     "stackoverflow-60335387": Error("zero_grad is missing", r"zero_grad|(not|never) (zeroed|cleared|reset)"),
     "stackoverflow-67180955": Error(

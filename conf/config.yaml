@@ -99,6 +99,8 @@ wandb:
   project: guardtrain
   entity: null
   group: null       # in a sweep, the sweep folder's name
+  name: null        # by default the run folder's name, or in a sweep the job's swept settings
+  tags: []          # a sweep adds each swept setting, and the run's end adds its verdict
   excerpts: false   # whether W&B gets quotations of your documents and exceptions; the run folder always does
 
 hydra:

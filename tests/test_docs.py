@@ -14,7 +14,7 @@ import pytest
 import guardtrain
 from benchmarks import harness
 from guardtrain.cli.commands import COMMANDS, run_command
-from guardtrain.records.console import print_event
+from guardtrain.records.console import print_event, print_story
 from guardtrain.trainer.config import parse
 from tests.support.cli import guardtrain as run_program
 from tests.support.cli import summary
@@ -99,7 +99,7 @@ def train_narrower(*overrides):
     run = harness.run(*overrides, *NARROW, "trainer.val_batches=1")
     for event in run.events:
         print_event(event)
-    print(run.verdict())
+    print_story(run.story())
 
 
 def test_the_readmes_shell_examples_run(tmp_path, monkeypatch):
@@ -113,7 +113,7 @@ def test_the_readmes_shell_examples_run(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     assert_shown(guarded, run_program(*commands_in(first)[0]).stderr)
-    assert "no events" in printed_by(train_narrower, *main_job, "trainer.max_steps=2")
+    assert "healthy " in printed_by(train_narrower, *main_job, "trainer.max_steps=2")
     assert_shown(trained, printed_by(train_narrower, *commands_in(train)[0], "name=native_llama"))
     assert_shown(scanned, printed_by(run_command, *commands_in(scan)))
 

@@ -82,10 +82,12 @@ def test_the_console_has_the_events_the_summary_and_no_warnings(run):
     assert run[1].stderr == ""
     for pattern in (
         r"step 0 +divergence +blocks\.0 differs .* "
-        r"hidden_dropout is 0\.1 in TE and 0 in native\. Set model\.te_kwargs\.hidden_dropout=0\.",
-        r"step 3 +skipped +NaN in blocks\.1\.layernorm_mlp \(forward; rank 1;.* "
-        r"Inspect: guardtrain replay 'runs/mon essai/incidents/3'",
-        r"kernels +reference",
+        r"Set model\.te_kwargs\.hidden_dropout=0 \(not 0\.1\)\.",
+        r"step 3 +skipped +NaN in blocks\.1\.layernorm_mlp \(forward; rank 1;.*\n"
+        r" +Replay: guardtrain replay 'runs/mon essai/incidents/3'",
+        r"te, on the reference \(CPU\) kernels",
+        r"\nsuspect +te_llama finished 12 steps, with 1 retry, 1 skip, 1 rollback\.\n"
+        r"first cause +blocks\.0 differs .* step 0\.\nnext +Set model\.te_kwargs\.hidden_dropout=0 .*\n$",
         r"run folder +runs/mon essai",
     ):
         assert re.search(pattern, run[1].stdout), run[1].stdout
@@ -96,9 +98,11 @@ def test_wandb_has_every_event_whatever_the_interval(run):
     assert [(row["step"], row["message"]) for row in file.table()] == [
         (e["step"], e["message"]) for e in recorded
     ]
-    assert [row["trainer/global_step"] for row in file.history if "train/loss" in row] == [0, 3, 6, 8, 9]
+    steps = {row["trainer/global_step"] for row in file.history if "train/loss" in row}
+    assert {0, 3, 6, 8, 9} <= steps and 2 not in steps
     assert [alert.title for alert in file.of("alert")] == [
         "guardtrain: divergence",
+        "guardtrain: suspect",
         "guardtrain: rolled back",
     ]
     assert (file.summary["status"], file.summary["rollbacks"], file.config["model"]["backend"]) == (
@@ -115,11 +119,14 @@ def test_every_key_of_the_dashboard_is_one_that_runs_log(run):
     panels = [panel for section in workspace.build("entity", "project").sections for panel in section.panels]
     assert len(panels) > 10
     pinned = workspace.build("entity", "project").runset_settings.pinned_columns
-    assert {column.removeprefix("summary:") for column in pinned[1:]} <= logged | file.summary.keys()
+    in_summary = {*file.summary, *(f"first_cause.{key}" for key in file.summary["first_cause"])}
+    assert {column.removeprefix("summary:") for column in pinned[1:]} <= logged | in_summary
     assert "summary:health" in pinned
     for panel in panels:
         if hasattr(panel, "table_name"):
             assert any(key.startswith(panel.table_name) for key in logged)
+        elif hasattr(panel, "media_keys"):
+            assert set(panel.media_keys) <= in_summary
         elif hasattr(panel, "metrics"):
             assert set(panel.metrics) <= file.summary.keys()
         else:
@@ -130,7 +137,7 @@ def test_every_key_of_the_dashboard_is_one_that_runs_log(run):
 def test_the_dashboard_prints_with_no_account(tmp_path):
     spec = json.loads(guardtrain("dashboard", "--dry-run").stdout)
     names = [section["name"] for section in spec["section"]["panelBankConfig"]["sections"]]
-    assert names == ["Health", "Guard events", "TE against native", "Sweep comparison"]
+    assert names == ["Verdict", "Health", "Guard events", "TE against native", "Sweep comparison"]
     assert "--entity" in refused("dashboard", cwd=tmp_path)
 
 

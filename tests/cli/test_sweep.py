@@ -40,6 +40,7 @@ def test_a_sweep_over_recipes_and_device_counts_goes_on_after_a_halt(tmp_path):
     ]
     runs = [WandbFile(sweep / str(number)).of("run")[0] for number in range(4)]
     assert len({run.run_id for run in runs}) == 4 and {run.run_group for run in runs} == {"sweep"}
+    assert runs[1].display_name == " ".join(runs[1].tags) == "recipe=te_llama trainer.devices=1"
     failure = (
         "1 of 4 runs halted on divergence in blocks.0 (phase forward, cause implementation) at step 2: run 0."
     )

@@ -493,7 +493,7 @@ def fail(*args, **kwargs):
         (guardtrain.GradNormMonitor, "after_passes"),
         (guardtrain.ValidationGuard, "after_validation"),
         ("guardtrain.diagnosis.bundles", "write_part"),
-        ("guardtrain.core.recorder", "print_event"),
+        ("guardtrain.records.console", "print_event"),
     ],
 )
 def test_no_watcher_ends_a_run_or_changes_it_and_the_summary_tells(owner, name, monkeypatch, tmp_path):
@@ -524,7 +524,7 @@ def test_a_halt_saves_nothing_that_it_has_not_measured_healthy():
     ]
     probe = guardtrain.DivergenceProbe("blocks.1", lambda live: Block(), every_n_steps=1, halt=True)
     halt = fit(Toy(), [*planted, probe]).halt
-    assert "not healthy, so it was not saved" in str(halt) and "checkpoint" not in halt.event
+    assert "not sound, so it was not saved" in str(halt) and "checkpoint" not in halt.event
 
 
 @pytest.mark.parametrize(

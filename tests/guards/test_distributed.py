@@ -66,6 +66,35 @@ def exact_recovery(kind, accumulate, root):
     assert_same(faulty, run(root / "oracle", [LeaveOut(faulty.left_out)]))
 
 
+def ranks_that_share_their_batches(kind, root):
+    (event,) = train(kind, root / "same", default_guards(), data=batches(), max_steps=5).events
+    assert (event["step"], event["topic"]) == (2, "same data")
+
+    class Gathered(ShardedToy if kind == "fsdp" else Toy):
+        """As a contrastive loss is, whose value is the same on all ranks."""
+
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss - loss.detach() + self.all_gather(loss.detach()).mean()
+
+    assert train(kind, root / "gathered", default_guards(), Gathered(), max_steps=5).events == []
+
+
+def replicas_that_began_apart_or_drifted(root):
+    for step, words in ((0, "began apart"), (3, "no longer agree")):
+
+        def nudge(trainer, module, *_, step=step):
+            module.last.bias.data += dist.get_rank() * (trainer.global_step == step)
+
+        callbacks = [
+            L.pytorch.callbacks.LambdaCallback(on_train_batch_start=nudge),
+            guardtrain.DriftGuard(every_n_steps=4),
+        ]
+        (event,) = train("ddp", root / str(step), callbacks, max_steps=5).events
+        assert event["where"] == "last.bias" and words in event["message"]
+        assert '"suspect"' in (root / str(step) / "summary.json").read_text()
+
+
 def weight_gradient_fault_names_its_rank(kind, root):
     class BadOnce(torch.autograd.Function):
         @staticmethod
@@ -339,6 +368,7 @@ for kind in ("ddp", "fsdp"):
     SCENARIOS |= {f"exact_recovery-{kind}-{n}": partial(exact_recovery, kind, n) for n in (1, 2)}
     for scenario in (
         weight_gradient_fault_names_its_rank,
+        ranks_that_share_their_batches,
         gradient_norms,
         two_looks_per_step,
         halts_together_with_a_checkpoint,
@@ -350,6 +380,7 @@ for kind in ("ddp", "fsdp"):
         one_rank_out_of_memory_in_an_experiment,
     ):
         SCENARIOS[f"{scenario.__name__}-{kind}"] = partial(scenario, kind)
+SCENARIOS["replicas_that_began_apart_or_drifted"] = replicas_that_began_apart_or_drifted
 SCENARIOS |= {
     f"one_rank_fails_in-{where}": partial(one_rank_fails_in, where) for where in ("a hook", "a rerun")
 }

@@ -385,8 +385,8 @@ def test_the_console_says_what_where_what_was_tried_and_what_to_do(capsys, tmp_p
     fit(Tagger(), default_guards(), data, root=tmp_path)
     assert re.fullmatch(
         r"step 5 +skipped +NaN in layers\.0\.attention \(forward; _softmax at test_incidents\.py:\d+; sample 2; .*\)\. "
-        r"Fails again on this batch, passes on the last good batch\. "
-        r"Inspect: guardtrain\.replay\('.*/incidents/5', module\)\n",
+        r"Fails again on this batch, passes on the last good batch\.\n"
+        r" +Replay: guardtrain\.replay\('.*/incidents/5', module\)\n",
         capsys.readouterr().out,
     )
 

@@ -275,7 +275,11 @@ def test_every_loop_gives_wandb_the_same_keys_and_the_users_own_rows_survive(tmp
     }
     for file in files:
         rows = [row for row in file.history if row.keys() >= wanted]
-        assert [(row["trainer/global_step"], row["guards/rollbacks"]) for row in rows] == [(2, 0), (4, 1)]
+        assert [(row["trainer/global_step"], row["guards/rollbacks"]) for row in rows] == [
+            (1, 0),
+            (2, 0),
+            (4, 1),
+        ]
         assert [row["action"] for row in file.table()] == ["skip", "rollback"]
         assert (file.summary["status"], len(file.of("alert"))) == ("finished", 1)
     assert [(row["before"], row["after"]) for row in files[1].history] == [(step, step) for step in range(8)]

@@ -116,7 +116,7 @@ def test_all_give_the_same_events_metrics_and_report(loop, faulty):
     assert [(row["step"], row.keys()) for row in rows] == [(row["step"], row.keys()) for row in others]
     assert rows[0]["train/loss"] == pytest.approx(others[0]["train/loss"], rel=0.2)
     assert run.summary | {"run_id": None} == other.summary | {"run_id": None}
-    assert "survived with 2 retries, 2 skips, 2 rollbacks" in write_report(Stored.load(run.root)).read_text()
+    assert "with 2 retries, 2 skips, 2 rollbacks" in write_report(Stored.load(run.root)).read_text()
 
 
 @every_loop

@@ -247,7 +247,7 @@ def test_the_first_bad_step_is_no_part_of_the_level_that_going_back_owes():
         instabilities.follow(SimpleNamespace(step=step, loss=loss, grad_norm=1.0))
     instabilities.rolled_back(0, is_for_remedy=True)
     instabilities.follow(SimpleNamespace(step=3, loss=4.0, grad_norm=1.0))
-    assert "going back to step 0" in run.health.texts[0]
+    assert "going back to step 0" in run.health.summary()["ailments"][0]
 
 
 @pytest.mark.parametrize("trouble", ["unwritable", "damaged", "off"])

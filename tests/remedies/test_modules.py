@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -187,7 +188,7 @@ def miscompiled(garbage=math.nan):
 def test_a_halt_names_the_remedy_and_its_permanent_form_needs_no_incident(train):
     halted = train(miscompiled(), Recovery(**QUICK_TO_HALT))
     assert halted.summary["status"] == "halted" and halted.in_force == []
-    assert "layers.1 runs uncompiled. To have it tried, add Remedies()" in halted.events[-1]["message"]
+    assert re.fullmatch(r"Try Remedies\(\).* layers.1 runs uncompiled.", halted.events[-1]["advice"])
 
     (remedy,) = train(miscompiled(), Remedies()).summary["remedies"]
     again = train(miscompiled(), eval(remedy["permanent"]))
@@ -206,7 +207,7 @@ def test_finite_garbage_that_only_the_probe_sees(train, halt):
 
 def test_the_halt_of_a_probe_names_the_remedy(train):
     (event,) = train(miscompiled(0.5), DivergenceProbe("layers.*", halt=True)).events
-    assert event["action"] == "halt" and "layers.1 runs uncompiled" in event["message"]
+    assert event["action"] == "halt" and "layers.1 runs uncompiled" in event["advice"]
 
 
 # Precision

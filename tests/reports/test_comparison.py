@@ -238,8 +238,8 @@ def test_a_narrow_terminal_gets_whole_cells(tmp_path, capsys, monkeypatch):
     )
     console, _ = output_of_compare(tmp_path, capsys)
     assert (
-        "3 2 0.2345 finished" in console
-        and "healthy 30 1.234 1.234" in console
+        "3 2 0.2345 healthy" in console
+        and "finished 30 1.234 1.234" in console
         and console.count(" run ") == 2
     )
 

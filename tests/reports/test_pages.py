@@ -3,6 +3,7 @@
 import csv
 import itertools
 import math
+import re
 import shutil
 
 import numpy as np
@@ -12,8 +13,9 @@ from lightning.pytorch.loggers import WandbLogger
 from guardtrain import Fault, Recovery, Remedies, default_guards
 from guardtrain.records.event import Event
 from guardtrain.records.folder import RunFolder
+from guardtrain.records.story import COLOURS
 from guardtrain.reports.comparison import compare
-from guardtrain.reports.figures import thin
+from guardtrain.reports.figures import DIVERGENCE, thin
 from guardtrain.reports.pages import write_comparison, write_report
 from guardtrain.reports.run import Run, Series
 from tests.support.toy import Toy, fit
@@ -85,13 +87,12 @@ def test_a_library_users_halted_run(visit, tmp_path):
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"format_version": 1, "step": 8, "train/lo')
     page = visit(write_report(Run.load(tmp_path)))
-    assert page.inner_text("h1").endswith(
-        "halted on nonfinite in last.weight (phase optimizer, cause state) at step 7."
-    )
+    assert re.fullmatch(r"degraded \w+ halted after 7 steps, with 1 skip, 1 rollback.", page.inner_text("h1"))
+    assert "Step 6: NaN in last.weight, row 0 (optimizer)." in page.inner_text(".verdict dl")
     assert page.locator("article h2").all_inner_texts() == [
-        "Step 7: halted",
         "Step 2: skipped",
         "Step 6: rolled back",
+        "Step 7: halted",
     ]
     assert "guardtrain.replay(" in page.locator("article code").first.inner_text()
     assert page.evaluate("document.getElementById('figure-0').layout.shapes.map(s => [s.x0, s.x1])") == [
@@ -116,11 +117,11 @@ def test_a_healed_run_shows_its_remedy_and_how_to_keep_it(visit, tmp_path):
     planted = Fault(target="optimizer_state", where="first.weight", row=2, step=3, lasting=True)
     fit(Toy(), [planted, *default_guards(Remedies(start_with=["rate:0.5"]))], root=tmp_path)
     page = visit(write_report(Run.load(tmp_path)))
-    assert "survived with 1 rollback, 1 remedy" in page.inner_text("h1")
+    assert "with 1 rollback, 2 remedies" in page.inner_text("h1")
     asked, found = page.locator("article.remedy").all_inner_texts()
     assert asked.startswith("From the start, the learning rate is 0.5 times")
     assert "a row of first.weight" in found and "start_with=['rate:0.5', 'rows:first.weight']" in found
-    assert page.locator("article h2").first.inner_text().endswith("remedied")
+    assert page.locator("article h2").last.inner_text().endswith("remedied")
     assert "remedied" in page.locator("#figure-0 svg text").all_text_contents()
     assert "factor on the learning rate" in page.inner_text("main")
     assert "rate:0.5 rows:first.weight" in visit(
@@ -162,12 +163,11 @@ def test_the_report_shows_what_harms_without_a_nan_and_the_documents(visit, tmp_
         Event(step=4, kind="regression", details={"since": 2}),
     ]
     page = visit(write_report(Run.load(write_run(tmp_path, [1.0] * 5, events=events))))
-    assert page.locator("article h2").all_inner_texts()[:3] == [
-        "Step 3: setup",
-        "Step 4: regression",
-        "Step 1: spike",
-    ]
-    assert "regressions began at step 2 setup findings first loss" in " ".join(page.inner_text("dl").split())
+    cards = ["Step 1: spike", "Step 2: skipped", "Step 3: setup", "Step 4: regression"]
+    assert page.locator("article h2").all_inner_texts() == cards
+    assert "regressions began at step 2 setup findings first loss" in " ".join(
+        page.inner_text("#facts").split()
+    )
     assert page.locator("figcaption").all_inner_texts() == [f"{MARKUP}, line 8,812", "b.parquet, row 1"]
     assert page.locator("blockquote").all_inner_texts() == [MARKUP, "two\nlines"]
     assert page.locator("main img, main a").count() == 0
@@ -186,7 +186,7 @@ def test_the_page_of_a_sweep_plots_the_loss_against_a_swept_number(visit, tmp_pa
     assert plot["layout"]["xaxis"]["type"] == "log"
     assert [trace["y"] for trace in means] == [pytest.approx([2.501, 2.6]), pytest.approx([2.501, 2.1])]
     assert means[1]["error_y"]["array"] == [pytest.approx(0.5**0.5), None]
-    assert {MARKUP, f"kind={MARKUP}", "1 halted"} <= set(
+    assert {MARKUP, f"kind={MARKUP}", f"1 halted with kind={MARKUP}"} <= set(
         page.locator("#figure-0 svg text").all_text_contents()
     )
     assert {"Changing only kind", f"Changing only {MARKUP}"} <= set(page.locator("h2").all_inner_texts())
@@ -237,7 +237,7 @@ def test_failures_are_grouped_by_their_diagnosis(tmp_path):
             step=seed, kind="blowup", phase="optimizer", where="embed.weight", cause="state", action="halt"
         )
         write_run(tmp_path / str(seed), [1.0] * 12, {"seed": seed}, [halt] if seed in (2, 10) else [])
-    assert compare([tmp_path]).failures() == [
+    assert [each.sentence for each in compare([tmp_path]).troubles()] == [
         "2 of 12 runs halted on blowup in embed.weight (phase optimizer, cause state) at steps 2 to 10: seeds 2, 10."
     ]
 
@@ -269,3 +269,36 @@ def test_a_wandb_failure_never_stops_training(tmp_path):
         enable_autolog_hparams=False,
     )
     assert (outcome.actions, outcome.trainer.global_step) == ([(2, "skip")], 12)
+
+
+@pytest.mark.browser
+def test_both_pages_lead_with_the_verdict_and_a_colour_means_one_thing(visit, tmp_path):
+    cause = {"topic": "runaway logits", "step": 6, "text": "Logits have grown", "advice": "Lower the rate."}
+    for number, (backend, rate) in enumerate(itertools.product(("native", "te"), (0.003, 0.3))):
+        folder = RunFolder(
+            write_run(tmp_path / str(number), [3 + rate] * 60, {"backend": backend, "lr": rate})
+        )
+        folder.metrics.append({"step": 59, "train/lr": rate, "drift/attention_logit": 1e4 * rate})
+        doubt = {"health": "suspect", "ailments": [cause["text"]], "first_cause": cause}
+        folder.write_summary(folder.read_summary() | (doubt if rate > 0.1 else {"health": "healthy"}))
+    amber = "rgb(180, 83, 9)"
+
+    page = visit(write_report(Run.load(tmp_path / "1")))
+    assert page.inner_text("section").split("\n")[::2][:3] == [
+        "suspect run finished 60 steps.",
+        "Logits have grown.",
+        "Lower the rate.",
+    ]
+    assert page.locator("h1 .word").evaluate("e => getComputedStyle(e).backgroundColor") == amber
+    assert "Learning rate" in page.locator("h2").all_inner_texts() and "lr: 0.3" in page.text_content("pre")
+    assert "smoothed" in page.locator("#figure-0 svg text").all_text_contents()
+
+    page = visit(write_comparison(compare([tmp_path]), tmp_path / "comparison.html"))
+    assert page.inner_text("h1") == "2 of 4 runs ended suspect (runaway logits): runs 1, 3."
+    assert page.locator("td .word").all_inner_texts() == ["healthy", "suspect"] * 2
+    assert {"Largest attention logit", DIVERGENCE} <= set(page.locator("h2").all_inner_texts())
+    traces = page.evaluate("[...document.querySelectorAll('[id^=figure]')].flatMap(f => f.data)")
+    meanings = {
+        (t["name"].split()[0], t["line"]["color"]) for t in traces if t.get("name", "").startswith("backend")
+    }
+    assert len(meanings) == len({colour for _, colour in meanings} - {*COLOURS.values()}) == 2

@@ -92,7 +92,10 @@ def test_two_live_resumes_of_one_checkpoint_part_ways_for_good(tmp_path, capsys)
     run_command(["compare", str(tmp_path)])
     run_command(["report", str(tmp_path)])
     said = capsys.readouterr().out
-    assert "None of the 2 runs failed" in said and f"also holds later runs: {tmp_path}/run-2" in said
+    assert (
+        "1 of 2 runs ended suspect (resumed weights)" in said
+        and f"also holds later runs: {tmp_path}/run-2" in said
+    )
 
 
 def test_a_run_that_failed_before_its_first_step_leaves_the_folder_free(tmp_path):
@@ -252,7 +255,7 @@ def test_resume_from_is_refused_if_its_variable_now_names_another_checkpoint(cop
 def test_the_export_of_a_halted_run_takes_the_checkpoint_that_the_halt_called_healthy(tmp_path):
     fault = "faults=[{target:activation,where:blocks.0,step:3,lasting:true}]"
     halted = run(*JOB, fault, "guards.recovery.max_skips=0", "checkpoint.every_n_steps=null")
-    assert f"Healthy checkpoint: {export(halted.folder.path, tmp_path / 'a')}" in halted.events[-1]["message"]
+    assert str(export(halted.folder.path, tmp_path / "a")) == halted.events[-1]["checkpoint"]
 
 
 def test_the_export_of_a_degraded_run_takes_its_last_healthy_checkpoint(tmp_path, capsys):

@@ -25,11 +25,15 @@ SECRET = "[red]\x1b[2Jsecret~"
 
 
 class Poison(L.Callback):
-    """Makes NaN of the embedding of "~", as a bad document would."""
+    """Makes NaN of the embedding of "~", as a bad document would. The very first batch is spared."""
 
     def on_train_start(self, trainer, model):
+        first = []
+
         def hook(module, args, output):
-            return torch.where(args[0][..., None] == ord("~"), torch.nan, output)
+            first.extend(args[:1] * module.training * (not first))
+            is_spared = not first or torch.equal(first[0], args[0])
+            return output if is_spared else torch.where(args[0][..., None] == ord("~"), torch.nan, output)
 
         model.embed.register_forward_hook(hook)
 
@@ -67,7 +71,7 @@ def planted(root, bad, byte, steps, *overrides):
             break
     else:
         raise AssertionError("no seed puts the document there")
-    words += (f"seed={seed}", f"trainer.max_steps={step + 1}", f"output_dir={root}/run")
+    words += (f"seed={seed}", f"trainer.max_steps={step + 2}", f"output_dir={root}/run")
     train(job_for(*words, "trainer.stop_after_step=4"))
     dist.barrier()
     train(job_for(*words))
@@ -99,16 +103,16 @@ def a_lookup_that_fails_on_one_rank(root):
     at = Places.at
     if dist.get_rank() == 1:
         Places.at = None
-    fault = "faults=[{target:activation,where:blocks.0,step:1}]"
+    fault = "faults=[{target:batch,step:64,until:64,lasting:true}]"
     try:
         outcome = train(
-            job_for(*JOB, "trainer.devices=2", "trainer.max_steps=3", fault, f"output_dir={root}")
+            job_for(*JOB, "trainer.devices=2", "trainer.max_steps=66", fault, f"output_dir={root}")
         )
     finally:
         Places.at = at
     dist.barrier()
     (event,) = events(root)
-    assert outcome["status"] == "finished" and event["action"] == "retry" and "documents" not in event
+    assert outcome["status"] == "finished" and event["kind"] == "spike" and "documents" not in event
 
 
 SCENARIOS = {each.__name__: each for each in (a_hard_batch, a_nan, a_lookup_that_fails_on_one_rank)}
@@ -149,35 +153,57 @@ def test_the_excerpt_reaches_wandb_only_if_the_user_says_so(small, is_sent, monk
 
 def test_a_resume_sends_no_earlier_excerpt_to_wandb(small, monkeypatch):
     monkeypatch.setenv("WANDB_DATA_DIR", str(Path("run/wandb/staging").absolute()))
-    run(*small, POISONED, "trainer.stop_after_step=0")
+    run(*small, POISONED, "trainer.stop_after_step=1")
     run(*small, "wandb.mode=offline")
     assert "web-1.jsonl, line 7" in WandbFile(Path("run")).table()[0]["message"]
     assert not any(path.is_file() and b"secret" in path.read_bytes() for path in Path("run/wandb").rglob("*"))
 
 
 def test_the_console_shows_the_excerpt_as_plain_text(small, capsys):
-    run(*small, POISONED, "trainer.max_steps=1")
+    run(*small, POISONED, "trainer.max_steps=2")
     print_event(events(Path("run"))[0])
     assert (
-        capsys.readouterr().out.splitlines()[-1].strip() == r'web/web-1.jsonl, line 7: "[red]\x1b[2Jsecret~"'
+        capsys.readouterr().out.splitlines()[-2].strip() == r'web/web-1.jsonl, line 7: "[red]\x1b[2Jsecret~"'
     )
 
 
-def test_the_wording_follows_the_evidence(small):
-    transient = "{target:activation,where:blocks.0,step:1}"
-    in_backward = "{target:gradient,where:blocks.0,step:0,until:0,lasting:true}"
-    run(*small, f"faults=[{in_backward},{transient},{{target:weight,where:blocks.0,step:2}}]")
-    skipped, retried, rolled_back = events(Path("run"))
-    assert "No sample stands out" in skipped["message"] and skipped["documents"][0]["evidence"] == "batch"
-    assert "no fault of the data" in retried["message"] and len(retried["documents"]) == 1
-    assert rolled_back["action"] == "rollback" and "documents" not in rolled_back
+@pytest.mark.parametrize(
+    ("override", "cause"),
+    [
+        ("faults=[{target:activation,where:blocks.0,step:1}]", "transient"),
+        ("faults=[{target:weight,where:blocks.0,step:1}]", "state"),
+        ("faults=[{target:activation,where:blocks.0,step:1,lasting:true}]", "state"),
+        ("faults=[{target:activation,where:blocks.0,step:0,lasting:true}]", "unknown"),
+    ],
+    ids=["a retry passes", "a bad weight", "every batch fails", "no batch has passed"],
+)
+def test_no_document_is_quoted_unless_the_batch_is_what_differs(small, override, cause):
+    found = run(*small, override).events
+    assert found[0]["cause"] == cause and not any(
+        "documents" in each or "jsonl" in each["message"] for each in found
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_quoted"),
+    [
+        ("target:batch,step:64,until:64,lasting:true", True),
+        ("target:weight,where:head.out,kind:scale,factor:-1,step:64", False),
+        ("target:activation,where:blocks.1,kind:scale,factor:-30,step:64", False),
+        ("target:batch,step:65,lasting:true", False),
+    ],
+    ids=["a hard batch", "damage", "a fault in one pass", "in the last step"],
+)
+def test_a_spike_is_put_down_to_its_documents_only_if_the_next_loss_is_as_usual(fault, is_quoted):
+    found = run(*JOB, "trainer.strategy=single", "trainer.max_steps=66", f"faults=[{{{fault}}}]").events
+    assert found[0]["kind"] == "spike" and ("documents" in found[0]) == is_quoted
 
 
 @pytest.mark.parametrize("is_old", [True, False], ids=["no index", "damaged index"])
 def test_a_store_with_no_index_is_built_anew_and_a_damaged_one_only_costs_the_documents(small, is_old):
     index = job_for(*small).sources[0].store / INDEX
     index.unlink() if is_old else index.write_bytes(b"torn")
-    run(*small, POISONED, "trainer.max_steps=1")
+    run(*small, POISONED, "trainer.max_steps=2")
     (event,), outcome = events(Path("run")), summary(Path("run"))
     assert event["action"] == "skip" and ("documents" in event) == is_old
     assert outcome["status"] == "finished" and ("watch_failures" in outcome) != is_old

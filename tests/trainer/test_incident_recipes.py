@@ -1,9 +1,14 @@
 """Each incident recipe, shortened, with the guards off and on."""
 
 import math
+from pathlib import Path
+
+import pytest
 
 from benchmarks.harness import SMALL, run
+from guardtrain.errors import InputError
 from guardtrain.numerics.norms import all_sound
+from guardtrain.records.console import EventPrinter
 from guardtrain.trainer.checkpoint_io import read_weights
 from guardtrain.trainer.replay import replay_bundle
 
@@ -102,6 +107,24 @@ def test_rare_token():
     assert run(*job, f"seed={seed}", "optimizer.eps=1e-8").events == []
 
 
+def test_a_fault_in_every_step_is_told_in_a_few_short_lines(capsys):
+    result = run("recipe=incident_bf16_cast", *SMALL, "model.n_layers=1")
+    capsys.readouterr()
+    printer = EventPrinter(to_stderr=False)
+    for event in result.events:
+        printer.show(event)
+    said = capsys.readouterr().out.splitlines()
+    assert len(result.events) == 25 and max(len(event["message"]) for event in result.events) < 240
+    assert [line.split()[2] for line in said if line.startswith("step")] == [
+        "nonfinite",
+        "skipped",
+        "rolled",
+        "skipped",
+        "halted",
+    ]
+    assert result.summary["healthy_checkpoint"] is None and "runs in fp32" in dict(result.story())["next"]
+
+
 def test_bf16_cast():
     job = (
         "recipe=incident_bf16_cast",
@@ -111,6 +134,9 @@ def test_bf16_cast():
     )
     assert math.isnan(run(*job, "guards=off").last("val/loss"))
     first, second, *_ = run(*job).events
+    assert "documents" not in second
+    with pytest.raises(InputError, match="TE's modules have other names"):
+        replay_bundle(Path(second["bundle"]), ["model.backend=te"], trust=False)
     assert (
         fields(first, "step", "phase", "where") == [0, "validation", "blocks.0.attention.norm"]
         and first["tokens"]

@@ -109,7 +109,7 @@ def test_the_table_shows_every_event_however_many_there_are_and_is_not_sent_for_
         view.recall([Event(step=step, kind="spike").record() for step in range(98)])
         for step in range(98, 250):
             view.event(Event(step=step, kind="spike").record(), False)
-        view.summarise({})
+        view.summarise({"status": "finished"})
     file = WandbFile(tmp_path)
     assert [row["step"] for row in file.table()] == list(range(250))
     assert len(list(file.files.glob("media/table/**/*.json"))) == 4

@@ -60,13 +60,14 @@ def report(parser: Parser, arguments: list[str]) -> int:
     """rebuild report.html for a finished, live or killed run"""
     parser.add_argument("run", type=Path)
     options = parser.parse_args(arguments)
-    from guardtrain.records.console import say
+    from guardtrain.records.console import print_story, say
     from guardtrain.reports.comparison import runs_under
     from guardtrain.reports.pages import write_report
     from guardtrain.reports.run import Run
 
     loaded = Run.load(options.run)
-    say(f"{loaded.verdict()}\nReport: {write_report(loaded)}")
+    print_story(loaded.story())
+    say(f"Report: {write_report(loaded)}")
     if later := runs_under(options.run)[1:]:
         say(f"The folder also holds later runs: {', '.join(map(str, later))}")
     return exits.FINISHED
@@ -143,30 +144,9 @@ def replay(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the new diagnosis as JSON")
     options = parser.parse_intermixed_args(arguments)
     load_training_libraries()
-    from guardtrain.records.console import say
-    from guardtrain.records.journal import encode
-    from guardtrain.trainer.replay import replay_bundle
-    from guardtrain.trainer.run import quieten
+    from guardtrain.cli.replay import show_replay
 
-    quieten()
-    before, after = replay_bundle(options.bundle, options.overrides, options.trust)
-    same = after is not None and all(before[key] == after[key] for key in ("kind", "phase", "where", "cause"))
-    if options.json:
-        print(encode({"recorded": before, "replayed": after, "same": same}), end="")
-        return exits.FINISHED
-    say(f"recorded  step {before['step']}, cause {before['cause']}: {before['message']}")
-    if after is None:
-        say(
-            "replayed  The step passes" + (" with these overrides." if options.overrides else " here."),
-            "green",
-        )
-    else:
-        say(f"replayed  step {after['step']}, cause {after['cause']}: {after['message']}")
-        say(
-            "Reproduced, with the same diagnosis." if same else "It fails here too, with another diagnosis.",
-            "bold",
-        )
-    return exits.FINISHED
+    return show_replay(options.bundle, options.overrides, options.trust, options.json)
 
 
 def bisect(parser: Parser, arguments: list[str]) -> int:

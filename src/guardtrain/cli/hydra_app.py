@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import hydra
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import (
     HydraException,
     InstantiationException,
@@ -30,6 +31,7 @@ from guardtrain.cli.recipes import find_recipes
 from guardtrain.cli.sweep import NoLoss, Stop, Sweep
 from guardtrain.errors import InputError, choices, refuse_url
 from guardtrain.records.launch import Launch
+from guardtrain.reports.origin import key_of
 from guardtrain.trainer.defaults import packaged, stored_config
 
 _OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
@@ -90,7 +92,14 @@ class Start(Callback):
             with read_write(settings):
                 settings.sweeper.max_failure_rate = 1.0
         has_launcher = settings.runtime.choices["hydra/launcher"] != "basic"
-        self.task.sweep = Sweep(Path(folder), not is_dated, has_launcher)
+        asked: Any = OmegaConf.to_container(settings.overrides.task, resolve=False)
+        swept = {
+            each.key_or_group
+            for each in OverridesParser.create().parse_overrides(asked)
+            if each.is_sweep_override()
+        }
+        swept |= set(map(key_of, settings.sweeper.get("params") or ()))
+        self.task.sweep = Sweep(Path(folder), not is_dated, has_launcher, swept)
         self.task.sweep.pass_signals_on(self.until_the_end)
 
 

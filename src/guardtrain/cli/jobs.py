@@ -104,7 +104,7 @@ def run_alone(request: Request, stamp: str) -> int:
     return code
 
 
-def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: bool) -> int:
+def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, swept: set[str], is_in_command: bool) -> int:
     """Run one job of a sweep, and return its exit code.
 
     If the job fails, that is recorded in its folder and the sweep goes on. `InputError` is raised only for a
@@ -120,6 +120,14 @@ def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, is_in_command: 
         )
     overrides: Any = OmegaConf.to_container(settings.overrides.task, resolve=False)
     say(f"\nJob {entry.number}: {' '.join(map(redacted_override, overrides))}", "bold")
+    own = [
+        request.conceal(redacted_override(each)).lstrip("+") for each in overrides if key_of(each) in swept
+    ]
+    tracking = request.values["wandb"]
+    if tracking["name"] is None and own:
+        tracking["name"] = " ".join(own)
+    if isinstance(tracking["tags"], list):
+        tracking["tags"] += own
     request.values["output_dir"] = entry.folder
     has_trained = bool(list_checkpoints(folder.checkpoints)) and bool(folder.read_config())
     try:

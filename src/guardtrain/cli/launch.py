@@ -73,7 +73,7 @@ def record_failure(folder: RunFolder, status: str, error: str) -> None:
     known = {"name": folder.read_config().get("name")} | folder.read_summary()
     if known.get("status", "running") == "running":  # a rank's own counts may be past what a full disk kept
         steps = max((row["step"] + 1 for row in folder.metrics if "train/loss" in row), default=0)
-        known |= tally(folder.events) | {"steps": steps}
+        known |= tally(folder.events, known) | {"steps": steps}
     folder.write_summary(known | {"status": status, "error": error})
 
 

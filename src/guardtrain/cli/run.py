@@ -90,7 +90,7 @@ def _conclude(addresses: list[str], code: int) -> int:
             file=sys.stderr,
         )
         return code
-    from guardtrain.records.console import remark
+    from guardtrain.records.console import print_story, remark
     from guardtrain.reports.run import Run
 
     is_degraded = False
@@ -103,6 +103,6 @@ def _conclude(addresses: list[str], code: int) -> int:
         if code and (run.status == "running" or (run.status == "finished" and address == addresses[-1])):
             run.summary |= {"status": "interrupted" if code > 128 else "crashed", "steps": run.steps}
             run.folder.write_summary(run.summary)
-        remark(f"{run.verdict()} Records: {address}")
+        print_story([*run.story(), ("records", address)], is_guest=True)
         is_degraded |= run.status == "halted" or (run.is_degraded and not code)
     return exits.HALTED if is_degraded else code

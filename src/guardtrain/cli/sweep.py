@@ -77,12 +77,13 @@ class Sweep:
     """Runs each job for Hydra, and compares the runs at the end.
 
     `resumes` says that the same command would come back to this folder, so SLURM may requeue it. `has_launcher`
-    is false under Hydra's basic launcher, which runs one job after another in this process.
+    is false under Hydra's basic launcher, which runs one job after another in this process. `swept` has the keys
+    that the sweep varies.
     """
 
-    def __init__(self, folder: Path, resumes: bool, has_launcher: bool) -> None:
+    def __init__(self, folder: Path, resumes: bool, has_launcher: bool, swept: set[str]) -> None:
         self._ledger, self._resumes, self._has_launcher = Ledger(folder), resumes, has_launcher
-        self._command = _process()
+        self._command, self._swept = _process(), swept
         self._hydras_record = folder.absolute() / "multirun.yaml"
         self._earlier_record = self._hydras_record.read_bytes() if self._hydras_record.is_file() else None
 
@@ -128,7 +129,7 @@ class Sweep:
         write(entry)
         self._redact_hydras_record()
         try:
-            code = jobs.run_in_sweep(request(), entry, ledger, is_in_command)
+            code = jobs.run_in_sweep(request(), entry, ledger, self._swept, is_in_command)
         except InputError as error:
             ledger.refuse(replace(entry, code=exits.BAD_INPUT, refusal=str(error)))
             return NoLoss(str(error), ends_sweep=True)

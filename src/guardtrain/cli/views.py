@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Table
 
 from guardtrain.errors import InputError
-from guardtrain.records.console import plain, say
+from guardtrain.records.console import plain, print_story, say
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record
+from guardtrain.records.story import colour_of
 from guardtrain.reports import tables
 from guardtrain.reports.comparison import Comparison, compare
 from guardtrain.reports.groups import Group, Trend
@@ -25,21 +26,22 @@ _PLOT_WIDTH = 24
 
 
 def show_outcome(folder: RunFolder) -> None:
-    """Write a run's report, and print its verdict and main figures."""
+    """Write a run's report, and print its main figures and then its story."""
     run = Run.load(folder.path)
-    rows = run.facts()
+    rows, story = run.facts(), run.story()
     try:
         rows["report"] = str(write_report(run))
     except OSError as error:
         rows["report"] = f"not written ({error.strerror})"
-    is_well = run.status == "finished" and run.health != "suspect"
-    say("\n" + run.verdict(), "bold red" if run.failure() else "green" if is_well else "yellow")
+    say("")
     for name, value in (rows | {"run folder": str(folder.path)}).items():
         say(f"  {name:<17}{value}")
     for remedy in run.remedies:
         say(f"  {'remedy':<17}{remedy['remedy']}")
-        if remedy["step"] is not None:
+        if remedy["step"] is not None and remedy["permanent"] not in dict(story).get("next", ""):
             say(f"  {'':<17}to make it permanent: {remedy['permanent']}")
+    say("")
+    print_story(story)
 
 
 def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
@@ -56,10 +58,14 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
     if note := tables.effects_note(comparison):
         say(note, "dim")
     say("")
-    for sentence in [*comparison.failures(), *comparison.notes()]:
+    for sentence in comparison.notes():
         say(sentence)
     if page:
         say(f"Comparison: {write_comparison(comparison, page)}")
+    for verdict, sentence, advice in comparison.troubles() or [comparison.headline()]:
+        say(sentence, f"bold {colour_of(verdict)}")
+        if advice:
+            say(f"  {advice}")
     return comparison
 
 
@@ -80,9 +86,8 @@ def _print(table: tables.Table) -> None:
         for name in columns:
             drawn.add_column(plain(name), overflow="fold")
         for row in table.rows:
-            drawn.add_row(
-                *(plain(row.cells.get(name, "")) for name in columns), style="red" * bool(row.trouble)
-            )
+            style = colour_of(row.verdict) if row.trouble else ""
+            drawn.add_row(*(plain(row.cells.get(name, "")) for name in columns), style=style)
         console.print(*[""] * bool(index), drawn)
     if table.note:
         say(table.note, "dim")
@@ -129,6 +134,7 @@ def _plot(trend: Trend, comparison: Comparison) -> tables.Table:
                 "did not end well": group.troubles,
             },
             group.troubles,
+            group.verdict,
         )
         for name, points in trend.series.items()
         for position, (x, group) in enumerate(points)

@@ -1,9 +1,9 @@
-"""A copy of this rank's weights, optimizer state and buffers in host memory."""
+"""A copy of this rank's weights, their averages, optimizer state and buffers in host memory."""
 
 import copy
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
 from guardtrain.core import optimizers
+from guardtrain.core.averages import averages_in
 from guardtrain.core.state import Part, State
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
@@ -54,13 +55,15 @@ def _badness(tensor: Tensor) -> tuple[bool, bool]:
 
 
 class Contents(NamedTuple):
-    """The live tensors that a snapshot copies: the weights, the optimizers' state and then the saved buffers."""
+    """The live tensors that a snapshot copies: the weights, the optimizers' state, averages and saved buffers."""
 
     tensors: list[Tensor]
     layouts: dict[Optimizer, _Layout]
+    averages: dict[Hashable, int]
+    """The place of each in `tensors`."""
 
     @classmethod
-    def of(cls, state: State) -> Self:
+    def of(cls, state: State, with_averages: bool = True) -> Self:
         tensors = [local(parameter) for parameter in state.model.parameters.values()]
 
         def layout(value: Any) -> Any:
@@ -83,7 +86,11 @@ class Contents(NamedTuple):
             )
             for optimizer in state.all_optimizers
         }
-        return cls(tensors + [saved.value for saved in state.buffers.saved.values()], layouts)
+        averages = averages_in(state.callbacks() if with_averages else [], state)
+        places = {key: place for place, key in enumerate(averages, len(tensors))}
+        return cls(
+            [*tensors, *averages.values(), *(s.value for s in state.buffers.saved.values())], layouts, places
+        )
 
     @property
     def host_bytes(self) -> int:
@@ -99,6 +106,11 @@ class Snapshot:
         self._parameters: list[Tensor] = []
         self._layouts: dict[Optimizer, _Layout] = {}
         self._saved_buffers: dict[str, Saved] = {}
+        self.averages: dict[Hashable, int] = {}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self._host
 
     def bytes_held(self) -> int:
         return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
@@ -115,7 +127,7 @@ class Snapshot:
         On a GPU the copies are queued on the current stream: the host does not wait, and the update
         that follows cannot overtake them.
         """
-        tensors, self._layouts = contents
+        tensors, self._layouts, self.averages = contents
         self._parameters = list(self._state.model.parameters.values())
         self._allocate(tensors)
         pytorch.foreach_copy(self._host, tensors, is_asynchronous(self._state.device))
@@ -131,6 +143,9 @@ class Snapshot:
         """
         for parameter, host in self.weights():
             pytorch.put_back(local(parameter), host, is_asynchronous(parameter.device))
+        for key, average in averages_in(self._state.callbacks(), self._state).items():
+            if key in self.averages and is_alike(average, host := self._host[self.averages[key]]):
+                pytorch.put_back(average, host, is_asynchronous(average.device))
         for optimizer, (state, others) in self._layouts.items():
             if state is not None:
                 self._fill(state, optimizer.state)
@@ -193,7 +208,7 @@ class Snapshot:
 
     def export(self) -> dict[str, Any]:
         """The live state, not copied, in containers that another process can load without running code."""
-        state, (tensors, layouts) = self._state, Contents.of(self._state)
+        state, (tensors, layouts, _) = self._state, Contents.of(self._state, with_averages=False)
 
         def encode(value: Any) -> Any:
             if id(value) in state.names:

@@ -96,7 +96,7 @@ def locate(finding: Finding, state: State) -> Finding:
     if entries:
         message += f", {'and in its' if category == 'weights' else 'in'} {' and '.join(entries)}"
     if isinstance(finding.limit, Mapping):  # the value may look ordinary, so say what is wrong with it
-        message += f". {finding.message}"
+        message = f"{finding.message}, with {message}"
     details = {"rows": chosen.rows, "optimizer_states": entries, "tensors": len({s.name for s in suspects})}
     return Finding(
         message,

@@ -37,15 +37,13 @@ def build_event(incident: Incident, decision: Decision, more: Mapping[str, Any] 
         tried = ", ".join(texts[not results[name]] for name, texts in _EXPERIMENTS.items() if name in results)
         sentences.append(f"{tried[:1].upper()}{tried[1:]}.")
     if incident.comes_back:
-        sentences.append(
-            "It comes back step after step, so it is no accident. Look at what differs in a first pass."
-        )
+        sentences.append("It comes back step after step, so it is no accident.")
     sentences += [*incident.notes, decision.reason]
+    if decision.action != "log":
+        details.setdefault("advice", _advice(incident))
     details |= {**incident.details, **(more or {})}
     if decision.restore is not None:
         sentences.append(f"Back to the state before step {decision.restore}.")
-    if details.get("replay") and decision.action not in ("retry", "remedy"):
-        sentences.append(f"Inspect: {details['replay']}")
     return Event(
         step=incident.step,
         kind=incident.finding.kind,
@@ -58,6 +56,29 @@ def build_event(incident: Incident, decision: Decision, more: Mapping[str, Any] 
         message=" ".join(filter(None, sentences)),
         details=details,
     )
+
+
+def _advice(incident: Incident) -> str:
+    """What the experiments leave to try."""
+    where, finding = incident.where or "the model", incident.finding
+    if incident.is_remedied:
+        return f"To have the remedy from the start: {incident.details.get('permanent')}"
+    if incident.is_users:
+        return "Look at what your detector has found."
+    if incident.comes_back:
+        return "Look at what differs in a step's first pass, such as a cache."
+    if finding.scope == "settings":
+        return "Check the schedule, and any code that sets it."
+    if incident.experiments.get(Experiment.UNCOMPILED):
+        return f"Leave {where} uncompiled."
+    return {
+        "transient": "If it keeps happening, check the device with `guardtrain doctor`.",
+        "batch": "Fix or filter the samples of that batch.",
+        "precision": f"Compute {where} in fp32.",
+        "implementation": f"Use the reference in place of {where}.",
+        "state": "Check the learning rate, the optimizer's epsilon, and any code that writes to the weights.",
+        "unknown": f"Look at what {where} computes in that step.",
+    }[incident.cause]
 
 
 def _headline(incident: Incident) -> str:
@@ -74,7 +95,7 @@ def _headline(incident: Incident) -> str:
 
 
 def listed(noun: str, values: list[int]) -> str:
-    more = ", ..." if len(values) >= LISTED else ""
+    more = " and more" if len(values) >= LISTED else ""
     return f"{noun}{'s' * (len(values) > 1)} {', '.join(map(str, values[:LISTED]))}{more}"
 
 
@@ -90,6 +111,8 @@ def place(phase: str | None, ranks: list[int] | None, details: Mapping[str, Any]
     if details.get("operation"):
         source = f" at {os.path.basename(details['source'])}" if details.get("source") else ""
         parts.append(details["operation"] + source)
-    parts += [listed(noun, details[f"{noun}s"]) for noun in ("sample", "token") if details.get(f"{noun}s")]
+    for noun in ("sample", "token"):  # a full list says only that it is everywhere
+        if 0 < len(indices := details.get(f"{noun}s") or []) < LISTED:
+            parts.append(listed(noun, indices))
     text = "; ".join(filter(None, parts))
     return f" ({text})" if text else ""

@@ -13,6 +13,8 @@ from guardtrain.records.event import Cause, Kind, Phase
 Scope = Literal["state", "settings", "pass", "log"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 """The gravest first."""
+TRENDS = ("regression", "drift")
+"""The kinds of finding that take many steps to show."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ class Incident:
     """Whether retries have cured the same fault in the steps just before, so that it is no accident."""
     is_remedied: bool = False
     """Whether a remedy has been put in force. Unless that has `cured` the step, the state goes back."""
+    awaits_next_step: bool = False
+    """Whether its event is held back for a step, since a guard can tell more once it has seen the next."""
     notes: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     """Sentences and fields for the event. They may name the user's files, so they stay out of the bundle."""
@@ -131,6 +135,12 @@ class Incident:
     def is_in_batch(self) -> bool:
         """Whether the bad values came with the data."""
         return self.phase == "data" or self.batch_holds_nan
+
+    @property
+    def shows_in_one_step(self) -> bool:
+        """Whether running this step again can show it. A trend cannot be, nor a fault that was gone in the retry."""
+        is_trend = self.finding.kind in TRENDS and not self.is_users
+        return not is_trend and not self.experiments.get(Experiment.SAME_BATCH)
 
     @property
     def cause(self) -> Cause:

@@ -113,6 +113,9 @@ class Guard:
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         """A round of validation has ended."""
 
+    def at_end(self, state: Measurement | None) -> None:
+        """No step follows that could clear a doubt. `state` is the last look. It may not talk to other ranks."""
+
     def rolled_back(self, step: int) -> None:
         """The state is again the one from before `step`."""
 
@@ -191,7 +194,7 @@ class Guards:
     """The guards of one run. Their order does not matter."""
 
     def __init__(self, run: Run) -> None:
-        self.all, self._shield = run.guards, run.shield
+        self.all, self._shield, self._health = run.guards, run.shield, run.health
         self.has_detector = any(isinstance(guard, Detector) for guard in self.all)
 
     def check(self, step: int, measurement: Measurement) -> Incident | None:
@@ -225,6 +228,9 @@ class Guards:
             except Exception as error:
                 ranks.confirm_failure(type(guard).__name__, error)
                 self._shield.report(type(guard).__name__, error)
+                self._health.unwatched(
+                    f"{type(guard).__name__} has failed, so a part of the run was not watched"
+                )
 
     def explain(self, incident: Incident) -> Incident:
         def add(guard: Guard) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 from guardtrain.core.loop import Checkpoints
 from guardtrain.core.recorder import Recorder
 from guardtrain.errors import cause_of
-from guardtrain.records.event import Event, Kind
+from guardtrain.records.event import Event, Kind, pointers
 
 
 class GuardHalt(RuntimeError):
     """Raised out of the training loop when the guards cannot keep the run healthy.
 
-    By then the model has its last healthy weights back, and they have been saved if they passed a check.
+    By then the model has its last sound weights back, and they have been saved if they passed a check.
 
     Example:
         try:
@@ -23,7 +23,7 @@ class GuardHalt(RuntimeError):
 
     Args:
         event: The halt's event, as it stands in `events.jsonl`. It is kept as the attribute `event`. Its
-            `checkpoint`, if there is one, says where the healthy state was saved.
+            `checkpoint`, if there is one, says where that state was saved.
     """
 
     def __init__(self, event: dict[str, Any]) -> None:
@@ -31,7 +31,9 @@ class GuardHalt(RuntimeError):
         self.event = event
 
     def __str__(self) -> str:
-        return f"Halted at step {self.event['step']}: {self.event['message']}"
+        event = self.event
+        lines = [f"Halted at step {event['step']}: {event['message']}", event.get("advice"), *pointers(event)]
+        return "\n".join(line for line in lines if line and line not in event["message"])
 
 
 class Halt:
@@ -53,9 +55,10 @@ class Halt:
     def is_about(self, kind: Kind) -> bool:
         return self._event is not None and self._event.kind == kind
 
-    def add(self, advice: str) -> None:
-        if self._event is not None and advice:
-            self._event = replace(self._event, message=f"{self._event.message} {advice}")
+    def add(self, sentence: str = "", **details: Any) -> None:
+        if (event := self._event) is not None:
+            message = f"{event.message} {sentence}".rstrip()
+            self._event = replace(event, message=message, details=event.details | details)
 
     def call_off(self) -> None:
         """Only log the request, if there is one."""
@@ -74,15 +77,11 @@ class Halt:
 
     def _with_checkpoint(self, event: Event) -> Event:
         if not self._is_sound():
-            return replace(event, message=f"{event.message} The state is not healthy, so it was not saved.")
+            return replace(event, message=f"{event.message} The state is not sound, so it was not saved.")
         try:
             path = str(self._checkpoints.save_now())
         except Exception as error:  # torch reports a full disk as a RuntimeError
-            message = f"{event.message} The healthy state could not be saved: {cause_of(error)}."
+            message = f"{event.message} The state could not be saved: {cause_of(error)}."
             details = {"exception": f"{type(error).__name__}: {error}"} | event.details
             return replace(event, message=message, details=details)
-        name = "Healthy checkpoint"
-        if self._recorder.health.findings:
-            name = f"Checkpoint, which is finite although {' and '.join(self._recorder.health.texts)}"
-        message = f"{event.message} {name}: {path}"
-        return replace(event, message=message, details=event.details | {"checkpoint": path})
+        return replace(event, details=event.details | {"checkpoint": path})

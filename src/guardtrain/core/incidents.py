@@ -15,6 +15,7 @@ from guardtrain.core.detection import first_beyond, inspect, locate
 from guardtrain.core.events import build_event
 from guardtrain.core.findings import Experiment, Finding, Incident
 from guardtrain.core.guard import Guards, Run
+from guardtrain.core.health import FAILING
 from guardtrain.core.measurement import Measurement
 from guardtrain.core.passes import Passes
 from guardtrain.core.policy import NOTHING_SAVED, Decision, Policy
@@ -215,7 +216,8 @@ class Handler:
         if incident.has_failed:  # and nothing can cure it, so only the first in a row is news
             is_news = self._last_seen.get("failure", -2) < incident.step - 1
             self._last_seen["failure"] = incident.step
-            recorder.health.open("step", "its last step failed, and was applied all the same", is_harm=True)
+            message = "The last step failed, and was applied all the same. Add guards that can act on it."
+            recorder.health.open(FAILING, message, None, is_harm=True)
             reason = ""
         else:
             is_news, self._last_seen[kind] = self._is_news(incident), incident.step
@@ -223,11 +225,11 @@ class Handler:
             recorder.logged[kind] += is_news
             reason = "The step is applied."
             if recorder.logged[kind] == _LOGGED:
-                reason += " From here on such steps are only counted in the summary."
+                reason += " Further ones are only counted."
         if not is_news:
             return None
         event = build_event(incident, Decision("log", reason=reason))
-        recorder.event(event)
+        (recorder.hold if incident.awaits_next_step else recorder.event)(event)
         return event
 
     def _steps_to_go_back_to(self, finding: Finding) -> list[int]:
@@ -264,6 +266,8 @@ class Handler:
                 return Decision("halt", step, "The saved state to go back to is damaged too.")
             step = older[-1]
 
+        if incident.finding.sound_step is not None:  # the damage has lasted, so the user's code has seen it
+            snapshots.out_of_reach.rolled_back(range(step, incident.step + 1), incident.where)
         run.health.rolled_back(step)
         self._guards.each(lambda guard: guard.rolled_back(step))
         if decision.action == "remedy":

@@ -107,6 +107,10 @@ class Loop(ABC):
     def optimizers(self) -> Sequence[Optimizer]:
         """Asked at every step, because they may be replaced."""
 
+    def callbacks(self) -> list[Any]:
+        """The user's callbacks that act during training, and so may keep an average of the weights."""
+        return []
+
     def clear_gradients(self) -> None:
         for optimizer in self.optimizers():
             optimizer.zero_grad()

@@ -49,6 +49,11 @@ class Policy:
     def has_skipped_enough(self) -> bool:
         return self._streak >= self.skips_in_a_row
 
+    def is_stuck(self, step: int) -> bool:
+        """Whether the steps before `step` have failed for longer than a few bad batches explain, or all of them."""
+        since = self._failing_since
+        return since is not None and (since == 0 or step - since > self.skips_in_a_row)
+
     def is_nearly_spent(self, step: int) -> bool:
         """Whether one more failed step could be a halt."""
         return not self.allows("skip", step) or (
@@ -94,9 +99,7 @@ class Policy:
         if self._last_rollback == (target, incident.where) and len(saved) > 1:
             target = saved[-2]  # it came back from the same start, so its seed may be older
         if not self.allows("rollback", incident.step):
-            return Decision(
-                "halt", target, reason + self._spent_budget("rollback") + " No rollback cures it."
-            )
+            return Decision("halt", target, self._spent_budget("rollback"))
         self._spent["rollback"].append(incident.step)
         self._streak, self._rolled_back_in_streak = 0, True
         self._last_rollback = (target, incident.where)

@@ -4,21 +4,25 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
-from guardtrain.core.health import Health
+from guardtrain.core.health import Health, OpenFinding, Verdict
 from guardtrain.errors import console_is_published
 from guardtrain.numerics import shards
 from guardtrain.records.claim import claim
-from guardtrain.records.console import print_event, remark
+from guardtrain.records.console import EventPrinter, print_story, remark
 from guardtrain.records.destination import Destination
 from guardtrain.records.event import COUNTERS, Event, without_quotations
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.secrets import map_leaves
+from guardtrain.records.story import WORRYING, story_of
 from guardtrain.records.views import View
 from guardtrain.shield import Shield
 
 _COUNTED_KINDS = {"regression": "regressions", "setup": "setup_findings"}
+_STEPS_TO_SETTLE = 5
+"""A new verdict is announced once it has lasted so long, since one wild loss can change it for a step."""
 
 
 class Recorder:
@@ -47,7 +51,11 @@ class Recorder:
         self.remedies: list[dict[str, Any]] = []
         """Those in force, for the summary. The guard that applies them is the one to save them."""
         self._first_divergence: int | None = None
-        self.topics: set[str] = set()
+        self._held: Event | None = None
+        self._announced: Verdict | None = None
+        self.last_fault: OpenFinding | None = None
+        self.tells_story = True
+        """Whether it prints how the run ended. A launcher does that itself."""
         self.probed: dict[str, dict[str, int]] = {}
         self._notices: list[str] = []
         self._writes = self._row_is_rare = False
@@ -62,6 +70,8 @@ class Recorder:
         self._writes, self._interval = is_first_rank, every_n_steps
         self._views = views if self._writes else ()
         self._row, self._row_is_rare = {}, False
+        self._printer, self._faults = EventPrinter(self.is_guest), dict[tuple[str, str | None], OpenFinding]()
+        self.health.halt, self._announced, self._unannounced_for = {}, None, 0
         self.destination, self._world_size = home, shards.world_size()
         if self._writes and not self.has_folder:
             claimed = claim(home, self._run_id, resumes=step > 0)
@@ -127,13 +137,13 @@ class Recorder:
 
     def event(self, event: Event) -> None:
         """All ranks call this with the same event."""
+        self.release()
         self._counts["events"] += 1
         self._kinds[event.kind] += 1
-        if isinstance(topic := event.details.get("topic"), str):
-            self.topics.add(topic)
         if event.action in COUNTERS:
             self._counts[COUNTERS[event.action]] += 1
-        self.health.has_acted |= event.action not in ("log", "halt")
+        if event.action != "log":
+            self._note_fault(event)
         is_first_divergence = event.kind == "divergence" and self._first_divergence is None
         if is_first_divergence:
             self._first_divergence = event.step
@@ -146,13 +156,57 @@ class Recorder:
             self.folder.events.append(without_quotations(record) if self.folder.is_published else record)
             self.destination.publish(self.folder.events.path)
         with self.shield("Printing an event"):
-            print_event(self._for_views(record) if console_is_published() else record, self.is_guest)
+            self._printer.show(self._for_views(record) if console_is_published() else record)
         for view in self._views:
             with self.shield(f"Sending an event to {view.name}"):
                 view.event(self._for_views(record), is_first_divergence)
         self._show({}, event.step)
 
+    def hold(self, event: Event) -> None:
+        """Keep an event back until `release`, the next event or the end of the run."""
+        self.release()
+        self._held, self._row_is_rare = event, True
+
+    def release(self, sentence: str = "", **details: Any) -> None:
+        event, self._held = self._held, None
+        if event:
+            self.event(
+                replace(
+                    event, message=f"{event.message} {sentence}".rstrip(), details=event.details | details
+                )
+            )
+
+    def _note_fault(self, event: Event) -> None:
+        """A fault is told by its first event, and its advice is that of the event that ends it."""
+        health, advice = self.health, str(event.details.get("advice", ""))
+        text = f"Step {event.step}: {event.message.partition('. ')[0].removesuffix('.')}"
+        fault = self._faults.setdefault(
+            (event.kind, event.where), OpenFinding(text, True, event.step, advice)
+        )
+        self.last_fault = fault
+        if event.action == "halt":
+            health.halt = {event.kind: replace(fault, advice=advice)}
+            return
+        if event.action == "remedy":
+            health.first_fault = {event.kind: replace(fault, advice=advice)}
+        health.has_acted, health.first_fault = True, health.first_fault or {event.kind: fault}
+
+    def _announce(self) -> None:
+        """Tell the views of a run that has turned `suspect` or `degraded`."""
+        self._announced = self.health.verdict
+        for view in self._views if self._announced in WORRYING and not self.health.halt else ():
+            with self.shield(f"Sending the verdict to {view.name}"):
+                view.worry(self.summary_for_views(self.outcome))
+
     def finish_step(self, step: int) -> None:
+        is_news = self.health.verdict != self._announced and self._writes
+        self._unannounced_for = self._unannounced_for + 1 if is_news else 0
+        if self._unannounced_for == _STEPS_TO_SETTLE:
+            if {self.health.verdict, self._announced} & {*WORRYING}:
+                self._row_is_rare = True
+                with self.shield(self._writing):
+                    self._write_summary("running", step + 1)
+            self._announce()
         row, self._row = self._row, {}
         is_rare, self._row_is_rare = self._row_is_rare, False
         self.write_row(step, row)
@@ -170,14 +224,14 @@ class Recorder:
         counts = {f"guards/{name}": count for name, count in self._counts.items()}
         counts["guards/hard_batches"] = self.applied["spike"]
         counts |= {f"guards/{name}": self._kinds[kind] for kind, name in _COUNTED_KINDS.items()}
-        counts["guards/degraded"] = int(self.health.is_harmed)
+        counts |= {f"guards/{verdict}": int(self.health.verdict == verdict) for verdict in WORRYING}
         counts["guards/remedies"] = len(self.remedies)
         for view in self._views:
             with self.shield(f"Logging to {view.name}"):
                 view.metrics(row | counts, step)
 
     def finish(self, status: str, steps: int) -> None:
-        views, self._views = self._views, ()
+        self.release()
         if not self._writes:
             return
         for journal in (self.folder.events, self.folder.metrics):
@@ -186,14 +240,24 @@ class Recorder:
         with self.shield(self._writing):
             self._write_summary(status, steps)
         self.destination.unlock()
+        if self.health.verdict != self._announced:
+            self._announce()
+        views, self._views = self._views, ()
         for view in views:
             with self.shield(f"Sending the outcome to {view.name}"):
                 view.summarise(self.summary_for_views(self.outcome))
+        if self.tells_story:
+            with self.shield("Printing the verdict"):
+                print_story(story_of(self.outcome, "The run"), is_guest=True)
 
     def _write_summary(self, status: str, steps: int) -> None:
         self.outcome |= {"status": status, "steps": steps, "world_size": self._world_size}
         self.outcome |= self._counts | {"first_divergence_step": self._first_divergence}
-        self.outcome |= self._health(status)
+        self.outcome |= self.health.summary() | {"remedies": list(self.remedies)}
+        self.outcome |= {
+            "hard_batches": self.applied["spike"],
+            "nonfinite_applied": self.applied["nonfinite"],
+        }
         if self.probed:
             self.outcome["probed"] = self.probed
         if self._notices:
@@ -203,15 +267,6 @@ class Recorder:
         self.outcome |= self._watch_failures(with_text=not self.folder.is_published)
         self.folder.write_summary(self.outcome)
         self.destination.publish_records()
-
-    def _health(self, status: str) -> dict[str, Any]:
-        return {
-            "health": "degraded" if status == "halted" else self.health.verdict,
-            "ailments": self.health.texts,
-            "hard_batches": self.applied["spike"],
-            "nonfinite_applied": self.applied["nonfinite"],
-            "remedies": list(self.remedies),
-        }
 
     def state_dict(self) -> dict[str, Any]:
         return {

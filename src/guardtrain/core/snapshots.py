@@ -3,8 +3,12 @@
 Each is known by the step that it was taken before. All ranks call these methods together.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from guardtrain.core.averages import OutOfReach, averages_in
 from guardtrain.core.copies import Contents, Snapshot
 from guardtrain.core.disk import Disk, DiskPlan
 from guardtrain.core.loop import Loop
@@ -38,6 +42,9 @@ class Snapshots:
         """Trouble may have begun after this step, so one of the copies stays from before it."""
         self._start_of_step: Snapshot | None = None
         self._has_start = self._has_moved = False
+        self._restored: set[Hashable] = set()
+        """The averages that the last rollback has put back."""
+        self.out_of_reach = OutOfReach(state, recorder, self._own_tensors)
 
     def open(self) -> None:
         plan, recorder = self._plan, self._recorder
@@ -50,9 +57,18 @@ class Snapshots:
 
     def release(self, is_over: bool) -> None:
         """It does not talk to other ranks. The files stay unless the run `is_over`, for a resume."""
+        self.out_of_reach.look(None)
         if self._disk and is_over:
             self._disk.close()
         self._slots, self._taken, self._disk, self._start_of_step = [], {}, None, None
+
+    def _own_tensors(self) -> list[Tensor]:
+        averages = averages_in(self._loop.callbacks(), self._state)
+        slots = filter(None, [*self._slots, self._start_of_step])
+        return [
+            *(averages[key] for key in self._restored & averages.keys()),
+            *(tensor for slot in slots for tensor in slot.tensors),
+        ]
 
     def bytes_held(self) -> int:
         return sum(slot.bytes_held() for slot in self._slots)
@@ -148,6 +164,7 @@ class Snapshots:
             snapshot.restore() if snapshot else self._loop.checkpoints.restore_latest()
         except Exception as error:
             problem = cause_of(error)
+        self._restored = set(self._taken[step].averages if step in self._taken else ())
         self.forget_after(step)
         # The older one stays until this one has held.
         self._next = self._loop.step() + self._plan.every_n_steps

@@ -67,7 +67,7 @@ class State:
     def __init__(self, loop: Loop) -> None:
         """It does not talk to other ranks. They all call `share` before the first look."""
         self._loop, self.device = loop, loop.device
-        self.buffers = Buffers(loop.model)
+        self.buffers, self.callbacks = Buffers(loop.model), loop.callbacks
         self.moving_numbers = MovingNumbers()
         self.weights: dict[str, Weight] = {}
         """Those of all ranks, as of the last `share`."""
@@ -161,10 +161,10 @@ class State:
 
     def follow(self) -> None:
         """Bring this rank's list up to date. It does not talk to other ranks."""
-        if not self._is_up_to_date():
+        if not self.is_up_to_date():
             # Weights that FSDP has gathered stand in the place of the shards.
             shards.reshard(self._loop.model)
-            if not self._is_up_to_date():
+            if not self.is_up_to_date():
                 self._make_list()
 
     def share(self) -> None:
@@ -222,7 +222,7 @@ class State:
         held = (group["params"] for optimizer in self.optimizers for group in optimizer.param_groups)
         return [*chain.from_iterable(self._members), *optimizers, *chain.from_iterable(held)]
 
-    def _is_up_to_date(self) -> bool:
+    def is_up_to_date(self) -> bool:
         """It runs in every step, on perhaps thousands of weights, so it has no loop in Python."""
         objects = self._live_objects()
         return (
@@ -279,7 +279,7 @@ class State:
         self._has_grown |= not needed <= self._known
         self._known, self.is_shared = {*identity.values(), *self.all_optimizers}, False
 
-        # What `_is_up_to_date` compares with
+        # What `is_up_to_date` compares with
         self._members = [
             own(m).values()
             for m in module.modules()

@@ -24,6 +24,7 @@ from guardtrain.core.events import build_event
 from guardtrain.core.findings import Incident, StepResult
 from guardtrain.core.guard import Guard, Guards, Run
 from guardtrain.core.halt import Halt
+from guardtrain.core.health import FAILING
 from guardtrain.core.incidents import Diagnosing, Handler, Remedying
 from guardtrain.core.loop import Loop
 from guardtrain.core.measurement import Measurement
@@ -81,6 +82,8 @@ class Engine:
         """Whether that look has let the update through, so that the optimizer's hook takes the second."""
         self._state_after: Measurement | None = None
         """What the second look has shown, once it has been taken."""
+        self.last_state: Measurement | None = None
+        self._is_running = False
         self.is_left_out = False
         """Whether the step's update was skipped or rolled back."""
         self._generation = self.state.generation
@@ -145,7 +148,7 @@ class Engine:
         if measurement and self.is_in_step and not (self.saw_gradients or self.is_left_out):
             self.state.buffers.save()
             self._passed(measurement)
-        self._state_after = measurement or self.passes.measure_state(step=self.step)
+        self._state_after = self.last_state = measurement or self.passes.measure_state(step=self.step)
 
     def _look_at_state(self, with_optimizer: bool) -> Measurement | None:
         """None if the state was bad."""
@@ -163,7 +166,7 @@ class Engine:
         return None
 
     def _passed(self, measurement: Measurement) -> None:
-        self.recorder.health.close("step")
+        self.recorder.health.close(FAILING)
         if self._policy and self._snapshots:
             self._policy.passed()
             if measurement.has_state:
@@ -233,6 +236,8 @@ class Engine:
         assert state
         self.recorder.finish_step(self.step)
         self.guards.each(lambda guard: guard.after_step(state))
+        if self._snapshots:
+            self._snapshots.out_of_reach.look(self.step)
 
     def abandon_step(self) -> None:
         """An exception has cut the step short, and the loop may take it again."""
@@ -265,6 +270,7 @@ class Engine:
             stack.callback(self.passes.end_pass)
             if self._snapshots:
                 self.state.buffers.save()
+            self._is_running = True
             yield
 
     def meet(self, trains: bool = True) -> None:
@@ -285,6 +291,12 @@ class Engine:
     def release(self, is_over: bool) -> None:
         """`is_over` tells that the run has finished or halted, and was not merely cut short."""
         self.passes.current, self.passes.last_good = [], []
+        fault = self.recorder.last_fault
+        if fault and self._policy and self._policy.is_stuck(self.loop.step()) and not self.halt.is_asked:
+            self.run.health.open(FAILING, f"{fault.text}, and the steps still fail. {fault.advice}", None)
+        for guard in self.guards.all if self._is_running else ():
+            with self.run.shield(type(guard).__name__):
+                guard.at_end(self.last_state)
         if self._snapshots:
             self._snapshots.release(is_over)
 

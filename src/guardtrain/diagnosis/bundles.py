@@ -107,7 +107,7 @@ class Bundles:
             if notes.get("config") is not None
             else f"guardtrain.replay({address!r}, {arguments})"
         )
-        return {"bundle": address} | ({"replay": command} if has_state else {})
+        return {"bundle": address} | ({"replay": command} if has_state and incident.shows_in_one_step else {})
 
 
 def _needed_detectors(incident: Incident, run: Run) -> list[str]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from guardtrain.compat import pytorch
 from guardtrain.compat.pytorch import TorchDispatchMode
+from guardtrain.errors import InputError
 from guardtrain.numerics.blocks import named_modules
 
 
@@ -78,6 +79,10 @@ class BadConversionIn(Callback):
         def enter(module: nn.Module, args: Any) -> None:
             self._inside.enter_context(BadConversion())
 
-        module = named_modules(pl_module)[self.where]
+        if (module := named_modules(pl_module).get(self.where)) is None:
+            raise InputError(
+                f"BadConversionIn is planted in {self.where}, which this model lacks. TE's modules have other names "
+                "than the native ones. Set callbacks.0.where to one of them, or 'callbacks=[]'."
+            )
         module.register_forward_pre_hook(enter)
         module.register_forward_hook(lambda *_: self._inside.close(), always_call=True)

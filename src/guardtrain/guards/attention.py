@@ -1,5 +1,6 @@
 """Samples the attention logits of any model, and says which block each came from."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -9,8 +10,11 @@ import torch
 from torch import Tensor
 
 from guardtrain.compat.calls import in_eager_code
+from guardtrain.core.guard import Run
 from guardtrain.core.state import Model
+from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, has_fused_path
+from guardtrain.numerics.norms import send
 from guardtrain.parity.modes import AttentionWatch
 from guardtrain.shield import Shield
 
@@ -44,10 +48,22 @@ class AttentionLogits:
     def _now_in(self, block: str | None, *_: Any) -> None:
         self._block = block
 
+    def peek(self, device: torch.device) -> Tensor | float:
+        """This rank's largest logit so far, with no wait for the device."""
+        logits = [send(shards.local(logit).float(), device) for logit, _ in self._seen]
+        return torch.stack(logits).max() if logits else 0.0
+
     def largest(self) -> tuple[float, str | None] | None:
         """This rank's largest logit since the last call, with its block. None if there was no attention."""
         seen, self._seen = self._seen, []
         return max(((logit.item(), block) for logit, block in seen), key=lambda pair: pair[0], default=None)
+
+    def of_all_ranks(self, run: Run) -> tuple[float, str | None] | None:
+        """The same, of the finite ones. All ranks call this together."""
+        seen = run.gather("Reading attention logits", self.largest).values()
+        return max(
+            (each for each in seen if each and math.isfinite(each[0])), key=lambda each: each[0], default=None
+        )
 
 
 @torch.no_grad()

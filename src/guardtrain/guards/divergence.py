@@ -20,6 +20,7 @@ from torch import nn
 
 from guardtrain.core.findings import Experiment, Finding, Incident
 from guardtrain.core.guard import Guard, options
+from guardtrain.core.health import DIVERGENCE, LOGITS
 from guardtrain.core.loop import Pass
 from guardtrain.core.measurement import Measurement
 from guardtrain.errors import InputError, choices
@@ -27,15 +28,18 @@ from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
 from guardtrain.parity.capture import Call, Fingerprint, capturing
-from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, DropoutNote, Verdict
+from guardtrain.parity.compare import Comparison, DropoutNote, Verdict
 from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.noise import THRESHOLD
 from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
+from guardtrain.parity.wording import advice_for, message_for
 from guardtrain.records.event import Event
 
 Reference = tuple[nn.Module, WeightMap]
 """A trusted implementation of a module, and the mapping from the module's weights to its own."""
+_OWN_SPIKE = 4
+"""A spike is a module's own if its gradient is this many times the reference's."""
 
 
 @dataclass
@@ -46,6 +50,8 @@ class _Memory:
     """Those of the reported modules that agree with their reference in fp32."""
     last_agreed: dict[str, int] = field(default_factory=dict)
     """For each module, the last step at which it agreed with its reference."""
+    differed: dict[str, list[int]] = field(default_factory=dict)
+    """For each module, the first and the last step at which it did not."""
 
 
 @options
@@ -61,7 +67,7 @@ class DivergenceProbe(Guard):
     of the kind `divergence` names it and the tensor, with any wrong setting that was found. Its `cause` is
     `implementation` if the two are different functions, `precision` if they agree in fp32, and `transient` if
     the error does not repeat. `probed` in `summary.json` counts the steps in which each module was really
-    checked.
+    checked. The run is `suspect` from then on, until the two have agreed for as long as they differed.
 
     Example:
         probe = guardtrain.DivergenceProbe("blocks.*", lambda live: MyTrustedBlock(), every_n_steps=5)
@@ -142,8 +148,8 @@ class DivergenceProbe(Guard):
         )
         self._verdicts: dict[str, Verdict] | None = None
         """This rank's worst verdict on each module in this step. None if the step is not probed."""
-        self._verdicts_of_failure: list[dict[str, Verdict]] = []
-        """Each rank's verdicts on a step that has failed, for `explain`."""
+        self._verdicts_of_step: list[dict[str, Verdict]] = []
+        """Each rank's, for `explain`."""
         self._without_graph: dict[str, list[Fingerprint]] = {}
         self._is_first = True
         self._compared_in_fp32: set[str] = set()
@@ -205,8 +211,9 @@ class DivergenceProbe(Guard):
         pair = Pair(live, self._reference_for(live), call, self._settings, self._caches[name], may_survey)
         is_testing_remedy = name in self._to_remedy
         is_explained = worst is not None and worst.cause is not None
-        is_known = is_explained or (name in self.memory.reported and not is_testing_remedy)
-        thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_testing_remedy
+        is_on_trial = is_testing_remedy or self._may_be_over(name, self.run.step())
+        is_known = is_explained or (name in self.memory.reported and not is_on_trial and self._is_open(name))
+        thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_on_trial
         verdict = Comparison(pair, call, self._settings).verdict(thorough, explain=not is_known)
         if math.isnan(verdict.ratio):  # the two have no tensor in common
             return
@@ -215,26 +222,73 @@ class DivergenceProbe(Guard):
         if worst is None or _severity(verdict) > _severity(worst):
             self._verdicts[name] = verdict
 
+    def _key(self, name: str) -> str:
+        return f"{DIVERGENCE}: {name}"
+
+    def _is_open(self, name: str) -> bool:
+        return self._key(name) in self.run.health.findings
+
+    def _may_be_over(self, name: str, step: int) -> bool:
+        """Amplified rounding comes and goes, so it must stay away. A resume may have mended a wrong setting."""
+        if not self._is_open(name):
+            return False
+        first, last = self.memory.differed.get(name, (0, 0))
+        was_resumed = name not in self._compared_in_fp32 and name not in self.memory.only_rounding
+        return was_resumed or step - last > last - first
+
+    def _follow(self, name: str, step: int, verdicts: Mapping[int, Verdict], is_checked: bool) -> None:
+        """Keep the module's open finding up to date. Of one that is known to differ, only the ratio is measured."""
+        memory, health = self.memory, self.run.health
+        bad = [verdict for verdict in verdicts.values() if verdict.cause]
+        if not bad and is_checked and self._may_be_over(name, step):
+            health.close(self._key(name))
+            if name not in memory.reported:  # it was transient
+                memory.differed.pop(name, None)
+        elif bad or (self._is_open(name) and any(v.ratio > self.threshold for v in verdicts.values())):
+            first = memory.differed.get(name, [step])[0]
+            memory.differed[name] = [first, step]
+        if bad and not self._is_open(name):
+            message = f"{name} differs from its reference, first at step {first}. {advice_for(bad[0])}"
+            since = min(memory.last_agreed.get(name, -1) + 1, first)
+            health.open(
+                self._key(name), message, since, follows=LOGITS if bad[0].cause == "precision" else None
+            )
+
+    def at_end(self, state: Measurement | None) -> None:
+        probed = self.run.recorder.probed
+        if missed := [name for name in self._live if probed[name]["missed"] and not probed[name]["checked"]]:
+            self.run.health.unwatched(f"The probe could not check {missed[0]}")
+
     def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
         if not has_failed:  # or else `explain` follows, and knows what has failed
             self._conclude(measurement.step, None)
 
     def _conclude(self, step: int, incident: Incident | None) -> None:
         """Gather the ranks' verdicts, log the ratios, and report the modules that differ for the first time."""
-        mine, self._verdicts, self._verdicts_of_failure = self._verdicts, None, []
+        mine, self._verdicts, self._verdicts_of_step = self._verdicts, None, []
         if mine is None or (incident and incident.finding.scope != "pass"):
             return
         run = self.run
-        if self._is_first:
+        if self._is_first or any(self._may_be_over(name, step) for name in self._live):
             with run.shield("The probe's audit"):
                 self._add_audit(mine)
         gathered = shards.gather((mine, {name for name, count in self._unfinished.items() if count > 0}))
-        by_rank = [verdicts for verdicts, _ in gathered]
+        by_rank = self._verdicts_of_step = [verdicts for verdicts, _ in gathered]
         unfinished = {name for _, names in gathered for name in names}
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
             is_checked = bool(verdicts) and name not in unfinished
+            # A failed step's own event tells of its non-finite values.
+            if (
+                incident
+                and incident.finding.is_bad_value
+                and all(v.live_is_unsound for v in verdicts.values() if v.cause)
+            ):
+                bad = {}
+            else:
+                bad = {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}
+                self._follow(name, step, verdicts, is_checked and incident is None)
             if is_checked or incident is None:
                 run.recorder.probed[name]["checked" if is_checked else "missed"] += 1
             if is_checked and incident is None:
@@ -246,19 +300,16 @@ class DivergenceProbe(Guard):
                     f"The probe saw no pass of {name}, so it is not being checked. It sees a module that is "
                     "called as `module(x)` with finite input, and not a direct call of its `forward`."
                 )
-            if bad := {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}:
+            if bad:
                 diverged[name] = bad
-            elif is_checked and name not in self.memory.reported:
+            elif (
+                is_checked
+                and name not in self.memory.reported
+                and not any(v.cause for v in verdicts.values())
+            ):
                 self.memory.last_agreed[name] = step
         run.log({}, is_rare=self.every_n_steps > 1)
         self._is_first = self._is_first and incident is not None
-        if incident and incident.finding.is_bad_value:
-            # The incident's own event tells of its non-finite values.
-            diverged = {
-                n: bad for n, bad in diverged.items() if not all(v.live_is_unsound for v in bad.values())
-            }
-        if incident:
-            self._verdicts_of_failure = by_rank
         self._report(step, diverged)
 
     def _log_ratio(self, name: str, verdicts: list[Verdict]) -> None:
@@ -268,19 +319,28 @@ class DivergenceProbe(Guard):
 
     def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
         for name, module in self._live.items():
-            if self.audit and name not in self.memory.reported and (findings := self.audit(module)):
+            if self.audit and (findings := self.audit(module)):
                 verdict = verdicts.setdefault(name, Verdict(math.nan))
                 verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
                 verdict.notes = [*(n for n in verdict.notes if not isinstance(n, DropoutNote)), *findings]
+                # The audit says why the weights do not match.
+                verdict.differences = [each for each in verdict.differences if each.setting != "weights"]
 
     def explain(self, incident: Incident) -> Incident:
-        """Add to a failed step's diagnosis whether the reference stayed finite where the live module did not."""
-        if not incident.has_failed or not incident.measurement.has_gradients:
+        """Add whether the reference was spared the spike, or stayed finite where the live module did not."""
+        if not incident.measurement.has_gradients:
             return incident
-        if self._verdicts is not None:
+        if incident.has_failed and self._verdicts is not None:
             self._conclude(incident.step, incident)
+        excesses = [(v.gradient_excess, name) for each in self._verdicts_of_step for name, v in each.items()]
+        excess, name = max(excesses, default=(1.0, ""))
+        if incident.finding.kind == "spike" and excess > _OWN_SPIKE:
+            note = f"The gradient of {name} is {excess:,.0f} times the reference's."
+            return incident.tried(Experiment.REFERENCE, True).noting(note)
+        if not incident.has_failed:
+            return incident
         block = block_of(incident.where or "", self._live)
-        verdicts = [each[block] for each in self._verdicts_of_failure if block in each]
+        verdicts = [each[block] for each in self._verdicts_of_step if block in each]
         failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
         if block is None or not failed:
             return incident
@@ -338,9 +398,12 @@ class DivergenceProbe(Guard):
     def cured(self) -> None:
         """A remedy has made this step's modules agree, so a later difference is news again."""
         self.memory.reported = [name for name in self.memory.reported if name not in self._to_remedy]
+        for name in self._to_remedy:
+            self.run.health.close(self._key(name))
+            self.memory.differed.pop(name, None)
 
     def after_step(self, measurement: Measurement) -> None:
-        self._to_remedy, self._verdicts, self._verdicts_of_failure = {}, None, []
+        self._to_remedy, self._verdicts, self._verdicts_of_step = {}, None, []
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
         fresh = {name: bad for name, bad in diverged.items() if name not in self.memory.reported}
@@ -356,9 +419,11 @@ class DivergenceProbe(Guard):
             where=name,
             ranks=list(bad),
             cause=verdict.cause,
-            message=_message(
+            message=message_for(
                 name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None
-            ),
+            )
+            + " The runaway logits explain it."
+            * (verdict.cause == "precision" and LOGITS in self.run.health.findings),
             details={
                 "ratio": verdict.ratio,
                 "fp32_ratio": verdict.fp32_ratio,
@@ -369,6 +434,7 @@ class DivergenceProbe(Guard):
                 "settings": [difference.setting for difference in verdict.differences],
                 "blocks": list(fresh),
                 "last_agreed_step": agreed,
+                "advice": advice_for(verdict),
             },
         )
         causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
@@ -393,23 +459,3 @@ class DivergenceProbe(Guard):
 
 def _severity(verdict: Verdict) -> tuple[bool, float]:
     return verdict.cause is not None, verdict.ratio
-
-
-def _message(name: str, verdict: Verdict, others: list[str], agreed: int | None) -> str:
-    sizes = [(verdict.ratio, "rounding noise")]
-    if verdict.fp32_ratio and not math.isclose(verdict.fp32_ratio, verdict.ratio, rel_tol=0.01):
-        sizes.append((verdict.fp32_ratio, "fp32 noise"))  # in an fp32 run, it would only repeat the first
-    size = " and ".join(f"{ratio:,.0f}x {unit}" for ratio, unit in sizes if 5 <= ratio < math.inf)
-    micro_batch = f"micro-batch {verdict.micro_batch}" if verdict.micro_batch else None
-    place = "; ".join(filter(None, [micro_batch, verdict.direction, verdict.part, verdict.tensor]))
-    sentences = [f"{name} differs from its reference{f' by {size}' if size else ''} ({place})"]
-    if verdict.cause == "precision":
-        sentences.append(AMPLIFIED_ROUNDING)
-    elif verdict.cause == "transient":
-        sentences.append("They agree when run again, so suspect the device. `guardtrain doctor` checks it")
-    if others:
-        names = ", ".join(others[:4]) + ", ..." * (len(others) > 4)
-        sentences.append(f"The same happens in {names}")
-    if agreed is not None:
-        sentences.append(f"They last agreed at step {agreed}")
-    return ". ".join([*sentences, *(each.text for each in verdict.differences), *verdict.notes]) + "."

@@ -48,7 +48,8 @@ class Recovery(Guard):
             rollback loads the last checkpoint if the loop can, and halts otherwise.
 
     Limits:
-        - State in a module's plain attributes or in other callbacks is not rolled back.
+        - State in a module's plain attributes or in other callbacks is not rolled back, except for an average of
+          the weights that a callback keeps.
         - There are no retries in an unedited script, with manual optimisation or LBFGS, or under DeepSpeed.
           Under XLA, findings are only logged.
     """

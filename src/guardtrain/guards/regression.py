@@ -10,7 +10,7 @@ import statistics
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, PositiveFloat
@@ -23,8 +23,9 @@ from guardtrain.numerics.validation import losses_in
 from guardtrain.records import older
 from guardtrain.records.event import Event
 
-KEY, _RUIN = "regression", "ruin"
-"""Its open findings: a loss that has stayed up, and one far above the untrained model's."""
+KEY, _RUIN, _END = "regression", "regression: ruin", "regression: end"
+"""Its open findings: a loss that has stayed up, one far above the untrained model's, and a bad last moment."""
+_ADVICE = "Unless the data has got harder, resume from before that step with a lower learning rate."
 _SHORT_WAIT, _LONG_WAIT = 4, 16
 """For how many steps a leap must last before a rollback."""
 _JUMP, _EXPLOSION, _STILL = 2.0, 5.0, 1.25
@@ -84,15 +85,34 @@ def damage_in(leap: Leap) -> Growth | None:
     )
 
 
-def has_regressed(curve: Curve) -> bool:
-    """Near zero any new data multiplies a loss, so there it must have lost half of its progress.
+def counts(curve: Curve, level: float) -> bool:
+    """Whether a rise to `level` does. Near zero any new data multiplies a loss, so half of the progress must be lost.
 
     One that began at zero and has never fallen, as that of a policy gradient, does not measure the model at all.
     """
-    if not curve.is_worse or not (curve.first or curve.progress):
+    if not (curve.first or curve.progress):
         return False
     is_near_zero = 0 <= curve.best < SOLVED * (curve.first or 0)
-    return not is_near_zero or curve.median - curve.best > curve.progress / 2
+    return not is_near_zero or level - curve.best > curve.progress / 2
+
+
+def ends_on_a_leap(curve: Curve) -> bool:
+    """A short leap may be the data's, unless it undoes half of the progress, and no recent loss has come near it."""
+    if not curve.leaps or not curve.progress or len(curve.history) < curve.window:
+        return False
+    history = list(curve.history)
+    level, highest = statistics.median(history[-curve.leaps :]), max(history[: -curve.leaps], default=0.0)
+    if curve.leaps >= _SHORT_WAIT:
+        return counts(curve, level)
+    return level - curve.leapt_from > max(curve.progress / 2, 1.5 * (highest - curve.leapt_from))
+
+
+def upheaval(before: Norms, after: Norms) -> str | None:
+    """The weight whose norm has collapsed or exploded, of those that are not small."""
+    floor = statistics.median(before.values() or [0]) / 2
+    shrunk = [name for name, old in before.items() if old > max(floor, _EXPLOSION * after.get(name, old))]
+    grown = growth(before, after)
+    return shrunk[0] if shrunk else grown.name if grown.factor >= _EXPLOSION else None
 
 
 @dataclass
@@ -111,7 +131,7 @@ class RegressionGuard(Guard):
     is the step at which the rise began. A higher loss may also just mean harder data, so until it is back, `health`
     in `summary.json` is `suspect`. It is `degraded` if validation confirms the rise, or if the weights have grown
     and the loss is far above that of the untrained model. If a weight's norm jumped just as the loss did, the run
-    is rolled back.
+    is rolled back. A run that ends on a leap in its loss, or on a collapse of a weight, is `suspect` too.
 
     Example:
         report_only = guardtrain.RegressionGuard(rise=0.3, roll_back=False)
@@ -157,13 +177,14 @@ class RegressionGuard(Guard):
         if loss is None or not math.isfinite(loss):
             return
         curve.add(step, loss)
+        health.close(_END)
         self._recent.append(measurement)
         before_leap = self._recent[-curve.leaps - 1].step if len(self._recent) > curve.leaps else None
 
         is_settled = step > curve.since + _SETTLED * self.window
         if curve.is_well:
             health.close(KEY)
-        elif KEY not in health.findings and has_regressed(curve):
+        elif KEY not in health.findings and curve.is_worse and counts(curve, curve.median):
             message = f"The loss has risen from its best of {curve.best:.3g} to {curve.median:.3g}"
             self._report(f"{message} since step {curve.since}.", curve.since, curve.median)
         if curve.is_well or (is_settled and not curve.leaps and KEY not in health.findings):
@@ -195,8 +216,8 @@ class RegressionGuard(Guard):
         since = self._first_step_not_well
         # After a leap on still weights, slow growth is the model following new targets, as in value learning.
         has_grown &= self._still_leap < since or now.step <= since + _SETTLED * self.window
-        text = f"its loss has been far above the untrained model's since step {since}"
-        health.open(_RUIN, text, was_harm or has_grown or has_exploded, since)
+        message = f"The loss has been far above the untrained model's since step {since}. {_ADVICE}"
+        health.open(_RUIN, message, since, was_harm or has_grown or has_exploded)
 
     def _judge_leap(self) -> None:
         curve, snapshots = self._curve, self.run.snapshots
@@ -233,22 +254,19 @@ class RegressionGuard(Guard):
         return (self.run.health.well_at or 0) + 1
 
     def _report(self, message: str, since: int, level: float) -> None:
-        text = f"its loss has been far above its best since step {since}"
-        self.run.health.open(KEY, text, is_harm=False, since=self._first_step_not_well)
+        text = f"The loss has been far above its best since step {since}"
+        self.run.health.open(KEY, f"{text}. {_ADVICE}", self._first_step_not_well)
         rise, reported = level - self._curve.best, self.memory.reported
         if len(reported) >= _FREE_REPORTS and rise < 2 * max(reported):
             return
         reported.append(rise)
-        advice = (
-            f" Unless the data has got harder, resume from before step {since} with a lower learning rate."
-        )
         details = {"since": since, "best": self._curve.best, "level": level}
         self.run.report(
             Event(
                 step=self.run.step(),
                 kind="regression",
                 cause="unknown",
-                message=message + advice,
+                message=f"{message} {_ADVICE}",
                 details=details,
             )
         )
@@ -267,12 +285,31 @@ class RegressionGuard(Guard):
                 for name, loss in losses.items()
             )
             for key, finding in rises.items():
-                health.open(key, finding.text, is_confirmed, finding.since)
+                health.findings[key] = replace(finding, is_harm=is_confirmed)
 
     def after_step(self, measurement: Measurement) -> None:
         self._damage = None
         if len(self._recent) > 1:  # the losses of two optimizers that take turns cannot be compared
             self._judge_ruin(measurement)
+
+    def at_end(self, state: Measurement | None) -> None:
+        """No later loss can tell a hard batch from damage, or show what the last update has done."""
+        run, curve = self.run, self._curve
+        if ends_on_a_leap(curve):
+            since = run.step() - curve.leaps
+            message = (
+                f"The run ends on a leap in its loss, from {curve.leapt_from:.3g} to {curve.history[-1]:.3g} since "
+                f"step {since}. Validate the last weights before you use them, or take a checkpoint from before."
+            )
+            run.health.open(_END, message, since)
+        elif state and len(self._recent) > _SHORT_WAIT:
+            before, after = run.trained_norms(self._recent[-1]), run.trained_norms(state)
+            if name := upheaval(before, after):
+                message = (
+                    f"The norm of {name} went from {before[name]:.3g} to {after[name]:.3g} after the last loss. "
+                    "Check what writes to it, and validate the last weights before you use them."
+                )
+                run.health.open(_END, message, run.step())
 
     def rolled_back(self, step: int) -> None:
         """A loss that leaps at once on the restored weights is the data's, so no step comes before it."""

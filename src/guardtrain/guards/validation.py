@@ -24,6 +24,8 @@ from guardtrain.numerics.norms import floats, peak, spell
 from guardtrain.numerics.validation import ValidationLosses, losses_in
 from guardtrain.records.event import Cause, Event
 
+_NAN = "nonfinite: validation"
+
 Validate = Callable[..., tuple[Any, Mapping[str, Any]]]
 """Runs a validation batch. It returns the step's output, and all that it returned or logged by name."""
 
@@ -48,7 +50,8 @@ class ValidationGuard(Guard):
 
     Every metric with "loss" in its name is taken for a loss. It logs an event of the kind `regression` the
     first time that one is far above its own best, and the first time that one is far from the training loss.
-    While a loss is far above its best, `health` in `summary.json` is `degraded`.
+    While a loss is far above its best, `health` in `summary.json` is `degraded`. After a round with a NaN, it is
+    `suspect`.
 
     It takes no arguments, and is one of `default_guards()`.
 
@@ -103,8 +106,8 @@ class ValidationGuard(Guard):
             is_part = name.rpartition("/")[0] in losses  # as val/loss/code is of val/loss
             verdict = self.memory.validated(name, step, loss, is_part)
             if verdict.is_worse:
-                text = f"{name} is far above its best of step {verdict.since}"
-                health.open(name, text, is_harm=True, since=verdict.since + 1)
+                message = f"{name} is far above its best of step {verdict.since}. Keep a checkpoint from near there."
+                health.open(name, message, max(verdict.since, self.memory.last_step) + 1, is_harm=True)
             else:
                 health.close(name)
             if verdict.news:
@@ -118,6 +121,7 @@ class ValidationGuard(Guard):
                         details=details,
                     )
                 )
+        self.memory.last_step = step
 
     def _report_nan(self) -> None:
         """If any rank has met a bad batch in this round, trace it and log one event."""
@@ -125,6 +129,8 @@ class ValidationGuard(Guard):
         self._batch, self._failure, self._bad_batches = None, None, 0
         counts, have_batch = zip(*shards.gather((bad_batches, batch is not None)), strict=True)
         if not any(counts):
+            if any(have_batch):
+                self.run.health.close(_NAN)
             return
         repeats = None
         if batch and all(have_batch) and self.run.may_rerun:
@@ -160,11 +166,10 @@ class ValidationGuard(Guard):
         message = f"{spell(failure.value)} in {failure.name} at validation batch {failure.batch}"
         if origin:
             message += f", starting in {name_of_origin(origin, 'the validation step')}"
-        message += (
-            f"{place(None, bad_ranks, traced)}. Batches affected: {bad_batches}. Nothing is rolled back."
-        )
-        if origin and origin.phase == "forward":
-            message += " To check the device, run: guardtrain doctor"
+        message += f"{place(None, bad_ranks, traced)}."
+        advice = "Check that batch, and what differs in eval mode."
+        self.run.health.open(_NAN, f"{message} {advice}", self.run.step())
+        message += f" Batches affected: {bad_batches}." * (bad_batches > 1)
         cause: Cause = "batch" if origin and origin.phase == "data" else "unknown"
         if repeats is False:  # the second run was uncompiled
             compiled = self.run.model.is_compiled()

@@ -30,7 +30,7 @@ from guardtrain.loops.callbacks import default_guards
 from guardtrain.loops.huggingface_checkpoints import TrainerCheckpoints
 from guardtrain.loops.script.interception import following
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import GuardList, first_of, if_enabled
+from guardtrain.loops.session import GuardList, acts_in, first_of, if_enabled
 from guardtrain.loops.trl_logs import Undo, noting_logs, take_back
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
@@ -339,6 +339,14 @@ class HuggingFaceLoop(Loop):
             if purpose != "retry":
                 take_back(self._logged)
                 self._logged = of_step
+
+    def callbacks(self) -> list[Any]:
+        from transformers import TrainerCallback
+
+        hooks = ("on_step_begin", "on_optimizer_step", "on_step_end", "on_epoch_end")
+        return [
+            each for each in self._trainer.callback_handler.callbacks if acts_in(each, TrainerCallback, hooks)
+        ]
 
     def clear_gradients(self) -> None:
         self.model.zero_grad()

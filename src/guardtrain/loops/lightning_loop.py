@@ -38,8 +38,13 @@ from guardtrain.loops.lightning_logs import LoggedValues
 from guardtrain.loops.requeue import DeferredRequeue
 from guardtrain.loops.script.interception import following
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import Session, first_of, if_enabled
+from guardtrain.loops.session import Session, acts_in, first_of, if_enabled
 from guardtrain.records.views import views_for
+
+_HOOKS = (
+    *("on_train_batch_start", "on_train_batch_end", "on_train_epoch_start", "on_train_epoch_end"),
+    *("on_after_backward", "on_before_optimizer_step", "on_before_zero_grad"),
+)
 
 
 class _LeaveStep(Exception):
@@ -59,7 +64,7 @@ class LightningLoop(Loop):
     def __init__(self, trainer: Trainer, supervisor: Callback) -> None:
         self._trainer, self._strategy = trainer, trainer.strategy
         self._callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
-        place = self._callbacks.index(supervisor)
+        self._supervisor, place = supervisor, self._callbacks.index(supervisor)
         self._earlier, self._later = self._callbacks[:place], self._callbacks[place + 1 :]
         """The callbacks whose `on_before_optimizer_step` runs before the gradients are measured, and after."""
         self.model, self.outermost = (
@@ -240,6 +245,13 @@ class LightningLoop(Loop):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._trainer.optimizers
+
+    def callbacks(self) -> list[Any]:
+        return [
+            each
+            for each in self._callbacks
+            if each is not self._supervisor and acts_in(each, Callback, _HOOKS)
+        ]
 
     def clear_gradients(self) -> None:
         trainer = self._trainer

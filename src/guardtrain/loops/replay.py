@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from guardtrain.compat.lightning import fast_forward
 from guardtrain.core.events import build_event
-from guardtrain.core.findings import Incident
+from guardtrain.core.findings import TRENDS, Incident
 from guardtrain.core.passes import MicroBatch
 from guardtrain.core.policy import Decision
 from guardtrain.core.step import Engine
@@ -83,6 +83,7 @@ def replay(
         - A bundle has no weights if they did not fit in `Diagnosis(bundle_budget_gb=...)`, and is then
           refused.
         - A bundle of damaged weights holds those weights, and not the update that damaged them.
+        - A regression takes many steps to show, so its bundle is only for a look at the weights. A warning says so.
         - Remedies that were in force are not applied.
     """
     stored = _Bundle(bundle)
@@ -93,6 +94,8 @@ def replay(
             "proves nothing. Give it in callbacks=[...], or to the command as guards.extra=[{_target_:...}].",
             stacklevel=2,
         )
+    if reason := why_no_replay(stored.manifest):
+        warnings.warn(f"{reason} A pass proves nothing.", stacklevel=2)
     guards: list[Any] = [Diagnosis(bundle_budget_gb=0)]
     for name, kind in _DETECTORS.items():
         if name in stored.manifest["guards"]:
@@ -110,6 +113,13 @@ def replay(
         return _in_a_plain_loop(
             stored, *_model_and_loss(module, loss_fn), GuardList(guards), scratch, options
         )
+
+
+def why_no_replay(manifest: Record) -> str | None:
+    event = manifest["event"]
+    if event["kind"] in TRENDS and not manifest["needs_detectors"]:
+        return f"This {event['kind']} took many steps to show, and a replay runs one."
+    return None
 
 
 class _Bundle:

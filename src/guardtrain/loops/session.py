@@ -46,6 +46,14 @@ def first_of(kind: type[G], guards: Iterable[object]) -> G | None:
     return next((guard for guard in guards if isinstance(guard, kind)), None)
 
 
+def acts_in(callback: object, base: type, hooks: Sequence[str]) -> bool:
+    """Whether it is a callback of the user's that has one of these hooks of its own."""
+    kind = type(callback)
+    return not isinstance(callback, Guard) and any(
+        getattr(kind, h, None) is not getattr(base, h) for h in hooks
+    )
+
+
 class Session:
     """It is made before a checkpoint is loaded, and its engine once the model is on its device."""
 
@@ -101,6 +109,7 @@ class Session:
         if self._steps is None:
             loop = self.engine.loop
             home = Destination(address, loop.publishes_its_folder)
+            self.recorder.tells_story &= self.trains and not launch.Launch.of_this_process()
             self.recorder.start(home, loop.step(), views, log_every_n_steps, is_first_rank)
             self._steps = loop.step()
             if self.trains:

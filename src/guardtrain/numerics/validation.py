@@ -31,6 +31,8 @@ class ValidationLosses:
     best: dict[str, float] = field(default_factory=dict)
     best_step: dict[str, int] = field(default_factory=dict)
     said: list[str] = field(default_factory=list)
+    last_step: int = 0
+    """That of the round before."""
 
     def trained(self, loss: float) -> None:
         self.start = loss if self.start is None else self.start

@@ -10,6 +10,7 @@ A comparison goes through these files in this order:
     pair.py     gives the reference the live weights, whatever it calls them
     measure.py  runs the reference on that call, and gets a ratio for each output and gradient
     compare.py  turns the ratios into a `Verdict`: whether they differ, where, and why
+    wording.py  puts that into words
     survey/     for transformer blocks, finds by experiment which setting differs
 
 `check.py` is `check_parity`, which makes up a call in place of recording one. The others are tools:

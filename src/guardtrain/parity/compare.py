@@ -64,6 +64,7 @@ class Verdict:
     """The settings in which the two differ."""
     has_bad_recomputation: bool = False
     """Whether activation checkpointing recomputes something other than the first pass."""
+    gradient_excess: float = 1.0
     micro_batch: int = 0
 
 
@@ -108,6 +109,7 @@ class Comparison:
             live_is_unsound=not measured.live_is_sound,
             other_dropout=meter.rates["live"] != meter.rates["reference"],
             notes=meter.notes,
+            gradient_excess=measured.gradient_excess,
         )
         if not explain or not ratios:
             return verdict

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from guardtrain.compat import pytorch
 from guardtrain.numerics import rng
-from guardtrain.numerics.norms import ABSURD, floats, magnitude
+from guardtrain.numerics.norms import ABSURD, floats, magnitude, norms
 from guardtrain.parity.capture import Call, Results, map_tensors
 from guardtrain.parity.cutting import Footprint, Plan, part_of
 from guardtrain.parity.modes import MatmulFormat, RoundedMatmuls, WithoutDropout
@@ -37,6 +37,8 @@ class Measured:
     live_is_sound: bool = True
     replayed: dict[str, float] = field(default_factory=dict)
     """For a pass that drew random numbers, the same ratios against the live module's own replay of it."""
+    gradient_excess: float = 1.0
+    """The norm of the live gradients, over that of the reference's."""
 
 
 class ErrorMeter:
@@ -110,6 +112,9 @@ class ErrorMeter:
             other, is_higher = self._run_for_noise(part, dtype, plan.higher)
             yield "reference", "", magnitude(low, self._device)
             names = sorted(live.keys() & low.keys() & other.keys())
+            for side, results in (("live", live), ("reference", low)) if is_recorded else ():
+                gradients = [results[n] for n in names if n.startswith("gradient") and n not in shapes]
+                yield "gradients", side, norms(gradients, self._device).norm()
             for name in names:
                 if low[name].shape == shapes.get(
                     name
@@ -133,14 +138,15 @@ class ErrorMeter:
             "ratios": {},
             "replayed": {},
             "reference": {},
+            "gradients": {"live": 0.0, "reference": 0.0},
             "live": {"": 0.0},
         }
         values = torch.stack([value.to(self._device) for *_, value in found]).nan_to_num(math.inf, math.inf)
         for (kind, name, _), value in zip(found, values.tolist(), strict=True):
             worst[kind][name] = max(value, worst[kind].get(name, 0.0))
-        return Measured(
-            worst["ratios"], worst["reference"][""] < ABSURD, worst["live"][""] < ABSURD, worst["replayed"]
-        )
+        are_sound = worst["reference"][""] < ABSURD, worst["live"][""] < ABSURD
+        excess = worst["gradients"]["live"] / (worst["gradients"]["reference"] or math.inf)
+        return Measured(worst["ratios"], *are_sound, worst["replayed"], excess)
 
     def _ratio(
         self, name: str, live: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None

@@ -9,7 +9,8 @@ import rich
 from rich.console import Console
 from rich.text import Text
 
-from guardtrain.records.event import label, quotations
+from guardtrain.records.event import Faults, label, pointers, quotations
+from guardtrain.records.story import Story, colour_of
 
 _STYLES = {
     "retry": "cyan",
@@ -19,6 +20,8 @@ _STYLES = {
     "halt": "bold red",
     "log": "bold yellow",
 }
+_FORGOTTEN = 1000
+"""After so many steps, a fault that comes back is printed again."""
 
 
 def plain(text: object, style: str = "") -> Text:
@@ -31,22 +34,59 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
+def _print_beside(head: Text, text: str, console: Console, style: str = "") -> None:
+    message = plain(text).plain
+    if console.is_terminal:
+        # Wrap between words only, so that a path or a command can be copied.
+        width = max(console.width - len(head), 30)
+        lines = textwrap.wrap(message, width, break_long_words=False, break_on_hyphens=False)
+        message = ("\n" + " " * len(head)).join(lines)
+    console.print(head + Text(message, style), soft_wrap=True)
+
+
 def print_event(record: dict[str, Any], to_stderr: bool = False) -> None:
-    """Print an event record: its step, what was done, the message, and excerpts of its documents."""
+    """Print an event record: its step, what was done, the message, excerpts of its documents, and what it saved."""
     console = Console(stderr=True) if to_stderr else rich.get_console()
     head = Text.assemble(
         f"step {record['step']:<5}", " ", (f"{label(record):<12}", _STYLES[record["action"]])
     )
-    message = plain(record["message"])
-    if console.is_terminal:
-        # Wrap between words only, so that a path or a command can be copied.
-        lines = textwrap.wrap(
-            message.plain, max(console.width - len(head), 30), break_long_words=False, break_on_hyphens=False
-        )
-        message = Text(("\n" + " " * len(head)).join(lines))
-    console.print(head + message, soft_wrap=True)
-    for line in quotations(record):
+    _print_beside(head, record["message"], console)
+    for line in [*quotations(record), *pointers(record)]:
         console.print(plain(" " * len(head) + line), soft_wrap=True)
+
+
+class EventPrinter:
+    """Prints each fault once, and counts its repeats."""
+
+    def __init__(self, to_stderr: bool) -> None:
+        self._to_stderr, self._faults = to_stderr, Faults()
+        self._seen: dict[tuple[str, ...], tuple[int, int]] = {}
+        """The step at which each was printed, and how often it has happened since."""
+
+    def show(self, record: dict[str, Any]) -> None:
+        key, step = self._faults.of(record), record["step"]
+        first, count = self._seen.get(key, (step, 0))
+        first, count = self._seen[key] = (first, count + 1) if step < first + _FORGOTTEN else (step, 1)
+        if count == 1:
+            print_event(record, self._to_stderr)
+        elif count in (10, 100):
+            bare = {name: record[name] for name in ("step", "kind", "action")}
+            print_event(
+                bare | {"message": f"The same as at step {first}, {count} times so far."}, self._to_stderr
+            )
+
+
+def print_story(story: Story, is_guest: bool = False) -> None:
+    """Beside the output of somebody else's program, it goes to the standard error."""
+    console, style = (
+        Console(stderr=True) if is_guest else rich.get_console(),
+        f"bold {colour_of(story[0][0])}",
+    )
+    with suppress(OSError):
+        for index, (name, text) in enumerate(story):
+            start = "guardtrain: " * is_guest if index == 0 else " " * 12 * is_guest
+            head = Text(start) + plain(f"{name:<13}", "bold" if index else style)
+            _print_beside(head, text, console, "" if index else style)
 
 
 def remark(text: str) -> None:

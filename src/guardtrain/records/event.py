@@ -1,5 +1,6 @@
 """The event: one thing that a guard saw, and what was done about it."""
 
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -15,8 +16,8 @@ DONE: dict[str, str] = {
     "remedy": "remedied",
     "halt": "halted",
 }
-EVENTS_TABLE = "guards/event_table"
-"""The key under which W&B gets the events."""
+EVENTS_TABLE, VERDICT_PANEL = "guards/event_table", "guards/verdict"
+"""The keys under which W&B gets the events, and the verdict with its reasons."""
 STEP_KEY = "trainer/global_step"
 """The key under which W&B gets our step, which is the x axis of its charts."""
 COUNTERS: dict[str, str] = {"retry": "retries", "skip": "skips", "rollback": "rollbacks"}
@@ -67,6 +68,29 @@ def quotations(record: dict[str, Any]) -> list[str]:
     """The lines that may quote the user's data: the start of an exception, and excerpts of the first few documents."""
     raised = [line[:200] for line in str(record.get("exception")).splitlines()[:1] if ": " in line]
     return raised + [f'{place_of(each)}: "{each["excerpt"]}"' for each in documents_of(record)[:_QUOTED]]
+
+
+class Faults:
+    """Tells which events are repeats: those that differ only in their step, their numbers and how much is known."""
+
+    def __init__(self) -> None:
+        self._places: dict[tuple[str, ...], list[str]] = {}
+
+    def of(self, record: dict[str, Any]) -> tuple[str, ...]:
+        where = str(record["where"])
+        words = re.sub(r"\d[\d.,e+-]*", "", re.split(r" \(|\. ", record["message"].replace(where, ""))[0])
+        fields = (str(record.get(key)) for key in ("kind", "action", "phase", "since", "remedy", "undone"))
+        key = (words, *fields, *map(place_of, documents_of(record)))
+        # Once the experiments are used up, only the block of a module is named.
+        places = self._places.setdefault(key, [])
+        if not (known := [place for place in places if f"{place}.".startswith(f"{where}.")]):
+            places.append(where)
+        return *key, known[0] if known else where
+
+
+def pointers(record: dict[str, Any]) -> list[str]:
+    """The lines that lead to what an event has saved."""
+    return [f"{key.capitalize()}: {record[key]}" for key in ("replay", "checkpoint") if record.get(key)]
 
 
 def without_quotations(record: dict[str, Any]) -> dict[str, Any]:

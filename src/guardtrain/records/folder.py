@@ -193,9 +193,10 @@ class RunFolder:
             lock.release()
 
 
-def tally(events: Iterable[Record]) -> Record:
-    """The part of a summary that follows from the events."""
+def tally(events: Iterable[Record], summary: Record) -> Record:
+    """The part of a summary that follows from the events. `summary` may know of a divergence in an earlier folder."""
     events = list(events)
     counts = {name: sum(e["action"] == action for e in events) for action, name in COUNTERS.items()}
-    diverged = (e["step"] for e in events if e["kind"] == "divergence")
+    diverged = [e["step"] for e in events if e["kind"] == "divergence"]
+    diverged += [step for step in [summary.get("first_divergence_step")] if step is not None]
     return counts | {"events": len(events), "first_divergence_step": min(diverged, default=None)}

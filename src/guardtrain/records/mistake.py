@@ -1,10 +1,10 @@
-"""What a check of the set-up finds, in a run or in an audit."""
+"""What a guard that only warns has found."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardtrain.records.event import Phase
+from guardtrain.records.event import Event, Kind, Phase
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,20 @@ class Mistake:
     phase: Phase
     where: str | None
     message: str
-    """What is wrong, and how to fix it."""
+    """A sentence on what is wrong, and then how to fix it."""
     details: Mapping[str, Any] = field(default_factory=dict)
+    kind: Kind = "setup"
+
+    def event(self, step: int, ranks: list[int] | None = None) -> Event:
+        return Event(
+            step=step,
+            kind=self.kind,
+            phase=self.phase,
+            where=self.where,
+            ranks=ranks,
+            message=self.message,
+            details={"topic": self.topic, **self.details},
+        )
 
 
 def some(names: Sequence[str]) -> str:

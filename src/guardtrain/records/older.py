@@ -32,15 +32,19 @@ def session(state: State) -> State:
 
 def _health(state: State | None, has_acted: bool) -> State:
     """Every ailment was once a measured harm."""
-    if state and "findings" in state:
-        return state
     state = state or {"ailments": {}, "was_ill": False, "well_at": None}
-    since = (state["well_at"] or 0) + 1
-    findings = {
-        "ruin" if key == "leap" else key: {"text": text, "is_harm": True, "since": since}
-        for key, text in state["ailments"].items()
-    }
-    return {"findings": findings, "has_acted": has_acted or state["was_ill"], "well_at": state["well_at"]}
+    if "findings" not in state:
+        since = (state["well_at"] or 0) + 1
+        findings = {
+            key: {"text": text, "is_harm": True, "since": since} for key, text in state["ailments"].items()
+        }
+        state = {
+            "findings": findings,
+            "has_acted": has_acted or state["was_ill"],
+            "well_at": state["well_at"],
+        }
+    renamed = {"leap": "regression: ruin", "ruin": "regression: ruin", "step": "failing steps"}
+    return state | {"findings": {renamed.get(key, key): each for key, each in state["findings"].items()}}
 
 
 def blowup_guard(state: State) -> State:

@@ -1,5 +1,6 @@
 """Where records are shown beside the run folder: a framework's loggers, and W&B with its table and alerts."""
 
+import html
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -7,8 +8,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from guardtrain.records.destination import Destination
-from guardtrain.records.event import EVENTS_TABLE, STEP_KEY, label, quotations
+from guardtrain.records.event import EVENTS_TABLE, STEP_KEY, VERDICT_PANEL, label, pointers, quotations
 from guardtrain.records.journal import Record
+from guardtrain.records.story import as_text, colour_of, story_of
 
 _COLUMNS = ["step", "kind", "action", "phase", "where", "ranks", "cause", "restored_step", "message"]
 _SECONDS_BETWEEN_ALERTS = _SECONDS_BETWEEN_TABLES = 300
@@ -29,6 +31,9 @@ class View:
 
     def event(self, record: Record, is_first_divergence: bool) -> None:
         pass
+
+    def worry(self, summary: Record) -> None:
+        """The run has turned `suspect` or `degraded`."""
 
     def summarise(self, outcome: Record) -> None:
         pass
@@ -71,13 +76,10 @@ class WandbView(View):
         self._events.append(record)
         self._send_table()
 
-        title, now = f"guardtrain: {label(record)}", time.monotonic()
-        is_quiet = now - self._alerted.get(title, -_SECONDS_BETWEEN_ALERTS) >= _SECONDS_BETWEEN_ALERTS
-        if is_quiet and (is_first_divergence or record["action"] in ("rollback", "remedy", "halt")):
-            self._alerted[title] = now
-            level = "ERROR" if record["action"] == "halt" else "WARN"
-            run.alert(
-                title=title, text=f"Step {record['step']}: {_with_quotations(record)}"[:4000], level=level
+        if is_first_divergence or record["action"] in ("rollback", "remedy", "halt"):
+            self._alert(
+                label(record),
+                "\n".join([f"Step {record['step']}: {_with_quotations(record)}", *pointers(record)]),
             )
         if record.get("upload_bundle"):
             artifact, bundle = (
@@ -88,6 +90,14 @@ class WandbView(View):
                 artifact.add_file(str(file))
             run.log_artifact(artifact)
 
+    def _alert(self, what: str, text: str) -> None:
+        if (now := time.monotonic()) - self._alerted.get(
+            what, -_SECONDS_BETWEEN_ALERTS
+        ) >= _SECONDS_BETWEEN_ALERTS:
+            self._alerted[what] = now
+            level = "ERROR" if what in ("halted", "degraded") else "WARN"
+            self._logger.experiment.alert(title=f"guardtrain: {what}", text=text[:4000], level=level)
+
     def _log(self, row: Mapping[str, Any], step: int) -> None:
         self._logger.log_metrics(row, step)
 
@@ -95,9 +105,21 @@ class WandbView(View):
         # No `step=`: W&B drops rows whose step is lower than the last one.
         self._logger.experiment.log({EVENTS_TABLE: table, STEP_KEY: step})
 
+    def worry(self, summary: Record) -> None:
+        self._alert(summary["health"], as_text(story_of(summary, "The run")[1:]))
+        self._logger.experiment.summary.update(
+            {key: summary[key] for key in ("health", "ailments", "first_cause")}
+        )
+
     def summarise(self, outcome: Record) -> None:
+        import wandb
+
         self._logger.experiment.summary.update(outcome)
         self._send_table(now=True)
+        story = story_of(outcome, "The run")
+        first, *others = (f"<b>{html.escape(name)}</b> {html.escape(text)}" for name, text in story)
+        page = f'<h3 style="color: {colour_of(story[0][0])}">{first}</h3>{"<br>".join(others)}'
+        self._logger.experiment.summary[VERDICT_PANEL] = wandb.Html(page, data_is_not_path=True)
 
 
 class SharedWandbView(WandbView):

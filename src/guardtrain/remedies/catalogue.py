@@ -55,7 +55,9 @@ class Advice(Guard):
         incident = divergence_in(self.run, measurement) if self.run.halt.is_asked else None
         if incident:
             module = named_modules(self.run.model.module)[incident.where or ""]
-            self.run.halt.add(self._advice(Case(incident.tried(Experiment.UNCOMPILED, is_compiled(module)))))
+            self.run.halt.add(
+                **self._advice(Case(incident.tried(Experiment.UNCOMPILED, is_compiled(module))))
+            )
 
     def cure(self, incident: Incident, halts: bool, handler: Handler) -> Incident:
         if not halts:
@@ -67,16 +69,13 @@ class Advice(Guard):
             is_unstable = finding.kind == "regression" or (
                 finding.kind == "blowup" and is_widespread(incident)
             )
-        return incident.noting(self._advice(Case(incident, is_unstable=is_unstable)))
+        return incident.noting("", **self._advice(Case(incident, is_unstable=is_unstable)))
 
     def after_update(self) -> None:
         pass
 
-    def _advice(self, case: Case) -> str:
+    def _advice(self, case: Case) -> dict[str, str]:
         for remedy in candidates(case, self.run):
             if remedy.experiment is None or case.incident.experiments.get(remedy.experiment):
-                return (
-                    f"The evidence points to a remedy: {remedy.change}. "
-                    "To have it tried, add Remedies() to the guards, or guards=heal to the command."
-                )
-        return ""
+                return {"advice": f"Try Remedies(), or guards=heal in the trainer, so that {remedy.change}."}
+        return {}

@@ -100,7 +100,7 @@ class Instabilities:
         for step, logit, _ in samples:
             history.add_logit(step, logit)
         _, logit, block = samples[-1]
-        self._run.log({"drift/attention_logit": logit})
+        self._run.log({"drift/attention_logit": logit}, is_rare=True)
         if (calm := history.runaway(self._limit)) is None:
             return None
         if self._logits.is_due_to_the_data(logit, trials):
@@ -191,9 +191,8 @@ class Instabilities:
             marks.well = self.level_with_margin() or marks.well
         if is_for_remedy and (levels := [each for each in (marks.owed, marks.well) if each is not None]):
             marks.owed, marks.well = min(levels), None
-            self._run.health.open(
-                OWED, f"its loss has not caught up since going back to step {step}", is_harm=True
-            )
+            message = f"The loss has not caught up since going back to step {step}. Train for longer."
+            self._run.health.open(OWED, message, None, is_harm=True)
         logits = [] if is_for_remedy else [each for each in self._history.logits if each[0] < step]
         marks.went_back_at, self._history = (
             self._run.step(),

@@ -5,7 +5,6 @@ grow, and the weights' norms are measured anyway. So a sample is taken when a no
 rarely. In a compiled model it takes a rerun, so there it waits until a norm has grown as no healthy one does.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -72,7 +71,7 @@ class LogitWatch:
         is_visible = not self._is_compiled or is_urgent or grown > _GROWTH_IF_COMPILED
         if self._is_compiled and is_visible:
             self._run_again(trials.passes.current[:1], trials)
-        largest = self._largest() if is_visible else None
+        largest = self._logits.of_all_ranks(self._run) if is_visible else None
         if largest:
             logit, block = largest
             if self._is_compiled and not is_urgent:
@@ -89,14 +88,8 @@ class LogitWatch:
     def is_due_to_the_data(self, logit: float, trials: Trials) -> bool:
         """Whether an earlier batch still gives far smaller logits, so that the data has changed and not the model."""
         self._run_again(self._calm_batch, trials)
-        again = self._largest()
+        again = self._logits.of_all_ranks(self._run)
         return again is not None and again[0] < logit / 2
 
     def _run_again(self, batch: Sequence[MicroBatch], trials: Trials) -> None:
         trials.run(batch, under=lambda _: self._logits.sampling(self._run.model, uncompiled=True))
-
-    def _largest(self) -> tuple[float, str | None] | None:
-        seen = self._run.gather("Reading attention logits", self._logits.largest).values()
-        return max(
-            (each for each in seen if each and math.isfinite(each[0])), key=lambda each: each[0], default=None
-        )

@@ -4,23 +4,30 @@ import csv
 import io
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardtrain.errors import InputError
 from guardtrain.files import write_text
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import Record, write_document
 from guardtrain.records.settings import settings_of
+from guardtrain.records.story import counted, gravest
 from guardtrain.reports.design import Design, Member
 from guardtrain.reports.groups import Group, Trend, trends
 from guardtrain.reports.origin import Origin
 from guardtrain.reports.partings import Parting, parting_step
 from guardtrain.reports.run import Run, few
+
+
+class Trouble(NamedTuple):
+    verdict: str
+    sentence: str
+    advice: str = ""
 
 
 @dataclass
@@ -96,28 +103,49 @@ class Comparison:
                     "remedies": " ".join(remedy["name"] for remedy in run.remedies) or None,
                     "health": run.health,
                     "group": group_of[label],
+                    "first_cause": (run.summary.get("first_cause") or {}).get("topic"),
                 }
             )
         return rows
 
-    def failures(self) -> list[str]:
-        """A sentence for each way in which runs failed."""
-        alike = defaultdict(list)
-        for row in self.rows():
-            if row["failure"]:
-                alike[row["failure"]].append(row)
-        sentences = []
-        for failure, rows in alike.items():
-            steps = sorted({row["failure_step"] for row in rows} - {None})
+    def troubles(self) -> list[Trouble]:
+        """One for each way in which runs failed or are suspect."""
+        alike: dict[str, dict[str, int | None]] = defaultdict(dict)
+        for label, run in self.runs.items():
+            if trouble := run.trouble():
+                alike[trouble[0]][label] = trouble[1]
+        found = []
+        for how, began in alike.items():
+            steps, many = sorted(step for step in began.values() if step is not None), "s" * (len(began) > 1)
             when = ""
             if steps:
-                when = f" at step {steps[0]}" if len(steps) == 1 else f" at steps {steps[0]} to {steps[-1]}"
-            key = "seed" if self.design.swept == ["seed"] else "run"
-            which = f"{key}{'s' * (len(rows) > 1)} {', '.join(str(row[key]) for row in rows)}"
-            if key == "run" and "seed" in self.settings:
-                which += f" (seed{'s' * (len(rows) > 1)} {', '.join(str(row['seed']) for row in rows)})"
-            sentences.append(f"{len(rows)} of {len(self.runs)} runs {failure}{when}: {which}.")
-        return sentences or [f"None of the {len(self.runs)} runs failed."]
+                when = (
+                    f" at step {steps[0]}"
+                    if steps[0] == steps[-1]
+                    else f" at steps {steps[0]} to {steps[-1]}"
+                )
+            seeds = f"seed{many} {', '.join(str(self._flat[label].get('seed')) for label in began)}"
+            which = f"run{many} {', '.join(began)}" + f" ({seeds})" * ("seed" in self.settings)
+            which = seeds if self.design.swept == ["seed"] else which
+            sentence = f"{len(began)} of {len(self.runs)} runs {how}{when}: {which}."
+            story = self.runs[next(iter(began))].story()
+            found.append(Trouble(story[0][0], sentence, dict(story).get("next", "")))
+        return found
+
+    def headline(self) -> Trouble:
+        troubles, total = self.troubles(), counted(len(self.runs), "run", "runs")
+        if len(troubles) == 1:
+            return troubles[0]
+        bad = [run for run in self.runs.values() if run.trouble()]
+        outcomes = Counter(run.outcome for run in bad or self.runs.values())
+        listed = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        if not bad:
+            return Trouble(gravest(outcomes), f"None of the {total} failed or is suspect: {listed}.")
+        causes = few([cause["topic"] for run in bad if (cause := run.summary.get("first_cause"))])
+        return Trouble(
+            gravest(outcomes),
+            f"{len(bad)} of {total} did not end well: {listed}{f' ({causes})' * bool(causes)}.",
+        )
 
     @cached_property
     def pairs(self) -> list[tuple[Group, Group, Parting]]:
@@ -181,7 +209,7 @@ class Comparison:
                 "swept": self.design.swept,
                 "metric": self.metric,
                 "runs": self.rows(),
-                "failures": self.failures(),
+                "failures": [each.sentence for each in self.troubles() or [self.headline()]],
                 "groups": [group.record() for group in self.groups],
                 "best": best and best.name,
                 "partings": [vars(parting) for parting in self.curve_partings],

@@ -2,15 +2,20 @@
 
 import numpy as np
 
+from guardtrain.records.story import COLOURS, colour_of
 from guardtrain.reports.comparison import Comparison
+from guardtrain.reports.design import is_number
 from guardtrain.reports.figures import (
-    ACTION_COLOURS,
+    DIVERGENCE,
+    GREY,
     PALETTE,
     Figure,
     escaped,
     line_trace,
     needs_log_axis,
     new_figure,
+    noise_band,
+    worst_divergence,
 )
 from guardtrain.reports.groups import Group, Trend
 from guardtrain.reports.run import Run, Series
@@ -24,10 +29,10 @@ def _stroke(index: int) -> tuple[str, str]:
 
 
 def _strokes(comparison: Comparison) -> list[tuple[str, str]]:
-    """A colour for each value of one setting and a dash for the rest, where there are enough of both."""
-    design = comparison.design
-    for setting in reversed(design.factors):
-        values = [group.values or {} for group in comparison.groups]
+    """Each group's, in every figure: a colour for each value of one setting and a dash for the rest, where there are
+    enough of both. A number has an axis of its own, so the colours go to another setting if they can."""
+    design, values = comparison.design, [group.values or {} for group in comparison.groups]
+    for setting in sorted(design.factors, key=lambda key: all(is_number(v.get(key)) for v in values)):
         own = [design.describe({k: v for k, v in each.items() if k == setting}) for each in values]
         rest = [design.describe({k: v for k, v in each.items() if k != setting}) for each in values]
         colours = dict(zip(dict.fromkeys(own), PALETTE, strict=False))
@@ -38,16 +43,23 @@ def _strokes(comparison: Comparison) -> list[tuple[str, str]]:
 
 
 def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
-    """The losses and gradient norms of all runs, by title. The seeds of one group share a colour."""
+    """The curves of all runs, by title. The seeds of one group share a colour."""
     figures, strokes = {}, _strokes(comparison)
     for title, key in (
         ("Training loss (a cross marks a failure)", "train/loss"),
         ("Validation loss", "val/loss"),
+        (DIVERGENCE, "divergence"),
+        ("Largest attention logit", "drift/attention_logit"),
         ("Gradient norm", "grad_norm/total"),
     ):
         traces = []
+        found = {
+            n: worst_divergence(r) if key == "divergence" else r.series.get(key)
+            for n, r in comparison.runs.items()
+        }
+        curves = {name: series for name, series in found.items() if series}
         for index, (group, (colour, dash)) in enumerate(zip(comparison.groups, strokes, strict=True)):
-            runs = {name: run for name, run in group.runs.items() if key in run.series}
+            runs = {name: run for name, run in group.runs.items() if name in curves}
             for position, (name, run) in enumerate(runs.items()):
                 style = {
                     "legendgroup": str(index),
@@ -57,16 +69,20 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
                 }
                 hover: Figure = {"hovertext": escaped(f"run {name}: {group.name}"), "hoverinfo": "x+y+text"}
                 traces.append(
-                    line_trace(group.name, run.series[key], colour, len(comparison.runs), **style, **hover)
+                    line_trace(group.name, curves[name], colour, len(comparison.runs), **style, **hover)
                 )
                 if key == "train/loss" and (end := _last_point_before_failure(run)):
-                    cross = {"symbol": "x", "size": 8, "color": ACTION_COLOURS["halt"]}
+                    cross = {"symbol": "x", "size": 8, "color": COLOURS["degraded"]}
                     marker: Figure = {"mode": "markers", "marker": cross, "showlegend": False, "zorder": 1}
                     traces.append(line_trace(name, end, colour, **marker, **hover))
         if traces:
-            curves = [run.series[key].values for run in comparison.runs.values() if key in run.series]
-            axis = {"type": "log"} if key == "grad_norm/total" or needs_log_axis(curves) else {}
-            figures[title] = new_figure(traces, axis, 340, **_legend(len(comparison.groups)))
+            is_log = "loss" not in key or needs_log_axis([each.values for each in curves.values()])
+            shapes = [noise_band(comparison.runs[next(iter(curves))])] * (key == "divergence")
+            layout = _legend(len(comparison.groups)) | {"shapes": shapes}
+            figures[title] = new_figure(traces, {"type": "log"} if is_log else {}, 300, **layout)
+    last = max(1, *(run.steps for run in comparison.runs.values()))
+    for figure in figures.values():  # so that a step is at the same place in each
+        figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
     return figures
 
 
@@ -87,18 +103,24 @@ def _legend(entries: int) -> Figure:
 
 def trend_figures(comparison: Comparison) -> dict[str, Figure]:
     """The final loss against each swept number, by title."""
-    return {trend.title(comparison.metric_name): _trend_figure(trend) for trend in comparison.trends}
+    colours = {
+        id(group): colour for group, (colour, _) in zip(comparison.groups, _strokes(comparison), strict=True)
+    }
+    return {trend.title(comparison.metric_name): _trend_figure(trend, colours) for trend in comparison.trends}
 
 
-def _trend_figure(trend: Trend) -> Figure:
+def _trend_figure(trend: Trend, colours: dict[int, str]) -> Figure:
     """Means with their spread, and each seed as a faint dot. Crosses along the top mark runs that ended badly."""
 
     def hover(group: Group) -> str:
         return "<br>".join(map(escaped, (group.name, group.spelled_loss(), group.spelled_outcomes())))
 
-    traces: list[Figure] = []
+    traces, lines = list[Figure](), list[str]()
     for index, (name, points) in enumerate(trend.series.items()):
-        colour, dash = _stroke(index)
+        own = [colours[id(group)] for _, group in points]
+        colour = own[0] if len(set(own)) == 1 else GREY
+        dash = _DASHES[lines.count(colour) % len(_DASHES)]
+        lines.append(colour)
         style = {"legendgroup": str(index), "hoverinfo": "text", "mode": "markers", "showlegend": False}
         seeds = [(x, run, loss) for x, group in points if group.spread for run, loss in group.losses.items()]
         troubled = [(x, group) for x, group in points if group.troubles]
@@ -114,7 +136,7 @@ def _trend_figure(trend: Trend) -> Figure:
                 "line": {"color": colour, "width": 1.5, "dash": dash},
                 "marker": {
                     "size": 8,
-                    "color": colour,
+                    "color": own,
                     "symbol": ["circle-open" if group.troubles else "circle" for _, group in points],
                 },
                 "hovertext": [hover(group) for _, group in points],
@@ -133,10 +155,17 @@ def _trend_figure(trend: Trend) -> Figure:
                 "y": [index % 4] * len(troubled),
                 "yaxis": "y2",
                 "mode": "markers+text" if len(troubled) <= 6 else "markers",
-                "text": [escaped(group.troubles) for _, group in troubled],
+                "text": [
+                    escaped(f"{group.troubles} with {name}" if name else group.troubles)
+                    for _, group in troubled
+                ],
                 "textposition": ["middle left" if x > points[0][0] else "middle right" for x, _ in troubled],
-                "textfont": {"size": 11, "color": colour},
-                "marker": {"symbol": "x", "size": 8, "color": colour},
+                "textfont": {"size": 11, "color": [colour_of(group.verdict) for _, group in troubled]},
+                "marker": {
+                    "symbol": "x",
+                    "size": 8,
+                    "color": [colour_of(group.verdict) for _, group in troubled],
+                },
                 "hovertext": [hover(group) for _, group in troubled],
             },
         ]

@@ -6,6 +6,7 @@ looking for.
 """
 
 import html
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -13,21 +14,16 @@ import numpy as np
 
 from guardtrain.records.event import label
 from guardtrain.records.journal import Record
+from guardtrain.records.story import COLOURS
 from guardtrain.reports.log import Curve
 from guardtrain.reports.run import Run, Series
 from guardtrain.reports.scan import Scan
 
 Figure = dict[str, Any]
 
-PALETTE = ["#2563eb", "#ea580c", "#059669", "#9333ea", "#ca8a04", "#db2777", "#0891b2", "#64748b"]
-ACTION_COLOURS = {
-    "retry": "#0891b2",
-    "skip": "#d97706",
-    "rollback": "#9333ea",
-    "remedy": "#059669",
-    "halt": "#dc2626",
-    "log": "#475569",
-}
+PALETTE = ["#2563eb", "#d946ef", "#0f172a", "#38bdf8", "#7c3aed", "#f9a8d4", "#94a3b8", "#1e3a8a"]
+"""For curves. It has none of the verdicts' colours."""
+GREY = "#64748b"
 KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a"}
 """For a scan, whose events are all only logged."""
 _SYMBOLS = {
@@ -35,8 +31,13 @@ _SYMBOLS = {
     "drift": "circle-open",
     "regression": "square",
     "setup": "star",
+    "retried": "circle",
+    "rolled back": "triangle-left",
+    "remedied": "cross",
+    "halted": "x",
 }
-"""These share the colour of everything that is only logged."""
+_SMOOTH_POINTS = 150
+DIVERGENCE = "Divergence from the reference, in units of rounding noise (the band counts as noise)"
 _POINTS = 120_000
 """For all the lines of one figure together."""
 _MAX_BUCKETS = 4000
@@ -56,6 +57,24 @@ def thin(series: Series, buckets: int) -> Series:
     picks.append(np.where(lost.any(1), lost.argmax(1), picks[0]))
     kept = np.unique(np.minimum(np.stack(picks) + np.arange(len(rows)) * size, len(series.values) - 1))
     return Series(series.steps[kept], series.values[kept])
+
+
+def smoothed(series: Series) -> Series:
+    """The median of each stretch of steps, which neither a spike nor a NaN moves."""
+    size = max(len(series.values) // _SMOOTH_POINTS, 7)
+    starts = range(0, len(series.values), size)
+    stretches = [(series.steps[i : i + size], series.values[i : i + size]) for i in starts]
+    points = [
+        (np.median(steps), np.nanmedian(values)) for steps, values in stretches if np.isfinite(values).any()
+    ]
+    return Series(*np.array(points).reshape(-1, 2).T)
+
+
+def colour_of_event(event: Record) -> str:
+    """That of the verdict which such an event leads to."""
+    if event["action"] != "log":
+        return COLOURS["degraded" if event["action"] == "halt" else "recovered"]
+    return GREY if event["kind"] == "spike" else COLOURS["suspect"]
 
 
 def escaped(label: str) -> str:
@@ -79,10 +98,29 @@ def line_trace(name: str, series: Series, colour: str, lines: int = 1, **style: 
     } | style
 
 
+def with_smoothing(name: str, series: Series, colour: str) -> list[Figure]:
+    """A faint curve with its smoothed one over it. A click on the legend hides either."""
+    if len(series.values) < _SMOOTH_POINTS // 3:
+        return [line_trace(name, series, colour)]
+    smooth = line_trace(
+        "smoothed", smoothed(series), colour, mode="lines", line={"color": colour, "width": 2}
+    )
+    return [line_trace(name, series, colour, opacity=0.35), smooth]
+
+
+def _log_axis(traces: list[Figure]) -> Figure:
+    """A few whole numbers as labels. Plotly's own choice is every digit, or a lone power of ten."""
+    values = [y for trace in traces if "yaxis" not in trace for y in trace["y"] if y and y > 0]
+    decades = math.log10(max(values, default=1) / min(values, default=1))
+    if decades < 0.7:
+        return {"type": "linear"}
+    return {"dtick": "D2" if decades < 2 else math.ceil(decades / 7), "tickformat": ",~g"}
+
+
 def new_figure(traces: list[Figure], y_axis: Figure, height: int = 270, **layout: Any) -> Figure:
     axis = {"gridcolor": "#eef1f5", "zeroline": False, "automargin": True}
     if y_axis.get("type") == "log":
-        y_axis = y_axis | {"nticks": 3}  # with more, Plotly labels every digit, and 7, 8 and 9 overlap
+        y_axis = y_axis | _log_axis(traces)
     return {
         "data": traces,
         "layout": {
@@ -128,11 +166,11 @@ def _shade(first: int, last: int, colour: str) -> Figure:
 def _with_events(run: Run, figure: Figure) -> Figure:
     kinds = defaultdict(list)
     for event in run.events[-_MAX_MARKS:]:
-        kinds[label(event), event["action"]].append(event)
-    for (name, action), events in kinds.items():
-        _mark(figure, name, events, ACTION_COLOURS[action])
+        kinds[label(event), colour_of_event(event)].append(event)
+    for (name, colour), events in kinds.items():
+        _mark(figure, name, events, colour)
     figure["layout"]["shapes"] = [
-        _shade(event["restored_step"], event["step"], ACTION_COLOURS["rollback"])
+        _shade(event["restored_step"], event["step"], COLOURS["recovered"])
         for event in run.events[-_MAX_MARKS:]
         if event["restored_step"] is not None
     ]
@@ -147,43 +185,62 @@ def _by_block(run: Run, prefix: str) -> dict[str, Series]:
     }
 
 
+def noise_band(run: Run) -> Figure:
+    thresholds = (event["threshold"] for event in run.events if "threshold" in event)
+    limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 16.0))
+    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.5, "y1": limit, "layer": "below"}
+    return band | {"fillcolor": COLOURS["healthy"], "opacity": 0.08, "line": {"width": 0}}
+
+
+def worst_divergence(run: Run) -> Series | None:
+    """The largest ratio of any module, in each probed step."""
+    if not (blocks := _by_block(run, "divergence/").values()):
+        return None
+    steps, places = np.unique(np.concatenate([each.steps for each in blocks]), return_inverse=True)
+    worst = np.full(len(steps), np.nan)
+    np.fmax.at(worst, places, np.concatenate([each.values for each in blocks]))
+    return Series(steps, worst)
+
+
 def run_figures(run: Run) -> dict[str, Figure]:
     """The figures of `report.html`, by title."""
     figures, series = {}, run.series
     if "train/loss" in series:
         names = [
-            "train/loss",
-            *(
-                key
-                for key in series
-                if "val" in key and "loss" in key and not key.startswith(("grad_norm/", "divergence/"))
-            ),
+            k
+            for k in series
+            if "val" in k and "loss" in k and not k.startswith(("grad_norm/", "divergence/"))
         ]
-        lines = [line_trace(name, series[name], PALETTE[i % len(PALETTE)]) for i, name in enumerate(names)]
-        figures["Loss"] = _with_events(run, new_figure(lines, {}))
+        lines = with_smoothing("train/loss", series["train/loss"], PALETTE[0])
+        lines += [
+            line_trace(name, series[name], PALETTE[i % len(PALETTE)]) for i, name in enumerate(names, 1)
+        ]
+        is_log = needs_log_axis([series[name].values for name in ("train/loss", *names)])
+        figures["Loss"] = _with_events(run, new_figure(lines, {"type": "log"} if is_log else {}))
     if "grad_norm/total" in series:
-        line = line_trace("before clipping", series["grad_norm/total"], PALETTE[0])
-        figures["Gradient norm"] = _with_events(run, new_figure([line], {"type": "log"}, 220))
+        lines = with_smoothing("before clipping", series["grad_norm/total"], PALETTE[0])
+        figures["Gradient norm"] = _with_events(run, new_figure(lines, {"type": "log"}, 220))
+    if "train/lr" in series:
+        line = line_trace("train/lr", series["train/lr"], PALETTE[0])
+        figures["Learning rate"] = new_figure([line], {"rangemode": "tozero"}, 150, showlegend=False)
     if blocks := _by_block(run, "grad_norm/"):
         figures["Gradient norm by block (log10; a gap is not finite)"] = _heat_map(blocks)
     if blocks := _by_block(run, "divergence/"):
-        thresholds = (event["threshold"] for event in run.events if "threshold" in event)
-        limit = next(thresholds, run.config.get("guards", {}).get("probe", {}).get("threshold", 16.0))
         lines = [
             line_trace(name, s, PALETTE[i % len(PALETTE)], len(blocks))
             for i, (name, s) in enumerate(blocks.items())
         ]
-        band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": 0.1, "y1": limit, "layer": "below"}
-        shapes = [band | {"fillcolor": "#059669", "opacity": 0.08, "line": {"width": 0}}]
-        title = "Divergence from the reference, in units of rounding noise (the band counts as noise)"
-        figures[title] = new_figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
+        shapes = [noise_band(run)]
+        figures[DIVERGENCE] = new_figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
     for key, title in (
         ("drift/attention_logit", "Largest attention logit"),
         ("drift/update_size", "Update size"),
         ("guards/lr_factor", "The remedy's factor on the learning rate"),
     ):
         if key in series:
-            figures[title] = new_figure([line_trace(key, series[key], PALETTE[3])], {"type": "log"}, 180)
+            figures[title] = new_figure(
+                [line_trace(key, series[key], PALETTE[0])], {"type": "log"}, 170, showlegend=False
+            )
     last = max(run.steps, 1)
     for figure in figures.values():  # so that a step is at the same place in each
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]

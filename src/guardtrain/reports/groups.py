@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from guardtrain.records.journal import Record
+from guardtrain.records.story import gravest
 from guardtrain.reports.design import Design, is_number
 from guardtrain.reports.run import Run, with_error
 
@@ -82,6 +83,10 @@ class Group:
         return _listed(
             {k: n for k, n in self.outcomes.items() if k not in ("healthy", "recovered", "finished")}
         )
+
+    @property
+    def verdict(self) -> str:
+        return gravest(self.outcomes)
 
     def spelled_outcomes(self) -> str:
         return _listed(self.outcomes)

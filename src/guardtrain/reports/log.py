@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from guardtrain.errors import InputError
+from guardtrain.records.story import counted
 from guardtrain.reports.log_columns import NONE, Picks, choose, epoch_column
 from guardtrain.reports.log_files import Column, Table, find_log, listed, read_table
-from guardtrain.reports.run import counted
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ from typing import Any
 from urllib.parse import quote
 
 import jinja2
+import yaml
 
 from guardtrain.files import numbered, write_text
-from guardtrain.records.event import documents_of, label, place_of
+from guardtrain.records.event import Faults, documents_of, label, place_of
 from guardtrain.records.journal import Record
+from guardtrain.records.story import colour_of
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.comparison_figures import comparison_figures, trend_figures
-from guardtrain.reports.figures import ACTION_COLOURS, KIND_COLOURS, run_figures, scan_figures
+from guardtrain.reports.figures import KIND_COLOURS, colour_of_event, run_figures, scan_figures
 from guardtrain.reports.run import Run, shown
 from guardtrain.reports.scan import Scan
 from guardtrain.reports.tables import effect_tables, effects_note, groups_table, runs_table
@@ -27,6 +29,8 @@ def _render(template: str, path: Path, **context: Any) -> Path:
     environment.filters |= {
         "shown": shown,
         "label": label,
+        "colour": colour_of,
+        "colour_of_event": colour_of_event,
         "documents_of": documents_of,
         "place_of": place_of,
     }
@@ -47,18 +51,23 @@ def free_page(path: Path) -> Path:
 
 
 def _rank_of_card(event: Record) -> int:
-    """The halt is what the reader came for. And hundreds of skips must not push the rarer events off the page."""
-    return {"halt": 0, "remedy": 1}.get(event["action"], 2 if event["kind"] in ("regression", "setup") else 3)
+    """Hundreds of skips must not push the halt, or the rarer events, off the page."""
+    return {"halt": 0, "remedy": 1}.get(event["action"], 2 if event["action"] == "log" else 3)
 
 
 def write_report(run: Run) -> Path:
-    cards = sorted(run.events, key=_rank_of_card)[:_MAX_CARDS]
+    kept = sorted(enumerate(run.events), key=lambda pair: _rank_of_card(pair[1]))[:_MAX_CARDS]
+    faults, repeats = dict[object, list[Record]](), Faults()
+    for _, event in sorted(kept, key=lambda pair: pair[0]):
+        faults.setdefault(repeats.of(event), []).append(event)
     return _render(
         "report.html",
         free_page(run.folder.report),
         run=run,
-        cards=cards,
-        colours=ACTION_COLOURS,
+        cards=list(faults.values()),
+        shown_events=len(kept),
+        story=run.story(),
+        config=yaml.safe_dump(run.config, sort_keys=False, allow_unicode=True) if run.config else "",
         figures=run_figures(run),
     )
 
@@ -80,6 +89,7 @@ def write_comparison(comparison: Comparison, path: Path) -> Path:
         "comparison.html",
         path,
         comparison=comparison,
+        headline=comparison.headline(),
         links=links,
         groups=groups_table(comparison),
         effects=effect_tables(comparison),

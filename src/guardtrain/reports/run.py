@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 
 from guardtrain.errors import InputError
-from guardtrain.records.event import COUNTERS
 from guardtrain.records.folder import RunFolder, tally
 from guardtrain.records.journal import Record
 from guardtrain.records.secrets import redacted
+from guardtrain.records.story import WORRYING, Story, story_of, verdict_of
 
-_KERNELS = {"cuda": "NVIDIA's", "reference": "reference (CPU)", "torch": "torch"}
+_KERNELS = {"cuda": "NVIDIA's", "reference": "the reference (CPU)", "torch": "torch's"}
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,6 @@ def with_error(value: float, error: float | None, sign: str = "") -> str:
         return f"{value:{sign}.3g} ± {error:.2g}"
     places = min(max(1 - math.floor(math.log10(error)), 0), 8)
     return f"{value:{sign}.{places}f} ± {error:.{places}f}"
-
-
-def counted(count: int, singular: str, plural: str) -> str:
-    return f"{count:,} {singular if count == 1 else plural}"
 
 
 @dataclass
@@ -79,7 +75,8 @@ class Run:
         events, summary = list(folder.events), folder.read_summary()
         # A full disk may have kept events from their file.
         has_lost_events = "watch_failures" in summary and summary.get("events", 0) > len(events)
-        summary = tally(events) | summary if has_lost_events else summary | tally(events)
+        counts = tally(events, summary)
+        summary = counts | summary if has_lost_events else summary | counts
         return cls(folder, summary, redacted(folder.read_config()), events, series)
 
     @property
@@ -99,7 +96,8 @@ class Run:
     @property
     def health(self) -> str | None:
         """None if it was not measured, or the run did not live to report it."""
-        return self.summary.get("health") if self.status in ("finished", "halted", "interrupted") else None
+        verdict = verdict_of(self.summary | {"status": self.status})
+        return None if verdict == self.status else verdict
 
     @property
     def outcome(self) -> str:
@@ -156,40 +154,28 @@ class Run:
             return "trained on a non-finite loss", step
         if self.outcome == "non-finite":
             return "ended with a non-finite validation loss", None
-        if self.summary.get("health") == "degraded":
-            found = self.of_kind("regression")
-            # Validation is rare, so it knows the start less exactly than the training loss does.
-            found = [event for event in found if "metric" not in event] or found
-            return "is degraded: it got worse", found[-1].get("since") if found else None
-        return None
+        return self._doubt() if self.health == "degraded" else None
 
-    def verdict(self) -> str:
-        """How the run went, in a sentence."""
-        if failure := self.failure():
+    def trouble(self) -> tuple[str, int | None] | None:
+        """Its `failure`, or else why it is suspect."""
+        return self.failure() or (self._doubt() if self.health in WORRYING else None)
+
+    def _doubt(self) -> tuple[str, None]:
+        topic = (self.summary.get("first_cause") or {}).get("topic", "regression")
+        return f"{'ended' if self.status == 'finished' else 'stopped'} {self.health} ({topic})", None
+
+    def story(self) -> Story:
+        """The verdict, the first cause and what to try. An earlier release or an unguarded run has less to tell."""
+        summary = self.summary | {"status": self.status, "steps": self.steps}
+        is_lost, failure = self.outcome == "non-finite", self.failure()
+        if failure and not summary.get("ailments") and (is_lost or self.status == "halted"):
             how, step = failure
-            sentence = f"{self.name} {how}{'' if step is None else f' at step {step}'}."
-            if self.summary.get("ailments") and (kept := self.summary.get("healthy_checkpoint")):
-                sentence += f" Its last healthy checkpoint is {kept}."
-            return sentence
-        state = {"finished": "finished", "running": "is running, or was killed, after"}.get(
-            self.status, f"was {self.status} after"
-        )
-        actions = [
-            counted(self.summary[name], action, name)
-            for action, name in COUNTERS.items()
-            if self.summary[name]
-        ]
-        if remedies := sum(event["action"] == "remedy" for event in self.events):
-            actions.append(counted(remedies, "remedy", "remedies"))
-        clauses = [f"survived with {', '.join(actions)}"] if actions else []
-        if divergence := next((event for event in self.events if event["kind"] == "divergence"), None):
-            clauses.append(f"{divergence['where']} left its reference at step {divergence['step']}")
-        if warnings := sum(e["action"] == "log" and e["kind"] != "divergence" for e in self.events):
-            clauses.append(f"{counted(warnings, 'warning', 'warnings')} logged")
-        uneventful = " with no events" if self.is_guarded else " with the guards off"
-        ending = f": {'; '.join(clauses)}" if clauses else uneventful
-        doubt = f" It is suspect: {self.summary['ailments'][0]}." if self.health == "suspect" else ""
-        return f"{self.name} {state} {counted(self.steps, 'step', 'steps')}{ending}.{doubt}"
+            summary["ailments"] = [f"It {how}{'' if step is None else f' at step {step}'}"]
+            if not self.is_guarded:
+                summary["first_cause"] = {"advice": "Run it with the guards on, to see where that begins."}
+        (verdict, headline), *rest = story_of(summary, self.name)
+        verdict = self.outcome if is_lost and verdict not in WORRYING else verdict
+        return [(verdict, headline if self.is_guarded else f"{headline} The guards were off."), *rest]
 
     @property
     def remedies(self) -> list[Record]:
@@ -200,8 +186,7 @@ class Run:
         """The run's main figures by name, as the console and the report list them."""
         summary, facts = self.summary, {}
         if "backend" in summary:
-            facts["backend"] = summary["backend"]
-            facts["kernels"] = _KERNELS[summary["kernels"]]
+            facts["backend"] = f"{summary['backend']}, on {_KERNELS[summary['kernels']]} kernels"
             fp8 = f" + FP8 ({summary['fp8']})" if summary.get("fp8") else ""
             facts["set-up"] = (
                 f"{summary['strategy']} {summary['precision']}{fp8}, {summary['world_size']} x {summary['device']}"
@@ -211,17 +196,12 @@ class Run:
                 facts[name] = shown(self.last(key))
         if summary.get("tokens_per_second"):
             facts["tokens/s"] = f"{summary['tokens_per_second']:,.0f}"
-        facts["guards"] = (
-            ", ".join(counted(summary[n], a, n) for a, n in COUNTERS.items()) if self.is_guarded else "off"
-        )
-        if health := summary.get("health"):
-            facts["health"] = "; ".join([health, *summary.get("ailments", [])])
         if steps := [event.get("since", event["step"]) for event in self.of_kind("regression")]:
             facts["regressions"] = f"began at step {few(steps)}"
         if topics := [event.get("topic") or event["where"] for event in self.of_kind("setup")]:
             facts["setup findings"] = few(topics)
         if summary.get("hard_batches"):
-            facts["hard batches"] = f"{summary['hard_batches']:,} applied"
+            facts["spikes"] = f"{summary['hard_batches']:,} applied"
         if summary.get("nonfinite_applied"):
             facts["NaN losses"] = f"{summary['nonfinite_applied']:,} applied, with sound gradients"
         was_probed = any(key.startswith("divergence/") for key in self.series)
@@ -231,6 +211,9 @@ class Run:
             facts["probed"] = _coverage(probed)
             if step is None and any(counts["missed"] or not counts["checked"] for counts in probed.values()):
                 facts["divergence"] = "none where it was checked" if was_probed else "not probed"
+        spared = [e["step"] for e in self.events if e.get("experiments", {}).get("reference") == "passed"]
+        if step is None and spared:
+            facts["divergence"] = f"step {spared[0]}, whose fault the reference does not have"
         if failures := summary.get("watch_failures"):
             facts["failed to watch"] = "; ".join(failures)
         return facts

@@ -18,8 +18,8 @@ from guardtrain.files import write_text
 from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, WARMUP
 from guardtrain.records.event import Event
 from guardtrain.records.journal import FORMAT_VERSION, Record
+from guardtrain.records.story import counted
 from guardtrain.reports.log import Curve, Log
-from guardtrain.reports.run import counted
 from guardtrain.reports.stretches import (
     Stretch,
     find_nonfinite,

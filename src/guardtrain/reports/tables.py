@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from guardtrain.records.story import as_text, gravest
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.groups import Group
 from guardtrain.reports.partings import UNCALIBRATED
@@ -13,6 +14,7 @@ class Row:
     cells: dict[str, str]
     trouble: str = ""
     """What went wrong in its runs, if anything did."""
+    verdict: str = ""
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,14 @@ def runs_table(comparison: Comparison) -> Table:
         run = comparison.runs[row["run"]]
         cells = {"run": row["run"]}
         cells |= {key: design.spell(key, value) for key, value in design.values.get(row["run"], {}).items()}
-        cells |= {"status": run.status, "health": shown(row["health"]), "steps": shown(row["steps"])}
+        cells |= {"health": shown(row["health"]), "first cause": row["first_cause"] or ""}
+        cells |= {"status": run.status, "steps": shown(row["steps"])}
         cells |= {"train loss": shown(row["train_loss"]), "val loss": shown(row["val_loss"])}
         cells |= {key: str(row[key] or "") for key in ("retries", "skips", "rollbacks", "remedies")}
         for name, key in (("probe diverges at", "first_divergence_step"), ("failed at", "failure_step")):
             cells[name] = "" if row[key] is None else str(row[key])
-        rows.append(Row(cells, str(run.summary.get("error") or row["failure"]) if row["failure"] else ""))
+        (verdict, _), *reasons = run.story()
+        rows.append(Row(cells, as_text(reasons) or verdict if run.trouble() else "", verdict))
     return Table("Runs", rows, ["run"])
 
 
@@ -58,6 +62,7 @@ def groups_table(comparison: Comparison) -> Table | None:
                 "outcomes": group.spelled_outcomes(),
             },
             group.troubles,
+            group.verdict,
         )
         for group in comparison.groups
     ]
@@ -84,7 +89,7 @@ def effect_tables(comparison: Comparison) -> list[Table]:
         )
         cells = {"from": sides[0], "to": sides[1], **shared, f"change in {comparison.metric_name}": change}
         cells |= {"the training curves": parting.verdict(), "did not end well": troubles}
-        rows.setdefault(setting, []).append(Row(cells, troubles))
+        rows.setdefault(setting, []).append(Row(cells, troubles, gravest([baseline.verdict, other.verdict])))
     naming = ["from", "to", *comparison.design.factors]
     return [
         Table(f"Changing only {key}" if key else "Runs whose settings were not recorded", found, naming)

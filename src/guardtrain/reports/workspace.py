@@ -4,9 +4,9 @@ from typing import Any
 
 from guardtrain.compat.wandb import workspace_as_json
 from guardtrain.errors import InputError
-from guardtrain.records.event import COUNTERS, EVENTS_TABLE, STEP_KEY
+from guardtrain.records.event import COUNTERS, EVENTS_TABLE, STEP_KEY, VERDICT_PANEL
 
-_PINNED = ("status", "health", "val_loss", "guards/remedies")
+_PINNED = ("health", "first_cause.topic", "status", "val_loss", "guards/remedies")
 """Beside each run's name in the list of runs."""
 
 
@@ -23,9 +23,13 @@ def build(entity: str, project: str) -> Any:
         return panels.LinePlot(title=title, x=STEP_KEY, y=list(keys), **options)
 
     sections = {
+        "Verdict": [
+            panels.MediaBrowser(title="The verdict and its reasons", media_keys=[VERDICT_PANEL]),
+            plot("Suspect: 1 while something is open that may be harm", "guards/suspect"),
+            plot("Degraded: 1 while the model is worse than it was", "guards/degraded"),
+        ],
         "Health": [
             plot("Loss", "train/loss", "val/loss"),
-            plot("Degraded: 1 while the model is worse than it was", "guards/degraded"),
             plot("Regressions so far", "guards/regressions"),
             plot("Gradient norm", "grad_norm/total", log_y=True),
             plot("Gradient norm by block", metric_regex="^grad_norm/(?!total$)", log_y=True),

@@ -9,7 +9,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from guardtrain.compat.lightning import fast_forward
-from guardtrain.core.health import Health
+from guardtrain.core.health import DIVERGENCE, Health, topic_of
 from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
@@ -60,7 +60,8 @@ class Checkpointer(Callback):
         self._latest: tuple[int, Path] | None = None
         self._tried = 0
         self._health = health
-        self._healthy: int | None = None
+        self._well: list[int] = []
+        """The steps of the checkpoints that were measured well, with nothing open."""
         self.resumed_from_step: int | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -155,6 +156,15 @@ class Checkpointer(Callback):
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
             if state := manifest["callbacks"].get(callback.state_key):
                 callback.load_state_dict(state)
+        guards = self._config.guards
+        if (
+            guards.enabled
+            and guards.probe.get("enabled")
+            and not self._config.probed(trainer.strategy.root_device.type)
+        ):
+            self._health.close_if(
+                lambda key: topic_of(key) == DIVERGENCE
+            )  # it trains on the reference itself now
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         every = self._config.checkpoint.every_n_steps
@@ -171,22 +181,28 @@ class Checkpointer(Callback):
             self._note_health(trainer.global_step - 1)
 
     @property
+    def _healthy(self) -> int | None:
+        """A finding may reach back to before a checkpoint that seemed well."""
+        return max(filter(self._health.was_well_before, self._well), default=None)
+
+    @property
     def healthy_checkpoint(self) -> str | None:
         """The name, under `checkpoints/`, of the last checkpoint that was measured healthy."""
         folder = list_checkpoints(self._folder.checkpoints).get(self._healthy or -1)
         return folder.name if folder else None
 
     def note_halt(self) -> None:
-        """A halt saves only state that it has measured, and calls it healthy unless the model had got worse."""
-        if self.latest_step() == self._trainer.global_step and not self._health.findings:
-            self._healthy = self.latest_step()
+        """A halt saves only state that it has measured. That is healthy if the run was until then."""
+        health, step = self._health, self._trainer.global_step
+        if self.latest_step() == step and health.well_at is not None and not health.findings:
+            self._well.append(step)
 
     def _note_health(self, measured_at: int | None) -> None:
         is_well = (
             measured_at is not None and self._health.well_at == measured_at and not self._health.findings
         )
-        if is_well and self._healthy != self.latest_step():
-            self._healthy = self.latest_step()
+        if is_well and (step := self.latest_step()) is not None and step not in self._well:
+            self._well = [*self._well[-self._config.checkpoint.keep :], step]
             with suppress(OSError):  # the next save tries again, and says so if it fails
                 self._delete_old()
 
@@ -198,10 +214,10 @@ class Checkpointer(Callback):
                     delete(old)
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._healthy is None else {"healthy": self._healthy}
+        return {"healthy": self._healthy, "well": self._well} if self._well else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._healthy = state_dict["healthy"]
+        self._well = list(state_dict.get("well", [state_dict["healthy"]]))
 
     def _save_and_go_on(self) -> None:
         """Save this step once. The first of several failed saves is reported, and none ends the run."""

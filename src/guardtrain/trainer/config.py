@@ -116,11 +116,16 @@ class GuardsConfig(Section):
     extra: list[Spec]
 
 
+_Text = Annotated[str, Field(coerce_numbers_to_str=True)]
+
+
 class WandbConfig(Section):
     mode: Literal["offline", "online", "disabled"]
     project: str
     entity: str | None
     group: str | None
+    name: _Text | None = None
+    tags: tuple[_Text, ...] = ()
     excerpts: bool = False
 
 

@@ -2,9 +2,10 @@
 
 A sequence's position says which tokens of which store it holds, and the store's index says where those came from.
 A sequence often spans several documents, so each token first gets a share of the blame, from the best evidence
-that there is. The documents with the most blame are named.
+that there is. The documents with the most blame are named, but only once the batch is shown to be what differs.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -36,7 +37,6 @@ _SENTENCES: dict[Evidence, str] = {  # from the strongest evidence to the weakes
     "sample": "The bad samples hold {}.",
     "batch": "No sample stands out. The batch holds {}.",
 }
-_BYSTANDER = "It struck in {}, through no fault of the data."
 _LEAST_SHARE = 1 / 4
 """By its loss, a document is named if it has this share of the worst one's blame."""
 _UNITS = {"parquet": "row", "arrow": "row", "bin": "row", "npy": "row"}
@@ -69,13 +69,33 @@ class DocumentFinder(Guard):
     def attached(self) -> Iterator[None]:
         self._first_step = self.run.step()
         self._load_tokenizer = cache(load_tokenizer)
+        self._usual = math.inf
+        """The loss of the step before."""
+        self._of_spike: tuple[float, str, list[dict[str, Any]]] | None = None
+        """What to tell of the last step's spike, if the loss comes back to below this level."""
         yield
+
+    def after_passes(self, measurement: Measurement, has_failed: bool) -> None:
+        """Damaged weights make a spike too. Only the next batch tells that from hard data, with no second pass."""
+        if self._of_spike:
+            (level, sentence, documents), self._of_spike = self._of_spike, None
+            if (measurement.loss or 0) < level and not self.run.health.findings:
+                self.run.recorder.release(f"The next loss was as usual. {sentence}", documents=documents)
+            self.run.recorder.release()
+
+    def accept(self, measurement: Measurement) -> None:
+        self._usual = measurement.loss or 0
 
     def after_step(self, measurement: Measurement) -> None:
         self._token_losses.clear()
 
     def explain(self, incident: Incident) -> Incident:
-        if incident.cause == "state":  # the data is not to blame
+        is_high_loss = (incident.finding.kind, incident.finding.phase) == ("spike", "forward")
+        # Odd data makes a module's output stand out in its own samples, and a fault of the module in all.
+        origin, every = incident.origin, min(LISTED, self._job.config.micro_batch_size)
+        is_unexplained = incident.cause == "unknown" and not (origin and len(origin.samples) >= every)
+        may_be_hard_batch = is_high_loss and incident.finding.scope == "log" and is_unexplained
+        if incident.cause != "batch" and not may_be_hard_batch:
             return incident
         by_rank = self.run.gather(_WORK, lambda: _worst(list(self._suspects(incident))))
         suspects = _worst([each for part in by_rank.values() for each in part])
@@ -87,10 +107,12 @@ class DocumentFinder(Guard):
         if not described:
             return incident
         documents = described[0]
-        places = "; ".join(map(place_of, documents[:3])) + ("; and others" if documents[3:] else "")
-        is_bystander = incident.cause in ("transient", "implementation")
-        wording = _BYSTANDER if is_bystander else _SENTENCES[suspects[0].evidence]
-        return incident.noting(wording.format(places), documents=documents)
+        places = place_of(documents[0]) + f", and {len(documents) - 1} more" * (len(documents) > 1)
+        sentence = _SENTENCES[suspects[0].evidence].format(places)
+        if not may_be_hard_batch:
+            return incident.noting(sentence, documents=documents)
+        self._of_spike = (self._usual + (incident.measurement.loss or 0)) / 2, sentence, documents
+        return replace(incident, awaits_next_step=True)
 
     def _suspects(self, incident: Incident) -> Iterator[_Suspect]:
         config, mixture = self._job.config, self._loader.sequences

@@ -71,7 +71,7 @@ def _choose(source: Path) -> Path:
     is_degraded = any(each["is_harm"] for each in findings) or summary.get("health") == "degraded"
     if newest == source or not is_degraded:
         if findings:
-            say(f"When {newest} was saved, {' and '.join(each['text'] for each in findings)}.", "yellow")
+            say(f"{newest} was saved in doubt. {'. '.join(each['text'] for each in findings)}.", "yellow")
         return newest
     saved = list_checkpoints(folder.checkpoints)
     named = (path for path in saved.values() if path.name == summary.get("healthy_checkpoint"))

@@ -26,6 +26,8 @@ from guardtrain.trainer.rendezvous import local_group
 from guardtrain.trainer.trust import filled_in, refuse_unless_harmless
 
 _FIXED = {f"trainer.{key}": 1 for key in ("devices", "num_nodes", "replicas", "accumulate_grad_batches")}
+_REPLAYED = ("seed", "model.", "trainer.", "compile.", "faults", "callbacks", "guards.probe.", "guards.extra")
+"""The keys that bear on one step's passes, on a batch that is given."""
 
 
 def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Record, Record | None]:
@@ -68,8 +70,14 @@ def replay_bundle(bundle: Path, overrides: list[str], trust: bool) -> tuple[Reco
 
 
 def _parse(text: str) -> tuple[str, Any]:
+    override = None
     with contextlib.suppress(OverrideParseException):
         (override,) = OverridesParser.create().parse_overrides([text])
-        if not override.is_delete() and not override.is_sweep_override():
-            return override.key_or_group, override.value()
-    raise InputError(f"{text} is not an override that a replay takes. Write key=value, with one value.")
+    if override is None or override.is_delete() or override.is_sweep_override():
+        raise InputError(f"{text} is not an override that a replay takes. Write key=value, with one value.")
+    if not override.key_or_group.startswith(_REPLAYED):
+        raise InputError(
+            f"A replay cannot try {text}: it runs the saved batch once, with no update and no remedy. It takes keys "
+            "under model, trainer and compile. To try this one, resume the run with it."
+        )
+    return override.key_or_group, override.value()

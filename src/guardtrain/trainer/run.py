@@ -84,6 +84,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
     for diagnosis in (callback for callback in callbacks if isinstance(callback, Diagnosis)):
         diagnosis.config = guarding.bundled(job.stored)
     recorder.has_folder, recorder.conceal, recorder.shares_excerpts = True, job.conceal, config.wandb.excerpts
+    recorder.tells_story = False
     facts = recorder.outcome = {
         "name": config.name,
         "seed": config.seed,
@@ -151,7 +152,7 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
                 "Make room on the disk, and run it again with this output_dir to go on from the last checkpoint."
             )
         if trainer.is_global_zero:
-            summary |= tally(recorder.events) | _latest_metrics(recorder.latest, progress.speeds)
+            summary |= tally(recorder.events, summary) | _latest_metrics(recorder.latest, progress.speeds)
             RunFolder(config.output_dir).write_summary(summary)
     finally:
         if logger:

@@ -21,11 +21,13 @@ from guardtrain.records.console import say
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import read_document, write_document
 from guardtrain.records.secrets import redacted, redacted_override
+from guardtrain.records.story import as_text, is_verdict, story_of
 from guardtrain.signals import REQUEUE
 from guardtrain.trainer.checkpoint_files import list_checkpoints
 from guardtrain.trainer.job import Job
 
 _REMEMBERED = Path("wandb", "run.json")
+_LONGEST_TAG = 64
 _SECONDS_TO_FINISH, _SECONDS_BEFORE_A_REQUEUE = 600, 5
 """How long W&B may take to upload the rest. What it has not sent stays on disk, for `wandb sync`."""
 
@@ -61,7 +63,8 @@ def _start(job: Job) -> WandbLogger | None:
         if settings.mode == "online" and not wandb.login(prompt=False):
             raise RuntimeError("there is no API key: run `wandb login`, or set WANDB_API_KEY")
         logger = TolerantWandbLogger(
-            name=Path(config.output_dir).name,
+            name=job.stored["wandb"]["name"] or Path(config.output_dir).name,
+            tags=[tag[:_LONGEST_TAG] for tag in job.stored["wandb"]["tags"] if tag],
             id=os.environ.get("WANDB_RUN_ID") or _earlier_id(folder),
             resume="allow",  # an offline part records this too, and without it a sync would overwrite
             save_dir=config.output_dir,
@@ -118,8 +121,12 @@ def finish_wandb(logger: WandbLogger, summary: dict[str, Any]) -> None:
                     k: v for k, v in folder.read_summary().items() if k not in ("error", "watch_failures")
                 }
                 logger.experiment.config.update(redacted(folder.read_config()), allow_val_change=True)
-            logger.experiment.summary.update(summary)
-            logger.experiment.finish(exit_code=0 if summary.get("status") == "finished" else 1)
+            run, story = logger.experiment, story_of(summary, "The run")
+            run.summary.update(summary)
+            # The list of runs shows both, and can filter by a tag.
+            run.tags = [story[0][0], *(tag for tag in run.tags if not is_verdict(tag))]
+            run.notes = as_text(story)
+            run.finish(exit_code=0 if summary.get("status") == "finished" else 1)
 
     finishing = threading.Thread(target=finish, args=[summary], daemon=True)
     finishing.start()

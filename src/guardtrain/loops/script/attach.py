@@ -319,7 +319,7 @@ class Attachment:
             ranks.confirm_failure("Guarding the script", error)
         recorder = self._session.recorder
         recorder.shield.report("Guarding the script", error)
-        recorder.health.open("watch", f"it was not guarded from step {self.step} on", is_harm=False)
+        recorder.health.unwatched(f"The run was not guarded from step {self.step} on")
         self.close()
 
 

@@ -157,9 +157,13 @@ class Follower:
 
     def last_look(self) -> None:
         """At the end, when the ranks cannot talk any more."""
+        engine = self._engine
         with self.shield:
             if self._has_bad_weights():
-                self._engine.run.health.open("weights", "it has ended with NaN in its weights", is_harm=True)
+                message = "The run has ended with NaN in its weights. Check what writes to them after the last update."
+                engine.run.health.open("nonfinite", message, None, is_harm=True)
+            elif shards.world_size() == 1 and engine.state.is_up_to_date():
+                engine.last_state = engine.passes.measure_state(with_optimizer=False)
 
     def _has_bad_weights(self) -> bool:
         return holds_nan([part.tensor for part in self._engine.state.parts("weights")])

@@ -37,6 +37,7 @@ class ScriptLoop(Loop):
         self.device, self.precision = shards.device_of(model, held_by(optimizers())), "32-true"
         self.called = outermost
         """The module whose call has been recorded."""
+        self.host: Loop | None = None
         self.clear: Callable[[], None] = lambda: None
         self.remeasure: Callable[[], None] = lambda: None
         stacks = list(filter(None, map(stack_of, optimizers())))
@@ -55,7 +56,7 @@ class ScriptLoop(Loop):
         loop = cls(host.model, host.outermost, host.optimizers, host.step, setup)
         loop.device, loop.checkpoints, loop.libraries = host.device, host.checkpoints, host.libraries
         loop.loads_checkpoints, loop.checks_before_saves = host.loads_checkpoints, host.checks_before_saves
-        loop.publishes_its_folder = host.publishes_its_folder
+        loop.publishes_its_folder, loop.host = host.publishes_its_folder, host
         loop.coverage = replace(loop.coverage, reruns=False)  # the trainer's hooks and logs would see it
         return loop
 
@@ -64,6 +65,9 @@ class ScriptLoop(Loop):
 
     def optimizers(self) -> Sequence[Optimizer]:
         return self._optimizers()
+
+    def callbacks(self) -> list[Any]:
+        return self.host.callbacks() if self.host else []
 
     def clear_gradients(self) -> None:
         self.clear()

@@ -106,8 +106,7 @@ class TEBlock(te.TransformerLayer):
         if not built["fuse_qkv_params"]:
             inert.add("qkv_weight_interleaved")
         return [
-            f"{name} is {_spell(value)} in TE and {_spell(wanted[name])} in native. "
-            f"Set model.te_kwargs.{name}={_spell(wanted[name])}"
+            f"Set model.te_kwargs.{name}={_spell(wanted[name])} (not {_spell(value)})"
             for name, value in built.items()
             if value != wanted[name]
             and (wanted[name] != _DEFAULTS[name] or value not in _SYNONYMS.get(name, []))
