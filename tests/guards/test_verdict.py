@@ -218,6 +218,15 @@ def test_the_row_behind_an_overflow_is_named_before_the_step_is_skipped():
     assert (first["rows"], first["where"], second["action"]) == ([5], "0.weight", "skip")
 
 
+def test_a_run_that_is_ruined_again_straight_after_a_rollback_has_not_recovered():
+    def build():
+        training = blobs()
+        return after(training, 31, lambda: training.model[2].weight.mul_(30))
+
+    result = train(build, 32, Fault(target="weight", where="0.weight", step=30))
+    assert actions(result) == [(30, "rollback")] and result.summary["health"] == "suspect"
+
+
 def test_statistics_that_have_come_back_are_no_doubt():
     result = train(lambda: an_outlier_before_a_batch_norm(True), 200)
     assert [e["topic"] for e in result.events if e["kind"] == "drift"] == ["statistics"]
@@ -284,6 +293,20 @@ def test_a_spike_is_a_modules_own_only_if_the_reference_does_not_have_it(where):
     assert (
         ("The gradient of blocks.1 is" in spike["message"]) == (spike["cause"] == "implementation") == is_own
     )
+
+
+def test_a_finding_that_an_earlier_release_stored_still_counts_and_can_close(tmp_path):
+    training = blobs()
+    state = train_in(tmp_path / "a", training, 25)
+    ruin = {
+        "text": "its loss has been far above the untrained model's since step 9",
+        "is_harm": True,
+        "since": 9,
+    }
+    state["recorder"]["health"] = {"findings": {"ruin": ruin}, "has_acted": False, "well_at": 8}
+    for steps, health in ((0, "degraded"), (3, "healthy")):
+        train_in(tmp_path / health, training, steps, state=state)
+        assert summary(tmp_path / health)["health"] == health
 
 
 def test_the_summary_of_a_live_run_tells_that_it_has_turned_suspect(tmp_path):

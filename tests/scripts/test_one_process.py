@@ -270,7 +270,8 @@ def test_value_learning_whose_loss_rises_with_its_targets_is_not_degraded(tmp_pa
 
     with guardtrain.attach(values, optimizer, tmp_path):
         train(values, optimizer, range(1500), error)
-    assert summary(tmp_path)["health"] == "suspect" and "untrained" in summary(tmp_path)["ailments"][-1]
+    losses = [row["train/loss"] for row in read_lines(tmp_path / "metrics.jsonl")]
+    assert sorted(losses[-20:])[10] > 2 * losses[0] and summary(tmp_path)["health"] == "suspect"
 
 
 def test_the_step_of_an_optimizer_that_is_not_ours_changes_nothing(parts, tmp_path):

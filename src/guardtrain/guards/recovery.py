@@ -20,7 +20,7 @@ class Recovery(Guard):
     2. Skip: its update is left out.
     3. Roll back: weights, optimizer state and buffers return to a snapshot in host memory. This is for state
        that is itself bad, and for steps that keep failing. The data and the schedule go on.
-    4. Halt: once the skips or the rollbacks are used up, a checkpoint of healthy state is saved, and
+    4. Halt: once the skips or the rollbacks are used up, a checkpoint of sound state is saved, and
        `GuardHalt` is raised.
 
     Each action is logged as an event. A run with any detector recovers with the defaults below, so you need

@@ -302,7 +302,7 @@ class RegressionGuard(Guard):
                 f"step {since}. Validate the last weights before you use them, or take a checkpoint from before."
             )
             run.health.open(_END, message, since)
-        elif state and len(self._recent) > _SHORT_WAIT:
+        elif state and self._recent and run.step() > _SHORT_WAIT:
             before, after = run.trained_norms(self._recent[-1]), run.trained_norms(state)
             if name := upheaval(before, after):
                 message = (

@@ -44,7 +44,7 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
 
     A bad step is then retried, skipped or rolled back. Records go to the trainer's `output_dir`, and the guards'
     state into its checkpoints, so `resume_from_checkpoint` works as before. A halt saves a checkpoint of the last
-    healthy state and raises `GuardHalt` from `train`.
+    sound state and raises `GuardHalt` from `train`.
 
     Example:
         guardtrain.guard_hf_trainer(trainer, guardtrain.default_guards(guardtrain.Recovery(max_skips=5)))

@@ -1,4 +1,4 @@
-"""The one checkpoint that the guards write in a plain loop or a script: the healthy state at a halt."""
+"""The one checkpoint that the guards write in a plain loop or a script: the sound state at a halt."""
 
 from collections.abc import Callable
 from typing import Any
