@@ -372,6 +372,48 @@ class TestAverages:
             assert (average - best.then).norm() < 0.2 * best.then.norm()
         assert torch.equal(best.kept["last.weight"], best.then)
 
+    class BestInPlace(L.Callback):
+        """It writes the best weights over the last best, with their loss beside them."""
+
+        def __init__(self, read):
+            self.read = read
+
+        def on_train_start(self, trainer, module):
+            self.kept, self.loss = copy.deepcopy(self.read(module)), torch.tensor(9.0)
+
+        def on_train_batch_end(self, trainer, module, *_):
+            if trainer.global_step == 43:
+                now = self.read(module)
+                self.kept.copy_(now) if torch.is_tensor(now) else self.kept.update(copy.deepcopy(now))
+                self.loss.fill_(1.0)
+                self.then = copy.deepcopy(self.kept)
+
+    def test_the_best_weights_are_left_alone_even_if_they_were_written_in_place(self, tmp_path):
+        average = AveragedModel(module := Toy(), avg_fn=get_ema_avg_fn(0.9))
+
+        class Averager(L.Callback):
+            def on_train_batch_end(self, trainer, module, *_):
+                self.average.update_parameters(module)
+
+        averager = Averager()
+        averager.average = average
+        readers = [
+            nn.Module.state_dict,
+            lambda module: {name: each.half() for name, each in module.state_dict().items()},
+            lambda module: nn.utils.parameters_to_vector(module.parameters()).detach(),
+            lambda _: average.module.state_dict(),
+        ]
+        bests = [self.BestInPlace(read) for read in readers]
+        outcome = fit(
+            module, [self.damage(), averager, *bests, *default_guards()], root=tmp_path, max_steps=52
+        )
+        assert outcome.events[-1]["restored_step"] == 40 and summary(tmp_path)["health"] == "recovered"
+        sound = bests[0].then["last.weight"]
+        assert (average.module.last.weight - sound).norm() < 0.2 * sound.norm()
+        for best in bests:
+            torch.testing.assert_close(best.kept, best.then, rtol=0, atol=0)
+            assert best.loss == 1
+
     def test_one_that_a_callback_builds_anew_in_each_step_is_reported(self, tmp_path):
         fit(Toy(), [self.damage(), self.Rebuilt(), *default_guards()], root=tmp_path, max_steps=75)
         assert summary(tmp_path)["first_cause"]["topic"] == "spoiled average"

@@ -6,8 +6,8 @@ that a loop's callbacks keep go into the snapshots. Any other is out of reach, a
 
 import gc
 import math
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, takewhile
@@ -28,12 +28,21 @@ _DEPTH = 2
 _FIRST_LOOK, _COMPARED = 20, 3
 _FAR = 0.1
 """An average has forgotten the damage once it is within this share of the weight that had it."""
+_MOMENTS, _ELEMENTS = 10_000, 128
+"""The most steps since a snapshot that are remembered, and the elements of each."""
 _WORK, _KEY = "Looking for averages of the weights", "spoiled average"
+
+Key = tuple[int, Any]
+"""Of one tensor: the identity of what holds it, and its name there."""
+
+
+def _trained(state: State) -> list[Tensor]:
+    return [part.tensor for part in state.parts("weights") if part.name not in state.masters]
 
 
 class _Copies:
     def __init__(self, state: State, ours: Iterable[Tensor] = ()) -> None:
-        weights = [part.tensor for part in state.parts("weights") if part.name not in state.masters]
+        weights = _trained(state)
         self._shapes = Counter(weight.shape for weight in weights)
         self._enough = _SHARE * sum(map(Tensor.numel, weights))
         self._vectors = {
@@ -72,7 +81,7 @@ class _Copies:
             return {}  # it trains by itself
         return {key: tensor for key, tensor in found.items() if tensor.shape not in self._frozen}
 
-    def within(self, owner: Any, depth: int) -> Iterator[tuple[Hashable, Tensor]]:
+    def within(self, owner: Any, depth: int) -> Iterator[tuple[Key, Tensor]]:
         """A key stays the same while its tensor is updated or replaced, and changes with a whole new copy."""
         attributes, has_copy = dict[str, Any](), False
         with suppress(AttributeError):  # a proxy's own `__getattr__` could do anything
@@ -97,9 +106,58 @@ def _has_values(tensor: Tensor) -> bool:
     return is_plain and is_readable(local(tensor)) and not tensor.is_inference()
 
 
-def averages_in(callbacks: list[Any], state: State) -> dict[Hashable, Tensor]:
+def averages_in(callbacks: list[Any], state: State) -> dict[Key, Tensor]:
     copies = _Copies(state) if callbacks else None
     return {key: local(t) for each in callbacks if copies for key, t in copies.within(each, _DEPTH)}
+
+
+class Moments:
+    """A few elements of one weight, and of its twin in each copy, as each step since a snapshot has left them.
+
+    A copy that has come to equal one of these is no average. It keeps the weights or their average of one moment, such
+    as the best so far, and a rollback must leave it alone.
+    """
+
+    def __init__(self, state: State, copies: dict[Key, Tensor]) -> None:
+        shapes = {each.shape for each in copies.values()}
+        self._state = state
+        self._weight = max(_trained(state), key=lambda w: (local(w).shape in shapes, w.numel()))
+        twins = {key[0]: t for key, t in reversed(copies.items()) if t.shape == local(self._weight).shape}
+        self._seen = [(each, deque[Tensor](maxlen=_MOMENTS)) for each in (self._weight, *twins.values())]
+
+    def add(self) -> None:
+        for tensor, seen in self._seen:
+            if _has_values(tensor):
+                seen.append(_few(local(tensor)).clone())
+
+    def averages(self, now: dict[Key, Tensor], then: dict[Key, Tensor]) -> dict[Key, Tensor]:
+        """One callback's tensors, without the copies that it has made since `then` and the numbers beside them."""
+        kept = {key[0] for key in now if self._is_moment(now[key], then[key])}
+        others = {key: each for key, each in now.items() if key[0] not in kept}
+        return others if any(each.ndim for each in others.values()) else {}
+
+    def _is_moment(self, now: Tensor, then: Tensor) -> bool:
+        one, before = self._elements_in(now), self._elements_in(then)
+        if one is None or before is None or torch.equal(one, before):
+            return False  # a weight that stands still tells nothing
+        for tensor, seen in self._seen:
+            matches = [torch.equal(each.to(one), one) for each in seen]
+            if any(matches) and (tensor is self._weight or not matches[-1]):  # an average equals itself
+                return True
+        return False
+
+    def _elements_in(self, copy: Tensor) -> Tensor | None:
+        """The watched elements, if this has the weight's shape or is all weights as one vector."""
+        for weights in (_trained(self._state), self._state.model.parameters.values()):
+            if copy.shape == (sum(map(Tensor.numel, weights)),):
+                start = sum(map(Tensor.numel, takewhile(lambda each: each is not self._weight, weights)))
+                copy = copy[start : start + self._weight.numel()].reshape(self._weight.shape)
+        return _few(copy).cpu() if copy.shape == local(self._weight).shape else None
+
+
+def _few(tensor: Tensor) -> Tensor:
+    spread = sample(tensor)
+    return spread[:: len(spread) // _ELEMENTS | 1]
 
 
 class OutOfReach:

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from guardtrain.compat import pytorch
 from guardtrain.core import optimizers
-from guardtrain.core.averages import averages_in
+from guardtrain.core.averages import Key, Moments, averages_in
 from guardtrain.core.state import Part, State
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
@@ -59,7 +59,7 @@ class Contents(NamedTuple):
 
     tensors: list[Tensor]
     layouts: dict[Optimizer, _Layout]
-    averages: dict[Hashable, int]
+    averages: dict[Key, int]
     """The place of each in `tensors`."""
 
     @classmethod
@@ -106,7 +106,8 @@ class Snapshot:
         self._parameters: list[Tensor] = []
         self._layouts: dict[Optimizer, _Layout] = {}
         self._saved_buffers: dict[str, Saved] = {}
-        self.averages: dict[Hashable, int] = {}
+        self._averages: dict[Key, int] = {}
+        self._moments: Moments | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -127,7 +128,9 @@ class Snapshot:
         On a GPU the copies are queued on the current stream: the host does not wait, and the update
         that follows cannot overtake them.
         """
-        tensors, self._layouts, self.averages = contents
+        tensors, self._layouts, self._averages = contents
+        copies = {key: tensors[place] for key, place in self._averages.items()}
+        self._moments = Moments(self._state, copies) if copies else None
         self._parameters = list(self._state.model.parameters.values())
         self._allocate(tensors)
         pytorch.foreach_copy(self._host, tensors, is_asynchronous(self._state.device))
@@ -135,17 +138,19 @@ class Snapshot:
         values = self._host[len(self._host) - len(saved) :]
         self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
 
+    def after_step(self) -> None:
+        if self._moments:
+            self._moments.add()
+
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self) -> set[Key]:
         """Hyperparameters are left as they are: the learning-rate schedule only goes forward.
 
-        So is a weight or an optimizer that is newer than the copy.
+        So is a weight or an optimizer that is newer than the copy. Returns the averages that it has put back.
         """
         for parameter, host in self.weights():
             pytorch.put_back(local(parameter), host, is_asynchronous(parameter.device))
-        for key, average in averages_in(self._state.callbacks(), self._state).items():
-            if key in self.averages and is_alike(average, host := self._host[self.averages[key]]):
-                pytorch.put_back(average, host, is_asynchronous(average.device))
+        restored = set(self._restore_averages(self._moments) if self._moments else ())
         for optimizer, (state, others) in self._layouts.items():
             if state is not None:
                 self._fill(state, optimizer.state)
@@ -160,6 +165,17 @@ class Snapshot:
         self._state.buffers.restore(self._saved_buffers)
         for stack in self._state.stacks:
             stack.drop_gathered_weights()
+        return restored
+
+    def _restore_averages(self, moments: Moments) -> list[Key]:
+        then, restored = {key: self._host[place] for key, place in self._averages.items()}, []
+        for callback in self._state.callbacks():
+            now = averages_in([callback], self._state)
+            now = {key: each for key, each in now.items() if key in then and is_alike(each, then[key])}
+            for key, average in moments.averages(now, then).items():
+                pytorch.put_back(average, then[key], is_asynchronous(average.device))
+                restored.append(key)
+        return restored
 
     def weights(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Each live weight with the copy of this rank's part."""

@@ -3,12 +3,11 @@
 Each is known by the step that it was taken before. All ranks call these methods together.
 """
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from guardtrain.core.averages import OutOfReach, averages_in
+from guardtrain.core.averages import Key, OutOfReach, averages_in
 from guardtrain.core.copies import Contents, Snapshot
 from guardtrain.core.disk import Disk, DiskPlan
 from guardtrain.core.loop import Loop
@@ -42,7 +41,7 @@ class Snapshots:
         """Trouble may have begun after this step, so one of the copies stays from before it."""
         self._start_of_step: Snapshot | None = None
         self._has_start = self._has_moved = False
-        self._restored: set[Hashable] = set()
+        self._restored: set[Key] = set()
         """The averages that the last rollback has put back."""
         self.out_of_reach = OutOfReach(state, recorder, self._own_tensors)
 
@@ -69,6 +68,11 @@ class Snapshots:
             *(averages[key] for key in self._restored & averages.keys()),
             *(tensor for slot in slots for tensor in slot.tensors),
         ]
+
+    def after_step(self, step: int) -> None:
+        for snapshot in self._taken.values():
+            snapshot.after_step()
+        self.out_of_reach.look(step)
 
     def bytes_held(self) -> int:
         return sum(slot.bytes_held() for slot in self._slots)
@@ -158,13 +162,14 @@ class Snapshots:
     def restore(self, step: int) -> str | None:
         """Go back, and give up all that is newer. Returns what went wrong on any rank, as with a damaged file."""
         shards.reshard(self._loop.model)
-        problem = None
+        problem, self._restored = None, set()
         try:
-            snapshot = self.get(step)
-            snapshot.restore() if snapshot else self._loop.checkpoints.restore_latest()
+            if snapshot := self.get(step):
+                self._restored = snapshot.restore()
+            else:
+                self._loop.checkpoints.restore_latest()
         except Exception as error:
             problem = cause_of(error)
-        self._restored = set(self._taken[step].averages if step in self._taken else ())
         self.forget_after(step)
         # The older one stays until this one has held.
         self._next = self._loop.step() + self._plan.every_n_steps

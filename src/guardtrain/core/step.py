@@ -237,7 +237,7 @@ class Engine:
         self.recorder.finish_step(self.step)
         self.guards.each(lambda guard: guard.after_step(state))
         if self._snapshots:
-            self._snapshots.out_of_reach.look(self.step)
+            self._snapshots.after_step(self.step)
 
     def abandon_step(self) -> None:
         """An exception has cut the step short, and the loop may take it again."""
