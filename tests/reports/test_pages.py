@@ -237,7 +237,7 @@ def test_failures_are_grouped_by_their_diagnosis(tmp_path):
             step=seed, kind="blowup", phase="optimizer", where="embed.weight", cause="state", action="halt"
         )
         write_run(tmp_path / str(seed), [1.0] * 12, {"seed": seed}, [halt] if seed in (2, 10) else [])
-    assert [each.sentence for each in compare([tmp_path]).troubles()] == [
+    assert [each.sentence for each in compare([tmp_path]).troubles] == [
         "2 of 12 runs halted on blowup in embed.weight (phase optimizer, cause state) at steps 2 to 10: seeds 2, 10."
     ]
 

@@ -62,7 +62,7 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
         say(sentence)
     if page:
         say(f"Comparison: {write_comparison(comparison, page)}")
-    for verdict, sentence, advice in comparison.troubles() or [comparison.headline()]:
+    for verdict, sentence, advice in comparison.troubles or [comparison.headline()]:
         say(sentence, f"bold {colour_of(verdict)}")
         if advice:
             say(f"  {advice}")

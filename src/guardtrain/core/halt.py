@@ -56,9 +56,8 @@ class Halt:
         return self._event is not None and self._event.kind == kind
 
     def add(self, sentence: str = "", **details: Any) -> None:
-        if (event := self._event) is not None:
-            message = f"{event.message} {sentence}".rstrip()
-            self._event = replace(event, message=message, details=event.details | details)
+        if self._event is not None:
+            self._event = self._event.noting(sentence, **details)
 
     def call_off(self) -> None:
         """Only log the request, if there is one."""
@@ -77,11 +76,11 @@ class Halt:
 
     def _with_checkpoint(self, event: Event) -> Event:
         if not self._is_sound():
-            return replace(event, message=f"{event.message} The state is not sound, so it was not saved.")
+            return event.noting("The state is not sound, so it was not saved.")
         try:
             path = str(self._checkpoints.save_now())
         except Exception as error:  # torch reports a full disk as a RuntimeError
             message = f"{event.message} The state could not be saved: {cause_of(error)}."
             details = {"exception": f"{type(error).__name__}: {error}"} | event.details
             return replace(event, message=message, details=details)
-        return replace(event, details=event.details | {"checkpoint": path})
+        return event.noting(checkpoint=path)

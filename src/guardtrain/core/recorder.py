@@ -170,11 +170,7 @@ class Recorder:
     def release(self, sentence: str = "", **details: Any) -> None:
         event, self._held = self._held, None
         if event:
-            self.event(
-                replace(
-                    event, message=f"{event.message} {sentence}".rstrip(), details=event.details | details
-                )
-            )
+            self.event(event.noting(sentence, **details))
 
     def _note_fault(self, event: Event) -> None:
         """A fault is told by its first event, and its advice is that of the event that ends it."""

@@ -240,12 +240,12 @@ class DivergenceProbe(Guard):
         """Keep the module's open finding up to date. Of one that is known to differ, only the ratio is measured."""
         memory, health = self.memory, self.run.health
         bad = [verdict for verdict in verdicts.values() if verdict.cause]
+        first = memory.differed.get(name, [step])[0]
         if not bad and is_checked and self._may_be_over(name, step):
             health.close(self._key(name))
             if name not in memory.reported:  # it was transient
                 memory.differed.pop(name, None)
         elif bad or (self._is_open(name) and any(v.ratio > self.threshold for v in verdicts.values())):
-            first = memory.differed.get(name, [step])[0]
             memory.differed[name] = [first, step]
         if bad and not self._is_open(name):
             message = f"{name} differs from its reference, first at step {first}. {advice_for(bad[0])}"
@@ -421,9 +421,7 @@ class DivergenceProbe(Guard):
             cause=verdict.cause,
             message=message_for(
                 name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None
-            )
-            + " The runaway logits explain it."
-            * (verdict.cause == "precision" and LOGITS in self.run.health.findings),
+            ),
             details={
                 "ratio": verdict.ratio,
                 "fp32_ratio": verdict.fp32_ratio,
@@ -437,6 +435,8 @@ class DivergenceProbe(Guard):
                 "advice": advice_for(verdict),
             },
         )
+        if verdict.cause == "precision" and LOGITS in self.run.health.findings:
+            event = event.noting("The runaway logits explain it.")
         causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
         has_wrong_argument = any(each.fix for each in verdict.differences) or (
             self.audit and any(self.audit(self._live[n]) for n in fresh)

@@ -1,8 +1,8 @@
 """The event: one thing that a guard saw, and what was done about it."""
 
 import re
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
 
 Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence", "regression", "setup", "custom"]
 Phase = Literal["init", "data", "forward", "loss", "backward", "optimizer", "validation"]
@@ -44,6 +44,10 @@ class Event:
     message: str = ""
     details: dict[str, Any] = field(default_factory=dict)
     """Further fields, which the record holds beside the others."""
+
+    def noting(self, sentence: str = "", **details: Any) -> Self:
+        """The same event, with one more sentence and more fields."""
+        return replace(self, message=f"{self.message} {sentence}".rstrip(), details=self.details | details)
 
     def record(self) -> dict[str, Any]:
         fields = asdict(self)

@@ -11,12 +11,12 @@ Story = list[tuple[str, str]]
 WORRYING = ("suspect", "degraded")
 COLOURS = {"healthy": "#047857", "recovered": "#0e7490", "suspect": "#b45309", "degraded": "#b91c1c"}
 """No view gives them another meaning."""
+GREY = "#64748b"
 _FAILED = ("halted", "crashed", "invalid", "non-finite")
-_NEUTRAL = "#64748b"
 
 
 def colour_of(verdict: str) -> str:
-    return COLOURS.get("degraded" if verdict in _FAILED else verdict, _NEUTRAL)
+    return COLOURS.get("degraded" if verdict in _FAILED else verdict, GREY)
 
 
 def gravest(verdicts: Iterable[str]) -> str:

@@ -91,9 +91,8 @@ class WandbView(View):
             run.log_artifact(artifact)
 
     def _alert(self, what: str, text: str) -> None:
-        if (now := time.monotonic()) - self._alerted.get(
-            what, -_SECONDS_BETWEEN_ALERTS
-        ) >= _SECONDS_BETWEEN_ALERTS:
+        now, last = time.monotonic(), self._alerted.get(what, -_SECONDS_BETWEEN_ALERTS)
+        if now - last >= _SECONDS_BETWEEN_ALERTS:
             self._alerted[what] = now
             level = "ERROR" if what in ("halted", "degraded") else "WARN"
             self._logger.experiment.alert(title=f"guardtrain: {what}", text=text[:4000], level=level)

@@ -18,7 +18,7 @@ from guardtrain.records.journal import Record, write_document
 from guardtrain.records.settings import settings_of
 from guardtrain.records.story import counted, gravest
 from guardtrain.reports.design import Design, Member
-from guardtrain.reports.groups import Group, Trend, trends
+from guardtrain.reports.groups import Group, Trend, tallied, trends
 from guardtrain.reports.origin import Origin
 from guardtrain.reports.partings import Parting, parting_step
 from guardtrain.reports.run import Run, few
@@ -108,6 +108,7 @@ class Comparison:
             )
         return rows
 
+    @cached_property
     def troubles(self) -> list[Trouble]:
         """One for each way in which runs failed or are suspect."""
         alike: dict[str, dict[str, int | None]] = defaultdict(dict)
@@ -133,12 +134,12 @@ class Comparison:
         return found
 
     def headline(self) -> Trouble:
-        troubles, total = self.troubles(), counted(len(self.runs), "run", "runs")
+        troubles, total = self.troubles, counted(len(self.runs), "run", "runs")
         if len(troubles) == 1:
             return troubles[0]
         bad = [run for run in self.runs.values() if run.trouble()]
         outcomes = Counter(run.outcome for run in bad or self.runs.values())
-        listed = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+        listed = tallied(outcomes)
         if not bad:
             return Trouble(gravest(outcomes), f"None of the {total} failed or is suspect: {listed}.")
         causes = few([cause["topic"] for run in bad if (cause := run.summary.get("first_cause"))])
@@ -209,7 +210,7 @@ class Comparison:
                 "swept": self.design.swept,
                 "metric": self.metric,
                 "runs": self.rows(),
-                "failures": [each.sentence for each in self.troubles() or [self.headline()]],
+                "failures": [each.sentence for each in self.troubles or [self.headline()]],
                 "groups": [group.record() for group in self.groups],
                 "best": best and best.name,
                 "partings": [vars(parting) for parting in self.curve_partings],

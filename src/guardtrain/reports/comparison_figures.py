@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from guardtrain.records.story import COLOURS, colour_of
+from guardtrain.records.story import COLOURS, GREY, colour_of
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.design import is_number
 from guardtrain.reports.figures import (
     DIVERGENCE,
-    GREY,
     PALETTE,
     Figure,
+    aligned,
     escaped,
     line_trace,
     needs_log_axis,
@@ -80,10 +80,7 @@ def comparison_figures(comparison: Comparison) -> dict[str, Figure]:
             shapes = [noise_band(comparison.runs[next(iter(curves))])] * (key == "divergence")
             layout = _legend(len(comparison.groups)) | {"shapes": shapes}
             figures[title] = new_figure(traces, {"type": "log"} if is_log else {}, 300, **layout)
-    last = max(1, *(run.steps for run in comparison.runs.values()))
-    for figure in figures.values():  # so that a step is at the same place in each
-        figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
-    return figures
+    return aligned(figures, max(run.steps for run in comparison.runs.values()))
 
 
 def _last_point_before_failure(run: Run) -> Series | None:

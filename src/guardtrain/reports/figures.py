@@ -14,7 +14,7 @@ import numpy as np
 
 from guardtrain.records.event import label
 from guardtrain.records.journal import Record
-from guardtrain.records.story import COLOURS
+from guardtrain.records.story import COLOURS, GREY
 from guardtrain.reports.log import Curve
 from guardtrain.reports.run import Run, Series
 from guardtrain.reports.scan import Scan
@@ -23,7 +23,6 @@ Figure = dict[str, Any]
 
 PALETTE = ["#2563eb", "#d946ef", "#0f172a", "#38bdf8", "#7c3aed", "#f9a8d4", "#94a3b8", "#1e3a8a"]
 """For curves. It has none of the verdicts' colours."""
-GREY = "#64748b"
 KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a"}
 """For a scan, whose events are all only logged."""
 _SYMBOLS = {
@@ -241,8 +240,13 @@ def run_figures(run: Run) -> dict[str, Figure]:
             figures[title] = new_figure(
                 [line_trace(key, series[key], PALETTE[0])], {"type": "log"}, 170, showlegend=False
             )
-    last = max(run.steps, 1)
-    for figure in figures.values():  # so that a step is at the same place in each
+    return aligned(figures, run.steps)
+
+
+def aligned(figures: dict[str, Figure], steps: int) -> dict[str, Figure]:
+    """With one range of steps, so that a step is at the same place in each."""
+    last = max(steps, 1)
+    for figure in figures.values():
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
     return figures
 

@@ -80,7 +80,7 @@ class Group:
     @property
     def troubles(self) -> str:
         """Such as "1 halted, 2 degraded"."""
-        return _listed(
+        return tallied(
             {k: n for k, n in self.outcomes.items() if k not in ("healthy", "recovered", "finished")}
         )
 
@@ -89,7 +89,7 @@ class Group:
         return gravest(self.outcomes)
 
     def spelled_outcomes(self) -> str:
-        return _listed(self.outcomes)
+        return tallied(self.outcomes)
 
     def spelled_loss(self) -> str:
         return "-" if self.mean is None else with_error(self.mean, self.spread)
@@ -168,5 +168,5 @@ def _seed(run: Run) -> str:
     return str(run.config.get("seed"))
 
 
-def _listed(counts: dict[str, int]) -> str:
+def tallied(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())

@@ -52,9 +52,8 @@ class Progress:
     def may_be_stuck(self, now: Measurement, optimizers: Sequence[Optimizer]) -> bool:
         """Judged from the norms, so that a healthy run is spared a look at each weight."""
         groups, first, norms = _groups_by_weight(optimizers), self._first_norms, now.weight_norms
-        if math.dist(
-            *([each[name] for name in self._weights] for each in (first, norms))
-        ) < self._least * math.hypot(*(first[name] for name in self._weights)):
+        start, current = ([each[name] for name in self._weights] for each in (first, norms))
+        if math.dist(start, current) < self._least * math.hypot(*start):
             return True
         for name, weight in self._weights.items():
             group, size = groups.get(id(weight)), now.grad_norms[name] / (weight.numel() or 1) ** 0.5
