@@ -23,12 +23,13 @@ import numpy as np
 
 from benchmarks.harness import print_table
 from guardtrain.records.journal import encode
-from guardtrain.reports.log import Curve, Log, read_log
+from guardtrain.reports.log import Log, Stretch, read_log
+from guardtrain.reports.log_steps import Curve
 from guardtrain.reports.scan import scan
 
 Alarm = tuple[str, int, int]
 """Its kind, its first step and its last."""
-Rule = Callable[[Log], list[Alarm]]
+Rule = Callable[[Stretch], list[Alarm]]
 
 CLIMB, CLIMB_STEPS = 5.0, (75, 400)
 
@@ -43,11 +44,14 @@ def labelled_spikes(loss: Curve) -> list[tuple[int, int]]:
     return spikes
 
 
-def ours(log: Log) -> list[Alarm]:
-    return [(e["kind"], e.get("since", e["step"]), e["last_step"]) for e in scan(log).events]
+def ours(log: Stretch) -> list[Alarm]:
+    return [
+        (e["kind"], e.get("since", e["step"]), e["last_step"])
+        for e in scan(Log(Path(), None, [log], [])).events
+    ]
 
 
-def six_sigma(log: Log) -> list[Alarm]:
+def six_sigma(log: Stretch) -> list[Alarm]:
     """The default rule of OLMo-core's `SkipStepOptimizer`, with adjacent rows joined as scan joins them.
 
     From the 64th value on, it flags a loss or a gradient norm that is more than six sample standard deviations above
@@ -55,33 +59,38 @@ def six_sigma(log: Log) -> list[Alarm]:
     """
     flagged = {
         int(curve.steps[row])
-        for curve in filter(None, (log.loss, log.grad_norm))
+        for curve in log.losses + log.norms
         for row in range(63, len(curve.values))
         if curve.values[row] - (past := curve.values[max(row - 128, 0) : row]).mean() > 6 * past.std(ddof=1)
     }
-    edges = np.flatnonzero(np.diff(np.isin(log.loss.steps, list(flagged)), prepend=False, append=False))
-    return [("spike", log.loss.steps[start], log.loss.steps[end - 1]) for start, end in edges.reshape(-1, 2)]
+    edges = np.flatnonzero(np.diff(np.isin(log.losses[0].steps, list(flagged)), prepend=False, append=False))
+    return [
+        ("spike", log.losses[0].steps[start], log.losses[0].steps[end - 1])
+        for start, end in edges.reshape(-1, 2)
+    ]
 
 
-def with_climb(log: Log, steps: int) -> tuple[Log, int]:
+def with_climb(log: Stretch, steps: int) -> tuple[Stretch, int]:
     """The loss rises from the middle of the log on, and stays up. Also returns the step at which it begins to."""
-    start = int(log.loss.steps[len(log.loss.steps) // 2])
-    values = log.loss.values + CLIMB * np.clip((log.loss.steps - start) / steps, 0, 1)
-    return dataclasses.replace(log, loss=dataclasses.replace(log.loss, values=values)), start
+    start = int(log.losses[0].steps[len(log.losses[0].steps) // 2])
+    values = log.losses[0].values + CLIMB * np.clip((log.losses[0].steps - start) / steps, 0, 1)
+    return dataclasses.replace(log, losses=[dataclasses.replace(log.losses[0], values=values)]), start
 
 
-def figures(rule: Rule, healthy: list[Log], spiky: list[Log], diverged: list[Log]) -> dict[str, str]:
+def figures(
+    rule: Rule, healthy: list[Stretch], spiky: list[Stretch], diverged: list[Stretch]
+) -> dict[str, str]:
     found = labelled = others = 0
     for log in spiky:
-        alarms, spikes = rule(log), labelled_spikes(log.loss)
+        alarms, spikes = rule(log), labelled_spikes(log.losses[0])
         hits = np.array([[a <= last and first <= b for _, a, b in alarms] for first, last in spikes], bool)
         hits = hits.reshape(len(spikes), len(alarms))
         found, labelled = found + hits.any(1).sum(), labelled + len(spikes)
         others += (~hits.any(0)).sum()
     before = [rule(log) for log in healthy]
     false = sum(map(len, before))
-    rows = sum(len(log.loss.steps) for log in healthy)
-    steps = sum(int(np.ptp(log.loss.steps)) + 1 for log in healthy)
+    rows = sum(len(log.losses[0].steps) for log in healthy)
+    steps = sum(int(np.ptp(log.losses[0].steps)) + 1 for log in healthy)
     verdicts = [sorted({kind for kind, _, _ in rule(log)}) or ["nothing"] for log in diverged]
     results = {
         "Labelled spikes found": f"{found} of {labelled}",
@@ -120,6 +129,13 @@ def write_long_log(path: Path, rows: int) -> None:
         elif path.suffix == ".jsonl":
             for record in records():
                 file.write(encode(record | {f"grad_norm/blocks.{i}": chance.random() for i in range(6)}))
+        elif path.suffix == ".log":
+            for step, loss, rate, norm in map(dict.values, records()):
+                file.write(
+                    f"[rank0]: [10:00:{step % 60:02}] \x1b[32m iteration {step:8}/{rows:8} | consumed samples: "
+                    f"{8 * step:12} | elapsed time per iteration (ms): {800 + norm:.1f} | learning rate: {rate:.3E} | "
+                    f"lm loss: {loss:.6E} | loss scale: 1.0 | grad norm: {norm:.3f} | number of nan iterations: 0 |\n"
+                )
         else:
             json.dump({"log_history": list(records())}, file, indent=2)
 
@@ -150,14 +166,17 @@ def main() -> None:
     options = parser.parse_args()
     if options.folder:
         kinds = ("healthy", "spiky", "diverged")
-        groups = [[read_log(path) for path in sorted(options.folder.glob(f"{kind}_*"))] for kind in kinds]
+        groups = [
+            [read_log(path).stretches[0] for path in sorted(options.folder.glob(f"{kind}_*"))]
+            for kind in kinds
+        ]
         if not all(groups):
             parser.error(f"{options.folder} must hold logs named healthy_*, spiky_* and diverged_*.")
         scanned, flagged = figures(ours, *groups), figures(six_sigma, *groups)
         print_table(["What", "scan", "Six sigma"], [[name, scanned[name], flagged[name]] for name in scanned])
     if options.rows:
         header = ["Log", f"Time of {options.rows:,} rows over a tenth", "Spikes listed", "Page"]
-        names = ("metrics.csv", "metrics.jsonl", "trainer_state.json")
+        names = ("megatron.log", "metrics.csv", "metrics.jsonl", "trainer_state.json")
         print_table(header, (speed(name, options.rows) for name in names))
 
 

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any
 
 import yaml
 
@@ -12,10 +13,6 @@ from guardtrain.errors import InputError
 CONFIG_CHARACTERS, CONFIG_VALUES, CONFIG_LEVELS = 2**23, 100_000, 50
 JSON_BYTES, JSON_VALUES = 2**28, 10_000_000
 LINE_CHARACTERS = 2**26
-
-
-class Lines(Protocol):
-    def readline(self, size: int, /) -> str: ...
 
 
 def beyond(source: object, limit: str) -> InputError:
@@ -33,10 +30,10 @@ def read_bytes(path: Path, most: int) -> bytes:
     return path.read_bytes()
 
 
-def lines_of(file: Lines, source: object) -> Iterator[str]:
-    while line := file.readline(LINE_CHARACTERS + 1):
+def lines_of(file: IO[str], source: object) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, LINE_CHARACTERS + 1), ""), 1):
         if len(line) > LINE_CHARACTERS:
-            raise beyond(source, f"{LINE_CHARACTERS:,} characters in a line")
+            raise beyond(f"{source}, line {number},", f"{LINE_CHARACTERS:,} characters in a line")
         yield line
 
 

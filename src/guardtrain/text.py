@@ -1,103 +1,74 @@
-"""Unpacks and decodes files as people save them, and never guesses an encoding."""
+"""The one way to open a file that a user brings, be it training data, a log or a recipe."""
 
-import codecs
-import io
+import json
+import mimetypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
 from xopen import xopen
 
+from guardtrain import limits
 from guardtrain.errors import InputError
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-codecs.register_error("guardtrain.mark", lambda error: ("\0", error.end))
-
-
-class TextFile:
-    """Text that knows the number of the line that it is at."""
-
-    def __init__(self, path: Path, stream: io.TextIOWrapper, fix: str) -> None:
-        self._path, self._stream, self._fix = path, stream, fix
-        self.line = 1
-
-    def read(self, size: int = -1) -> str:
-        return self._checked(self._stream.read(size))
-
-    def readline(self, size: int) -> str:
-        return self._checked(self._stream.readline(size))
-
-    @property
-    def has_mixed_line_ends(self) -> bool:
-        """In what has been read so far."""
-        return isinstance(self._stream.newlines, tuple)
-
-    def _checked(self, text: str) -> str:
-        if "\0" in text:
-            line = self.line + text.count("\n", 0, text.index("\0"))
-            encoding = self._stream.encoding.removesuffix("-sig").upper()
-            raise InputError(f"{self._path}, line {line}, is not {encoding} text. {self._fix}")
-        self.line += text.count("\n") or text.endswith("\r")
-        return text
-
-
-class _Unpacked(io.RawIOBase):
-    """Turns a failed read into a message. Each decompressor has error types of its own."""
-
-    def __init__(self, path: Path, stream: Any) -> None:
-        self._path, self._stream = path, stream
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            return self._stream.readinto(buffer)
-        except Exception as error:
-            if getattr(error, "errno", None):  # the disk's fault, and not the content's
-                raise
-            raise InputError(
-                f"{self._path} is a damaged gzip, zstd, xz or bzip2 file ({error}). Copy or pack it again. "
-                "If it is a plain file that happens to begin like one, compress it with gzip."
-            ) from None
+STANDARD_INPUT = Path("-")
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """The file's bytes, unpacked if they are gzip's, zstd's, xz's or bzip2's, whatever its name."""
-    # xopen goes by content if it is shown no name. It would miss the frame that pzstd puts first.
-    packing = "zst" if path.suffix.lower() in (".zst", ".zstd") else None
+def open_bytes(path: Path) -> Iterator[Any]:
+    """The file's bytes, unpacked. Whatever goes wrong while it is open is blamed on the file."""
     try:
-        with path.open("rb") as file, open(file.fileno(), "rb", closefd=False) as nameless:
-            # Bare tokens can begin with any bytes, and xopen would take the token 35,615 for the mark of gzip.
-            if path.suffix.lower() == ".bin" and nameless.peek(3)[:3] != b"\x1f\x8b\x08":
-                yield nameless
-                return
-            with xopen(nameless, "rb", threads=0, format=packing) as stream:
-                yield io.BufferedReader(_Unpacked(path, stream), 2**16)
-    except OSError as error:
+        # xopen goes by content if it is shown no name, but would then miss the frame that pzstd puts first.
+        with (
+            open(os.dup(0) if path == STANDARD_INPUT else os.open(path, os.O_RDONLY), "rb") as nameless,
+            xopen(nameless, "rb", threads=0, format="zst" if path.suffix == ".zst" else None) as unpacked,
+        ):
+            yield unpacked
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # each decompressor has types of its own
+        if cause := getattr(error, "strerror", None):
+            raise InputError(f"Cannot read {path}: {cause}. Check the path and its permissions.") from None
         raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+            f"{path} is a damaged gzip, zstd, xz or bzip2 file ({error}). Copy or pack it again."
         ) from None
 
 
-@contextmanager
-def open_text(
-    path: Path, encoding: str | None = None, fix: str = "Save it as UTF-8.", *, newline: str | None = None
-) -> Iterator[TextFile]:
+def read_lines(
+    path: Path,
+    encoding: str | None = None,
+    *,
+    fix: str = "Save it as UTF-8.",
+    errors: str = "strict",
+    newline: str | None = None,
+    cut_at: int | None = None,
+) -> Iterator[str]:
     """A byte-order mark decides the encoding, then `encoding`. Without either, it must be UTF-8.
 
-    All line ends read as `\\n`, unless `newline` is "".
+    `errors` and `newline` are as for `open`. A line past the limit is refused, unless it may be `cut_at` a length.
     """
     with open_bytes(path) as raw:
-        head = raw.peek(4)
-        chosen = next((name for mark, name in _MARKS if head.startswith(mark)), encoding or "utf-8")
-        yield TextFile(path, io.TextIOWrapper(raw, chosen, "guardtrain.mark", newline), fix)
+        start, count = raw.peek(4)[:4], 0
+        seems = json.detect_encoding(start)
+        if seems.endswith(("-le", "-be")) and not encoding:  # judged by its NULs, which UTF-8 may have too
+            raise InputError(f"{path} begins like {seems} text with no byte-order mark. {fix}")
+        chosen = seems if seems in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+        file = TextIOWrapper(raw, chosen, errors, newline)
+        try:
+            for line in iter(partial(file.readline, cut_at), "") if cut_at else limits.lines_of(file, path):
+                count += line[-1] in "\r\n"
+                yield line
+        except UnicodeDecodeError as error:
+            if b"\0" in error.object and error.encoding == "utf-8":
+                raise InputError(f"{path} seems to be {binary_kind(path)}, and not text. {fix}") from None
+            number = count + 1 + error.object.count(b"\n", 0, error.start)
+            raise InputError(f"{path}, line {number}, is not {error.encoding.upper()} text. {fix}") from None
+
+
+def binary_kind(path: Path) -> str:
+    kind = mimetypes.guess_type(path.name)[0] or path.suffix
+    return f"a binary file ({kind})" if kind and not kind.startswith("text/") else "a binary file"

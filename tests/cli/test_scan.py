@@ -10,6 +10,8 @@ import pytest
 from guardtrain.cli.commands import run_command
 from guardtrain.errors import InputError
 from guardtrain.records.event import Event
+from guardtrain.reports.log import read_log
+from guardtrain.reports.scan import scan
 from tests.support.logs import healthy, write_csv
 
 MARKUP = "</script><img src=x>[bold]"
@@ -55,3 +57,15 @@ def test_it_overwrites_neither_the_log_nor_a_folder(log):
 def test_a_missing_log_is_bad_input(tmp_path):
     with pytest.raises(InputError, match=r"nothing\.csv: No such file"):
         run_command(["scan", str(tmp_path / "nothing.csv")])
+
+
+def test_it_takes_a_jobs_output_from_a_pipe_and_says_which_run_of_an_export_went_wrong(log):
+    printed = "".join(f"iter {step}: loss {loss:.4f}\n" for step, loss in enumerate([*healthy(50), math.nan]))
+    shown = subprocess.check_output(
+        [sys.executable, "-m", "guardtrain", "scan", "-"], input=printed, text=True
+    )
+    assert shown.startswith("step 50    nonfinite   loss is NaN.")
+
+    rows = [(step, loss, 9.0 if step == 300 else loss) for step, loss in enumerate(healthy())]
+    write_csv(log, ["Step", "a - loss", "b - loss"], rows)
+    assert scan(read_log(log)).verdict().endswith("1 of 2 runs went wrong: b.")

@@ -1,5 +1,7 @@
 """Hugging Face dataset folders, as downloaded and as saved."""
 
+import glob
+import gzip
 import json
 import sys
 from pathlib import Path
@@ -135,7 +137,7 @@ DAMAGE = {
     "YAML": ("a.txt", "a", "---\nconfigs: [\n---\n", "README.md is damaged"),
     "configs": ("a.txt", "a", "---\nconfigs: [a]\n---\n", "Fix the `configs`"),
     "absent": ("a.txt", "a", CONFIGS, "holds none of the files"),
-    "saved": ("dataset_dict.json", '{"splits": ["train"]}', None, "damaged saved dataset.*state.json"),
+    "saved": ("dataset_dict.json", '{"splits": ["train"]}', None, "Copy or save it again"),
 }
 
 
@@ -156,3 +158,15 @@ def test_a_plain_folder_says_if_it_trains_on_a_held_out_file_and_never_trains_on
     assert find_data([str(ROOT)], [str(val.absolute())], Reading(), Selection())[0] == [train]
     assert "is trained on" not in capsys.readouterr().out
     assert find_data([str(val)], [str(val)], Reading(), Selection()) == ([val], [val])
+
+
+@pytest.mark.parametrize("readme", [None, CARD])
+@pytest.mark.parametrize("pattern", ["", "*.txt*"])
+def test_a_file_beside_its_compressed_twin_is_read_once_and_is_held_out_with_it(readme, pattern, capsys):
+    write("a.txt", "b.txt", "v.txt", readme=readme)
+    for name in ("a.txt", "b.txt", "v.txt"):
+        (ROOT / f"{name}.gz").write_bytes(gzip.compress(name.encode()))
+    (ROOT / "b.txt").rename(ROOT / "b.txt.xz")
+    path = Path(glob.escape(str(ROOT)), pattern) if pattern else ROOT
+    assert read(path, ROOT / "v.txt") == [["a.txt", "b.txt"], ["v.txt"]]
+    assert "a.txt.gz and others, as a copy of" in capsys.readouterr().out

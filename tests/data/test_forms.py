@@ -14,7 +14,7 @@ import pytest
 
 from guardtrain import limits
 from guardtrain.errors import InputError
-from guardtrain.trainer.data import delimited, readers, token_files
+from guardtrain.trainer.data import token_files
 
 DOCUMENTS = ["one, é; a|b", 'two\n\n"lines"\tand a tab', " padded ", "NA", "007", '"quoted"', "text"]
 EXPECTED = list("\0".join(DOCUMENTS).encode())
@@ -78,6 +78,7 @@ FORMS = {
     "tabs.csv": table(delimiter="\t", quoting=csv.QUOTE_ALL),
     "one column.csv": table(header=["text"]),
     "title.csv": "Our corpus,\n\n" + table(header=["", "Text "]) + ",\n\n",
+    "comments.csv": "# Columns: id,text\n#\n" + table(DOCUMENTS[:2]) + "# more\n" + table(DOCUMENTS[2:]),
     "joined.csv": table(DOCUMENTS[:2]) + "\ufeff" + table(["", *DOCUMENTS[2:]]).rstrip(),
     "stream.arrow": arrow(DOCUMENTS),
     "file.arrow": arrow(pa.array(DOCUMENTS, pa.large_string()).dictionary_encode(), pa.ipc.new_file),
@@ -96,7 +97,7 @@ def test_a_cell_keeps_line_ends_of_its_own(tokens, ending):
 
 
 def test_a_tsv_without_quoting_is_refused_until_the_setting_says_so(tokens):
-    with pytest.raises(InputError, match=r"row 1 \(line 2\), has a quote.*data\.quoting=false"):
+    with pytest.raises(InputError, match=r"line 2, has a quote.*data\.quoting=false"):
         tokens("a.tsv", 'id\ttext\n1\t"Hi," she said\n2\t"b"\n')
     assert bytes(tokens("a.tsv", quoting=False)) == b'"Hi," she said\0"b"'
     assert tokens("b.tsv", 'text\n"b"\n') != tokens("b.tsv", quoting=False)
@@ -108,8 +109,7 @@ def test_a_long_cell_gives_the_tokens_of_a_long_line(tokens):
 
 
 def test_the_limit_on_a_line_holds_in_every_form(tokens, tmp_path, monkeypatch):
-    for module in (limits, readers, delimited):
-        monkeypatch.setattr(module, "LINE_CHARACTERS", 1000)
+    monkeypatch.setattr(limits, "LINE_CHARACTERS", 1000)
     documents = ["a" * 980, "b\n" * 501]
     pyarrow.parquet.write_table(pa.table({"text": documents}), tmp_path / "a.parquet")
     for name, content in {
@@ -118,7 +118,7 @@ def test_the_limit_on_a_line_holds_in_every_form(tokens, tmp_path, monkeypatch):
         "a.arrow": arrow(documents),
         "a.parquet": None,
     }.items():
-        with pytest.raises(InputError, match=rf"{name}, (line|row) 2.* is longer than 1,000"):
+        with pytest.raises(InputError, match=rf"{name}, (line|row) [23], is past the limit of 1,000"):
             tokens(name, content)
 
 
@@ -171,9 +171,9 @@ def test_healthy_16_bit_tokens_are_read_as_they_are(tokens, form, vocab_size):
 
 
 BAD = {
-    "extra.csv": ('id,text\n1,"a\nb"\n2,c,d\n', r"row 2 \(line 4\), has 3 cells, and the header has 2"),
-    "short.csv": ("text,id\na,1\nb\n", r"row 2 \(line 3\), has 1 cell,"),
-    "open.csv": ('id,text\n1,"a\n2,b\n', r"row 1 \(line 2\), has a quote that is not closed"),
+    "extra.csv": ('id,text\n1,"a\nb"\n2,c,d\n', r"line 4, has 3 cells, and the header has 2"),
+    "short.csv": ("text,id\na,1\nb\n", r"line 3, has 1 of the header's 2"),
+    "open.csv": ('id,text\n1,"a\n2,b\n', r"line 2, has a quote that is not closed"),
     "column.csv": ("id;txt\n1;a\n", "has no column 'text'.*Did you mean txt"),
     "twice.csv": ("text,text\na,b\n", "has 2 columns named 'text'"),
     "header.csv": ("id,text\n", "is empty"),
@@ -181,15 +181,15 @@ BAD = {
     "null.arrow": (arrow(["a", "b", "c", None]), "row 4, has None"),
     "cut.arrow": (arrow(DOCUMENTS)[:-20], "not a readable Arrow file after row 6"),
     "floats.npy": (npy(TOKENS / 2), "holds float64"),
-    "pickle.npy": (npy(np.array([[1], [1, 2]], object)), "holds object"),
+    "pickle.npy": (npy(np.array([[1], [1, 2]], object)), "no array of tokens"),
     "cube.npy": (npy(TOKENS.reshape(2, 2, -1)), r"shape \(2, 2, 60\)"),
     "mask.npy": (npy(np.array([[1, 2], [3, -100]])), "row 2, token 2, is -100"),
     "large.npy": (npy(np.array([1, 2**32 + 1])), "token 2, is 4294967297, outside the vocabulary"),
-    "cut.npy": (npy(TOKENS)[:-8], "has 239 tokens and its header says 240"),
-    "head.npy": (npy(TOKENS)[:30], "damaged header"),
+    "cut.npy": (npy(TOKENS)[:-8], "is cut short"),
+    "head.npy": (npy(TOKENS)[:30], "is cut short"),
     "bare.npy": (TOKENS.astype("<u2").tobytes(), "no NumPy header.*data.token_dtype"),
     "empty.npy": (npy(TOKENS[:0]), "is empty"),
-    "columns.npy.gz": (gzip.compress(npy(ARRAYS["columns"])), "column by column"),
+    "picture.txt": (b"\x89PNG\r\n\x1a\n\0\0", "seems to be a binary file"),
 }
 
 
@@ -204,7 +204,6 @@ def test_a_folder_leaves_out_what_only_lies_beside_its_corpus(tokens, tmp_path, 
     (tmp_path / "corpus").mkdir()
     for name, content in {
         "a.txt": b"a",
-        "a.txt.zst": zstd(b"a"),
         "b.txt.xz": lzma.compress(b"b"),
         "c.csv": b"id,text\n1,c\n",
         "lengths.npy": npy(TOKENS),
@@ -212,10 +211,15 @@ def test_a_folder_leaves_out_what_only_lies_beside_its_corpus(tokens, tmp_path, 
     }.items():
         (tmp_path / "corpus" / name).write_bytes(content)
     assert bytes(tokens("corpus")) == b"a\n\0b\n\0c"
-    assert "a.txt.zst and others" in capsys.readouterr().out
+    assert "lengths.npy and others" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("start", [b"\x1f\x8b\x01\x00", b"BZh9"], ids=["gzip", "bzip2"])
 def test_bare_tokens_may_begin_like_a_packed_file(tokens, start):
     content = start + TOKENS.astype("<u2").tobytes()
     assert tokens("a.bin", content, vocab_size=50257) == np.frombuffer(content, "<u2").tolist()
+
+
+def test_a_nul_is_a_character_like_any_other(tokens):
+    assert bytes(tokens("a.txt", "some\0text\n")) == b"some\0text\n"
+    assert bytes(tokens("a.csv", "id,text\n1,a\0b\n")) == b"a\0b"

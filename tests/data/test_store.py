@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from guardtrain import limits
 from guardtrain.errors import InputError
 from guardtrain.trainer.data import readers
 from guardtrain.trainer.data.batches import Sequences, hold_out, shuffled
@@ -98,7 +99,7 @@ def test_a_hugging_face_tokenizer_with_its_end_token(tokens, tmp_path):
     ("name", "content", "complaint"),
     [
         ("a.txt", "ok\nok\ncafé\n".encode("cp1252"), r"a\.txt, line 3, is not UTF-8.*data\.encoding"),
-        ("a.txt", "no mark".encode("utf-16-le"), r"line 1, is not UTF-8.*utf-16-le"),
+        ("a.txt", "no mark".encode("utf-16-le"), r"begins like utf-16-le text.*data\.encoding"),
         ("a.txt", " \n", "is empty"),
         ("a.txt.gz", gzip.compress(b"text" * 100)[:-12], "damaged gzip"),
         ("a.jsonl", LINES + '{"text": "torn', r"a\.jsonl, line 4, is not JSON"),
@@ -106,9 +107,9 @@ def test_a_hugging_face_tokenizer_with_its_end_token(tokens, tmp_path):
         ("a.jsonl", '{"text": null}', r"line 1, has None in 'text'"),
         ("a.jsonl", '["a"]', "line 1, is not an object"),
         ("a.jsonl", '{"text": "\\ud800"}', "line 1, holds half"),
-        ("a.jsonl", "[" * 10**6, "line 1, nests too deeply"),
+        ("a.jsonl", "[" * 10**6, "line 1, is past the limit of 500 levels"),
         ("a.bin", np.array([1, 2, 256], "<u2").tobytes(), r"token 3, is 256, outside the vocabulary"),
-        ("a.bin", b"\1\0\1", "middle of a token"),
+        ("a.bin", b"\1\0\1", "is cut short"),
         ("a.bin", llm_c(20240520, "<u2", [1, 2], count=9), "header says 9"),
         ("a.parquet", "not parquet", "not a readable Parquet"),
         ("absent.txt", None, "does not exist"),
@@ -124,8 +125,8 @@ def test_bad_input_names_the_file_and_the_place_and_leaves_no_store(
 
 
 def test_a_line_past_the_limit_is_refused(tokens):
-    with pytest.raises(InputError, match="line 1, is longer than"):
-        tokens("a.jsonl", b"x" * (readers.LINE_CHARACTERS + 2))
+    with pytest.raises(InputError, match="line 1, is past the limit"):
+        tokens("a.jsonl", b"x" * (limits.LINE_CHARACTERS + 2))
 
 
 def test_the_store_is_keyed_by_content_and_built_once_by_many(tmp_path):

@@ -3,6 +3,7 @@
 import gzip
 import json
 import math
+import random
 
 import pytest
 
@@ -10,6 +11,7 @@ from guardtrain.errors import InputError
 from guardtrain.records.folder import RunFolder
 from guardtrain.reports.log import read_log
 from guardtrain.reports.log_columns import Picks
+from tests.support.logs import points
 
 HF_ROWS = [
     {"epoch": 0.5, "grad_norm": 0.7, "learning_rate": 1e-3, "loss": 3.0, "step": 5},
@@ -26,16 +28,6 @@ def read(tmp_path):
         return read_log(tmp_path / name, Picks(**picks))
 
     return read_text
-
-
-def points(log):
-    return {
-        curve.name: {
-            step: value if math.isfinite(value) else str(value)
-            for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True)
-        }
-        for curve in log.curves
-    }
 
 
 def lines(*rows):
@@ -68,8 +60,11 @@ def test_a_chart_from_wandb_with_one_run_and_with_two(read):
         return "\n".join(",".join(f'"{cell}"' for cell in row) for row in rows)
 
     assert points(read(chart("eval-fix - 2"))) == {"eval-fix - 2 - train/loss": {50: 3.0, 100: 2.0}}
-    with pytest.raises(InputError, match=r'loss: "a - train/loss", "b - train/loss"\. Pick one with --loss'):
-        read(chart("a", "b"))
+    both = read(chart("a", "b"))
+    assert (
+        points(both) == {"a - train/loss": {50: 3.0, 100: 2.0}, "b - train/loss": {50: 3.0}}
+        and not both.notes
+    )
     assert points(read(chart("a", "b"), loss="b - train/loss")) == {"b - train/loss": {50: 3.0}}
 
 
@@ -135,6 +130,19 @@ def test_nan_in_every_gap_is_not_taken_for_a_failure(read):
         "\ufeffstep,loss\r\n5,3\r\n10,2\r\n",
         "\n\nStep; Loss\n5.0; 3\n\n;\n1e1; 2",
         "loss\tstep\n2\t10\nN/A\t7\n3\t5\n",
+        "sep=;\nstep;loss\n5;3,0\n10;2,0\n",
+        'step,loss\n5,"3,0"\n10,"2,00"\n',
+        'Training loss,\n"Run 7, at step 10",\n,\nstep,loss\n5,3\n10,2\n',
+        "# loss, by step\nstep,loss\n5,3\n# resumed, at last\n#\n10,2\n",
+        "# step,loss\n5.0e+00,3.0e+00\n1.0e+01,2.0e+00\n",
+        "  step,   loss\n     5,      3\n    10,      2\n",
+        "step,loss\n5,tensor(3.)\n10,\"tensor(2., device='cuda:0')\"\n",
+        "step,loss\n5,3\n10,2\n".encode("utf-16"),
+        "step,loss,café\n5,3,é\n10,2,\0\n".encode("cp1252"),
+        "step loss\n5 3\n10 2\n",
+        "step 5 loss 3\n8\nstep 10 loss 2\n9\n",
+        '{"step": [5, 10], "loss": [3, 2]}',
+        'Starting\n{"step": 5, "loss": 3}\nSaved\n{"step": 10, "loss": 2}',
         "step,loss\n5,3\nstep,loss\n10,2,\n",
         gzip.compress(b"step,loss\n5,3\n10,2\n", mtime=0),
         '\ufeff{"step": 5, "loss": 3}\r\n\r\n{"step": 10, "loss": 2}',
@@ -151,7 +159,7 @@ def test_the_way_a_file_was_saved_does_not_matter(read, text):
         "step,loss,lr\n5,3,1\n10,2",
         "step,loss\n5,3\n10,2.5e-",
         '"step","loss"\n"5","3"\n"10","2',
-        '{"step": 5, "loss": 3}\n{"step": 10, "lo',
+        '{"step": 5, "loss": 3}\n{"step": 10, "loss": 2',
     ],
 )
 def test_a_cut_last_line_is_left_out_with_a_note(read, text):
@@ -159,21 +167,80 @@ def test_a_cut_last_line_is_left_out_with_a_note(read, text):
     assert points(log) == {"loss": {5: 3.0}} and "incomplete" in log.notes[0]
 
 
-def test_after_a_restart_the_later_row_wins_and_the_user_hears_of_it(read):
+def test_a_restart_is_a_new_stretch_whatever_its_steps(read):
     text = "epoch,step,loss\n0,1,5\n0,2,4\n1,3,nan\n0,2,4.5\n1,3,3\n1,3,\n"
     log = read(text)
-    assert points(log) == {"loss": {1: 5.0, 2: 4.5, 3: 3.0}}
-    assert "2 values whose step comes again in a later row (1 not finite)" in log.notes[0]
-    assert points(read(text, step="none")) == {"loss": {0: 5.0, 1: 4.0, 2: "nan", 3: 4.5, 4: 3.0}}
+    assert points(log) == {"loss": {1: 5.0, 2: 4.0, 3: "nan"}, "loss after restart 1": {2: 4.5, 3: 3.0}}
+    assert "1 restart, first from step 3 to 2" in log.notes[0]
+    assert points(read(text, step="none")) == {
+        "loss": {0: 5.0, 1: 4.0, 2: "nan"},
+        "loss after restart 1": {3: 4.5, 4: 3.0},
+    }
+
+
+def test_steps_that_begin_again_with_each_epoch_or_are_in_no_order_are_no_restart(read):
+    log = read("epoch,step,loss\n0,0,4\n0,1,3\n1,0,2\n1,1,1\n")
+    assert points(log) == {"loss": {0: 4.0, 1: 3.0, 2: 2.0, 3: 1.0}} and "counted on" in log.notes[0]
+    steps = random.Random(0).sample(range(50), 50)
+    assert points(read("step,loss\n" + "".join(f"{s},{s + 1}\n" for s in steps))) == {
+        "loss": {s: s + 1 for s in steps}
+    }
+
+
+def test_several_losses_are_all_read_and_text_among_numbers_is_left_out(read):
+    assert points(read("step,loss\ncount,nats\n1,2\n")) == {"loss": {1: 2.0}}
+    log = read('step,g_loss,d_loss,unused_loss\n"1,000",2,3,0\n"2,000",oops,4,0\n"3,000",1,5,0\n')
+    assert points(log) == {"d_loss": {1000: 3.0, 2000: 4.0, 3000: 5.0}, "g_loss": {1000: 2.0, 3000: 1.0}}
+    assert 'line 3 has "oops"' in log.notes[0]
+
+
+def test_what_tensorboard_writes_for_several_runs_and_for_a_restart(tmp_path):
+    from torch.utils.tensorboard import SummaryWriter
+
+    for folder, first, losses in [
+        ("a/train", 0, [4, 3, math.nan]),
+        ("a/validation", 2, [5]),
+        ("a/train", 1, [2.5, 2, 1.5]),
+        ("b", 7, [9, 8]),
+    ]:
+        with SummaryWriter(tmp_path / folder) as writer:
+            for step, loss in enumerate(losses, first):
+                writer.add_scalar("loss", loss, step, new_style=folder == "b")
+                writer.add_scalar("accuracy", 0.5, step)
+                writer.add_text("loss/notes", "text", step)
+    assert points(read_log(tmp_path)) == {
+        "a - loss": {0: 4.0, 1: 3.0, 2: "nan"},
+        "a - validation/loss": {2: 5.0},
+        "a - loss after restart 1": {1: 2.5, 2: 2.0, 3: 1.5},
+        "b - loss": {7: 9.0, 8: 8.0},
+    }
+    (file,) = (tmp_path / "b").iterdir()
+    assert points(read_log(file)) == {"loss": {7: 9.0, 8: 8.0}}
+    file.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match="holds none"):
+        read_log(file)
+
+
+def test_tensorboards_download_is_known_by_the_tag_in_its_name(read):
+    text = "Wall time,Step,Value\n1.5,10,3\n2.5,20,2\n"
+    for name, content in {
+        "run-.-tag-loss.csv": text,
+        "a.csv": text,
+        "a.json": "[[1.5, 10, 3], [2.5, 20, 2]]",
+    }.items():
+        assert points(read(content, name)) == {"Value": {10: 3.0, 20: 2.0}}
+    assert read(text, "run-a-tag-eval_loss.csv").stretches[0].val_losses
+    with pytest.raises(InputError, match=r'--loss NAME\. Columns: "Wall time", "Step", "Value"'):
+        read(text, "run-a-tag-accuracy.csv")
 
 
 def test_without_a_step_it_counts_epochs_or_else_rows(read):
     assert points(read("epoch,loss\n1,3\n2,2\n")) == {"loss": {1: 3.0, 2: 2.0}}
     log = read("epoch,loss\n1,3\n1,2\n")
-    assert points(log) == {"loss": {0: 3.0, 1: 2.0}} and "row numbers" in log.notes[0]
+    assert points(log) == {"loss": {0: 3.0, 1: 2.0}} and "count the values" in log.notes[0]
 
 
-def test_flags_pick_columns_and_equal_columns_are_no_ambiguity(read):
+def test_flags_pick_columns(read):
     log = read("t,y,g,v,loss\n7,1,2,3,4\n", loss="y", step="t", grad_norm="g", val_loss="v")
     assert points(log) == {"y": {7: 1.0}, "g": {7: 2.0}, "v": {7: 3.0}}
     log = read("step,loss,train_loss,grad_norm,val_loss\n7,1,1,x,x\n", grad_norm="none", val_loss="none")
@@ -183,33 +250,30 @@ def test_flags_pick_columns_and_equal_columns_are_no_ambiguity(read):
 @pytest.mark.parametrize(
     ("text", "picks", "says"),
     [
-        ("Wall time,Step,Value\n1,2,3\n", {}, '--loss NAME. Columns: "Wall time", "Step", "Value"'),
-        ("step,loss,val_loss\n1,,2\n", {}, "no column of numbers that is named like a training loss"),
-        ("step,g_loss,d_loss\n1,2,3\n", {}, 'may be the training loss: "g_loss", "d_loss"'),
-        ("iter,it,loss\n1,2,3\n", {}, '"iter", "it". Pick one with --step'),
-        ("loss,gnorm,grad_norm\n1,2,3\n", {}, '"gnorm", "grad_norm". Pick one with --grad-norm'),
+        (
+            "step,y\n1,2\n",
+            {},
+            'no column of numbers that is named like a loss. Pick one with --loss NAME. Columns: "step"',
+        ),
+        ("t,y\n1,2\n", {}, 'is text that begins with "t,y", and no number in it is named like a loss'),
         ("step,loss\n1,2\n", {"loss": "los"}, 'no column "los". Pick one with --loss NAME. Columns: "step"'),
         ("step,loss,x\n1,2,\n", {"step": "x"}, 'no numbers in "x"'),
-        ("step,loss\n1,\n,2\n", {}, 'no row with both "loss" and "step"'),
-        ("step;loss\n1;2,5\n", {}, 'line 2, has "2,5" in "loss"'),
-        ("step,loss\n0.5,2\n", {}, '0.5 in "step", which is not a count of steps'),
-        ("epoch,step,loss\n0,0,3\n0,1,3\n1,0,2\n", {}, "starts again with each epoch"),
+        ("step;loss\n1;1,234\n2;2.5\n", {}, "both commas and points"),
+        ("step,loss\n0.5,2\n", {"step": "step"}, 'no count of steps in "step"'),
         ("step,loss,loss\n1,2,3\n", {}, 'several columns named "loss"'),
-        ("step,loss\n1,2,3,4\n5,6\n", {}, "line 2, has more cells"),
-        ('step,loss\n1,"2\n3,4\n5,6', {}, "is not CSV"),
-        ('{"loss": 1}\n{"lo\n{"loss": 1}\n', {}, "line 2, is not JSON"),
+        ("step,loss\n1,2\n1,2,3,4\n", {}, "line 3, has 4 cells"),
+        ('step,loss\n1,"2\n3,4\n5,6', {}, "line 2, has a quote that is not closed"),
         ('{\n"log_history": [{"loss": 1}', {}, "is not JSON"),
-        ("[3.0, 2.0]", {}, "entry 1, is not an object"),
-        (lines(HF_ROWS[-1]), {}, "only the whole run's mean"),
+        ("[[3.0, 2.0]]", {}, "entry 1, is not an object"),
         (lines({"format_version": 99, "step": 0, "loss": 1}), {}, "Upgrade guardtrain"),
-        ("step,loss\n", {}, "no rows"),
+        ("step,loss\n", {}, "no number in it"),
         ("\n", {}, "is empty"),
-        (b"\x80\x02weights\0", {}, "not UTF-8"),
+        (b"\x80\x02weights\0", {}, "seems to be a binary file"),
     ],
 )
 def test_what_cannot_be_understood_is_refused_with_the_cause(read, text, picks, says):
     with pytest.raises(InputError) as refusal:
-        read(text, **picks)
+        read(text, "log.json", **picks)
     assert says in str(refusal.value)
 
 

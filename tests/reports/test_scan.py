@@ -8,18 +8,22 @@ import numpy as np
 import pytest
 
 from guardtrain.reports.figures import scan_figures
-from guardtrain.reports.log import Curve, Log
+from guardtrain.reports.log import Log, Stretch
+from guardtrain.reports.log_steps import Curve
 from guardtrain.reports.scan import scan
 from tests.support.logs import climbing, healthy
 
 
-def scanned(loss, grad_norm=None, validation=None, every=1):
+def scanned(loss, grad_norm=None, validation=None, every=1, part=None):
     def curve(name, values, every):
         return Curve(name, np.arange(len(values)) * every, np.array(values, float))
 
-    norms = curve("grad_norm", grad_norm, every) if grad_norm else None
+    norms, parts = (
+        [curve(n, values, every)] if values else []
+        for n, values in (("grad_norm", grad_norm), ("part", part))
+    )
     held_out = [curve("val", validation, len(loss) * every // len(validation))] if validation else []
-    return scan(Log(Path("log"), "step", curve("loss", loss, every), norms, held_out, []))
+    return scan(Log(Path("log"), "step", [Stretch([curve("loss", loss, every)], parts, norms, held_out)], []))
 
 
 def fields(result, *names):
@@ -31,7 +35,7 @@ def test_a_healthy_log_is_clean_and_a_short_one_is_not_called_so():
     assert scanned(healthy(), every=5).facts()["spike test"].startswith("from step 100,")
     assert scanned(healthy(20)).verdict().startswith("Too few rows to judge")
     assert "but 1 stretch of NaN" in scanned([3.0, *[math.nan] * 50]).verdict()
-    assert "grad_norm was checked only for NaN" in scanned(healthy(), [1.0] * 5).notes()[0]
+    assert "spikes and regressions: grad_norm." in scanned(healthy(), [1.0] * 5).notes()[0]
 
 
 def test_adjacent_rows_are_one_spike_with_its_peak_and_last_step():
@@ -136,3 +140,68 @@ def test_the_figure_of_a_long_log_is_thinned_and_keeps_a_peak_beside_an_infinity
     assert len(line["x"]) < 10_000 and line["y"][line["x"].index(20_001)] == 777.0
     assert [(mark["name"], mark["x"]) for mark in marks] == [("spike", [20_001]), ("nonfinite", [20_002])]
     assert figure["layout"]["yaxis"]["type"] == "log"
+
+
+def test_one_spike_does_not_hide_the_next():
+    loss = [3.4 + 3 * math.exp(-row / 6) for row in range(60)]
+    loss[38:44], loss[47] = [8.0, 7.1, 6.3, 5.6, 4.9, 4.2], 5.5
+    assert fields(scanned(loss), "step", "came_back") == [(38, True), (47, True)]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_validation_that_is_noisy_while_the_rate_is_high_is_no_event_but_a_late_spike_is(seed):
+    chance = random.Random(seed)
+    validation = [(2 - i / 200) * (1 + abs(chance.gauss(0, 0.2 * math.exp(-i / 40)))) for i in range(200)]
+    assert scanned(healthy(), validation=validation).events == []
+    validation[170] = 3.0
+    assert fields(scanned(healthy(), validation=validation), "kind", "step") == [("spike", 340)]
+
+
+def test_an_overfit_that_wavers_is_one_event_and_hides_no_spike_in_training():
+    loss = healthy()
+    validation = [1 + 2 * 0.8**i for i in range(25)] + [1.1, 1.3, 1.05, 1.3, 1.35, 1.05, 1.4] + [1.5, 1.6] * 4
+    loss[380] = 9.0
+    assert fields(scanned(loss, validation=validation), "kind", "column", "came_back") == [
+        ("regression", "val", False),
+        ("spike", "loss", True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("loss", "step"),
+    [
+        (healthy(100) + [0.0] * 5, 100),
+        (healthy(3) + [0.0] * 9, 3),
+        (healthy(100) + [0.6931] * 30, 100),
+        ([0.6931] * 8, 0),
+        ([10.8249 + i % 3 / 1e4 for i in range(50)], 0),
+        ([round(0.8**i, 4) for i in range(100)], None),
+        ([round(2 + 0.9**i, 2) for i in range(100)], None),
+        (healthy(100) + [0.0] * 30 + healthy(130)[100:], None),
+    ],
+    ids=["dies", "dies early", "freezes", "constant", "nearly so", "solved", "rounded", "masked batches"],
+)
+def test_a_loss_that_dies_or_never_moves(loss, step):
+    assert fields(scanned(loss), "kind", "step") == ([] if step is None else [("stuck", step)])
+
+
+def test_a_dead_loss_and_its_gradient_norm_are_one_event():
+    result = scanned(healthy(100) + [0.0] * 50, [1.0] * 100 + [math.nan] * 50)
+    assert fields(result, "kind", "step", "also") == [("nonfinite", 100, ["loss"])]
+
+
+def test_the_loss_of_a_policy_gradient_is_neither_stuck_at_zero_nor_worse_than_its_lowest():
+    chance = random.Random(0)
+    assert scanned([0.0] * 100, healthy(100)).events == []
+    assert scanned([-0.3] + [chance.gauss(0, 0.01) for _ in range(100)]).events == []
+
+
+def test_a_part_of_the_loss_is_named_with_the_total_and_counts_alone_only_if_it_is_large_or_nan():
+    loss, part = healthy(), [0.01 + i / 2000 + i % 2 / 200 for i in range(400)]
+    assert scanned(loss, part=part).events == []
+    loss[100], part[100], part[200], part[300] = 9.0, 6.0, 6.0, math.nan
+    assert fields(scanned(loss, part=part), "step", "column", "also") == [
+        (100, "loss", ["part"]),
+        (200, "part", None),
+        (300, "part", None),
+    ]

@@ -18,3 +18,15 @@ def write_csv(path, header, rows, **style):
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file, **style).writerows([header, *rows])
     return path
+
+
+def points(log):
+    """Each curve's values by step. One that is not finite is a string, so that it equals itself."""
+    return {
+        curve.name + stretch.suffix: {
+            step: value if math.isfinite(value) else str(value)
+            for step, value in zip(curve.steps.tolist(), curve.values.tolist(), strict=True)
+        }
+        for stretch in log.stretches
+        for curve in stretch.curves
+    }

@@ -99,7 +99,7 @@ def scan(parser: Parser, arguments: list[str]) -> int:
     parser.add_argument(
         "log",
         type=Path,
-        help="CSV, JSON Lines, trainer_state.json, or a folder that holds one, such as a run's",
+        help="console output, CSV, JSON or TensorBoard's events, a folder that holds one, or - for standard input",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the list of events")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write the report")

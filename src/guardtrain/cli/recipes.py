@@ -10,7 +10,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from guardtrain import limits
 from guardtrain.errors import InputError
-from guardtrain.text import open_text
+from guardtrain.text import read_lines
 from guardtrain.trainer.defaults import packaged
 
 
@@ -19,8 +19,12 @@ class Recipe:
     path: Path
 
     def _text(self) -> str:
-        with open_text(self.path) as file:
-            return file.read(limits.CONFIG_CHARACTERS + 1)
+        text = ""
+        for more in read_lines(self.path, cut_at=limits.CONFIG_CHARACTERS):
+            text += more
+            if len(text) > limits.CONFIG_CHARACTERS:
+                break
+        return text
 
     @property
     def description(self) -> str:

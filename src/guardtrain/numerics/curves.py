@@ -22,6 +22,8 @@ VALIDATION_RISE = 0.25
 """Validations are too few for a median. So each is judged alone, and must be above the best by two such margins."""
 SOLVED = 0.1
 """A loss below this share of its first value is near zero, where any new data multiplies it."""
+FLAT = 0.001
+"""A curve that stays within this share of its first value never moves."""
 _FEW = 5
 """A level that rests on fewer values than this may be luck, so only a doubling counts against it."""
 

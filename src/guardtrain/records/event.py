@@ -4,7 +4,9 @@ import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
-Kind = Literal["nonfinite", "spike", "blowup", "drift", "divergence", "regression", "setup", "custom"]
+Kind = Literal[
+    "nonfinite", "spike", "blowup", "drift", "divergence", "regression", "stuck", "setup", "custom"
+]
 Phase = Literal["init", "data", "forward", "loss", "backward", "optimizer", "validation"]
 Cause = Literal["transient", "batch", "state", "precision", "implementation", "unknown"]
 Action = Literal["log", "retry", "skip", "rollback", "remedy", "halt"]

@@ -8,6 +8,7 @@ looking for.
 import html
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ import numpy as np
 from guardtrain.records.event import label
 from guardtrain.records.journal import Record
 from guardtrain.records.story import COLOURS, GREY
-from guardtrain.reports.log import Curve
+from guardtrain.reports.log_steps import Curve
 from guardtrain.reports.run import Run, Series
 from guardtrain.reports.scan import Scan
 
@@ -23,7 +24,7 @@ Figure = dict[str, Any]
 
 PALETTE = ["#2563eb", "#d946ef", "#0f172a", "#38bdf8", "#7c3aed", "#f9a8d4", "#94a3b8", "#1e3a8a"]
 """For curves. It has none of the verdicts' colours."""
-KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a"}
+KIND_COLOURS = {"spike": "#d97706", "regression": "#dc2626", "nonfinite": "#0f172a", "stuck": "#7c3aed"}
 """For a scan, whose events are all only logged."""
 _SYMBOLS = {
     "divergence": "diamond",
@@ -270,9 +271,13 @@ def _heat_map(blocks: dict[str, Series]) -> Figure:
 
 def scan_figures(scan: Scan) -> dict[str, Figure]:
     """The figures of a scan's page, by title."""
-    log, marked = scan.log, scan.gravest(_MAX_MARKS)
-    groups = {"Loss": [log.loss, *log.val_losses], "Gradient norm": [log.grad_norm] if log.grad_norm else []}
-    steps = np.concatenate([curve.steps for curve in log.curves])
+    marked, groups = scan.gravest(_MAX_MARKS), {"Loss": list[Curve](), "Gradient norm": []}
+    named = {name for event in marked for name in (event["column"], *event.get("also", [])[:3])}
+    for each in scan.log.stretches:
+        losses = [*each.losses, *(part for part in each.parts if part.name in named), *each.val_losses]
+        for title, curves in zip(groups, (losses, each.norms), strict=True):
+            groups[title] += [replace(curve, name=curve.name + each.suffix) for curve in curves]
+    steps = np.concatenate([curve.steps for curve in groups["Loss"]])
     margin = max(0.01 * float(np.ptp(steps)), 0.5)
     figures = {}
     for title, curves in groups.items():

@@ -1,89 +1,77 @@
-"""Finds a training log on disk and reads its numbers into columns, whichever tool wrote it.
+"""Finds a training log on disk and reads it into a table, whichever tool wrote it."""
 
-Nothing here knows what a column means. The caller says which names are worth keeping, so that a log with
-hundreds of columns takes little more memory than one with three.
-"""
-
-import csv
+import heapq
 import json
 import math
-from array import array
+import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, product, zip_longest
 from pathlib import Path
 from typing import Any
 
-from guardtrain import limits
+from guardtrain import limits, tables
 from guardtrain.errors import InputError
+from guardtrain.records.console import printable
 from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import check_version
-from guardtrain.text import open_bytes, open_text
+from guardtrain.reports.log_columns import TRAINING_WORDS, VALIDATION_WORDS, Picks, role, words
+from guardtrain.reports.log_console import Console
+from guardtrain.reports.log_table import SPLIT_COLUMNS, Column, Table, listed
+from guardtrain.text import binary_kind, open_bytes, read_lines
 
-_FORMATS = "scan reads CSV with a header, JSON Lines, trainer_state.json and run folders."
-_EMPTY = {"", "none", "null", "na", "n/a", "#n/a", "<na>", "-"}
-_SPLIT_COLUMNS = {"split", "phase", "mode", "stage"}
-_MOST_LISTED = 60
-_MOST_BYTES, _MOST_LINES, _MOST_COLUMNS, _MOST_DELIMITERS = 2**32, 10_000_000, 100_000, 1_000_000
-VALIDATION_WORDS = {"val", "valid", "validation", "eval", "evaluation", "dev", "test"}
-
-
-def listed(names: Iterable[object]) -> str:
-    """Quoted, since a name may hold commas and spaces."""
-    quoted = [f'"{str(name)[:120]}"' for name in names]
-    rest = len(quoted) - _MOST_LISTED
-    return (", ".join(quoted[:_MOST_LISTED]) or "none") + (f" and {rest:,} more" if rest > 0 else "")
+_FORMATS = "scan reads console output, CSV, JSON, TensorBoard's event files and run folders."
+_TENSORBOARD_COLUMNS = ("Wall time", "Step", "Value")
+_IN_FOLDER = ("trainer_state.json", "trainer_log.jsonl", "metrics.csv", "metrics.jsonl")
+_EVENT_FILES = "*tfevents*"
+_MOST_BYTES, _MOST_LINES = 2**32, 10_000_000
 
 
-@dataclass
-class Column:
-    """The cells that hold a number, which may be NaN or infinite, and the rows that they are in."""
-
-    rows: "array[int]" = field(default_factory=lambda: array("q"))
-    values: "array[float]" = field(default_factory=lambda: array("d"))
-    first_text: str | None = None
-    """Where the first cell is that is neither empty nor a number. That is an error only if the column is used."""
-
-
-class Table:
-    def __init__(self, path: Path, is_wanted: Callable[[str], bool]) -> None:
-        self.path, self._is_wanted = path, is_wanted
-        self.columns: dict[str, Column | None] = {}
-        """Every column, in the log's order. One that is not wanted has only its name."""
-        self.validation_rows = array("q")
-        """Rows that say so in a cell, such as `"split": "val"`, and not in their columns' names."""
-        self.length = 0
-        self.is_cut = False
-        """Whether an incomplete last line was left out."""
-
-    def column(self, name: str) -> Column | None:
-        if name not in self.columns:
-            if len(self.columns) == _MOST_COLUMNS:
-                raise limits.beyond(self.path, f"{_MOST_COLUMNS:,} columns")
-            self.columns[name] = Column() if self._is_wanted(name) else None
-        return self.columns[name]
-
-    def add_row(self, cells: Iterable[tuple[str, Any]], unit: str, number: int) -> None:
-        row, columns = self.length, self.columns
-        for name, cell in cells:
-            column = columns[name] if name in columns else self.column(name)
-            if name in _SPLIT_COLUMNS and str(cell).strip().lower() in VALIDATION_WORDS:
-                self.validation_rows.append(row)
-            if column is None or cell is None or cell == "":
-                continue
-            try:
-                column.values.append(float(cell))
-                column.rows.append(row)
-            except (TypeError, ValueError, OverflowError):
-                if column.first_text is None and str(cell).strip().lower() not in _EMPTY:
-                    column.first_text = f'{unit} {number}, has "{str(cell)[:40]}"'
-        self.length += 1
+def read_table(path: Path, picks: Picks) -> Table:
+    """Read the log at `path`, which is a file or a folder. But for TensorBoard's, the content decides the format."""
+    table = Table(path := _find_log(path), picks)
+    if path.is_dir() or path.match(_EVENT_FILES):
+        _read_events(table)
+        return table
+    if path.is_file():  # a pipe can be read only once
+        _refuse_if_too_long(path)
+    # Numbers are ASCII in whatever encoding a job prints. A log that was emptied while open begins with NULs.
+    text = (line.replace("\0", "").lstrip("\ufeff") for line in read_lines(path, "utf-8", errors="replace"))
+    head = tables.take_head(text)
+    lines, start = chain(head, text), "".join(head).lstrip()
+    if re.match(r'\[\s*[\[{]|\{(?:"[^}\n]*|\s*)$', start, re.MULTILINE):  # more than one line's worth of JSON
+        _read_document(table, lines)
+    elif header := _find_header(table, head):
+        _read_csv(table, lines, header)
+    else:
+        _read_lines(table, lines)
+    has_loss = any(
+        column and (column.role in ("loss", "validation") or name in (picks.loss, picks.val_loss))
+        for name, column in table.columns.items()
+    )
+    if table.is_console and not has_loss:
+        raise InputError(f"{path} {_seems(path, start, picks)}. {_FORMATS}")
+    if not table.length:
+        raise InputError(f"{path} has no rows to judge. Columns: {listed(table.columns)}. {_FORMATS}")
+    return table
 
 
-def find_log(path: Path) -> Path:
-    """The file itself, or the one log in a folder."""
+def _seems(path: Path, start: str, picks: Picks) -> str:
+    if not start:
+        return "is empty"
+    if len(re.findall(r"[\ufffd\x01-\x07\x0e-\x1a]", start[:1000])) > len(start[:1000]) / 20:
+        return f"seems to be {binary_kind(path)}"
+    wanted = f'"{picks.loss}"' if picks.loss else "like a loss"
+    return (
+        f'is text that begins with "{printable(start.splitlines()[0][:80])}", and no number in it is named {wanted}. '
+        "Give the name that the loss has there with --loss NAME"
+    )
+
+
+def _find_log(path: Path) -> Path:
+    """The file itself, or the one log in a folder. TensorBoard's log is the whole folder."""
     if not path.is_dir():
         return path
     if (ours := RunFolder(path).metrics.path).is_file():
@@ -92,12 +80,13 @@ def find_log(path: Path) -> Path:
     checkpoints = sorted(
         path.glob("checkpoint-[0-9]*/trainer_state.json"), key=lambda file: (len(str(file)), file)
     )
-    known = ("trainer_state.json", "metrics.csv", "metrics.jsonl")
     found = (
-        [path / name for name in known if (path / name).is_file()]
+        [path / name for name in _IN_FOLDER if (path / name).is_file()][:1]
         or checkpoints[-1:]
-        or sorted(file for name in known for file in path.rglob(name))
+        or sorted(file for name in _IN_FOLDER for file in path.rglob(name))
         or sorted(file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}"))
+        or [path] * any(path.rglob(_EVENT_FILES))
+        or sorted(file for suffix in ("log", "out", "txt") for file in path.glob(f"[!.]*.{suffix}"))
     )
     if not found:
         raise InputError(f"{path} holds no log. Name the file. {_FORMATS}")
@@ -106,77 +95,68 @@ def find_log(path: Path) -> Path:
     return found[0]
 
 
-def read_table(path: Path, is_wanted: Callable[[str], bool]) -> Table:
-    """The content decides the format, since JSON Lines is often saved as `.json`, `.log` or `.txt`."""
-    table = Table(path, is_wanted)
-    if path.is_file():  # a pipe can be read only once
-        with open_bytes(path) as raw:
-            _refuse_if_too_long(path, iter(partial(raw.read, 2**20), b""))
-    with open_text(path, fix=f"Save it as UTF-8. {_FORMATS}") as file:
-        lines = limits.lines_of(file, path)
-        blank = 0
-        for first in lines:
-            if first.strip():
-                break
-            blank += 1
-        else:
-            raise InputError(f"{path} is empty. {_FORMATS}")
-        lines = chain(repeat("\n", blank), [first], lines)
-        if first.lstrip().startswith("{") and first.rstrip().endswith("}"):
-            _read_json_lines(table, lines)
-        elif first.lstrip().startswith(("{", "[")) or path.suffix in (".json", ".jsonl"):
-            _read_json(table, "\n" * blank + first + file.read(limits.JSON_BYTES))
-        else:
-            _read_csv(table, lines, max(",\t;", key=first.count))
-    if not table.length:
-        raise InputError(f"{path} has no rows to judge. Columns: {listed(table.columns)}. {_FORMATS}")
-    return table
-
-
-def _refuse_if_too_long(path: Path, chunks: Iterable[bytes]) -> None:
+def _refuse_if_too_long(path: Path) -> None:
     """Counting takes seconds where parsing would take hours, and a small file can unpack to any size."""
     size = lines = 0
-    for chunk in chunks:
-        size, lines = size + len(chunk), lines + (chunk.count(b"\n") or chunk.count(b"\r"))
-        if size > _MOST_BYTES or lines > _MOST_LINES:
-            raise limits.beyond(path, f"{_MOST_LINES:,} lines or {_MOST_BYTES:,} bytes in a log")
+    with open_bytes(path) as raw:
+        for chunk in iter(partial(raw.read, 2**20), b""):
+            size, lines = size + len(chunk), lines + max(chunk.count(b"\n"), chunk.count(b"\r"))
+            if size > _MOST_BYTES or lines > _MOST_LINES:
+                raise limits.beyond(path, f"{_MOST_LINES:,} lines or {_MOST_BYTES:,} bytes in a log")
 
 
-def _read_json(table: Table, text: str) -> None:
-    if len(text) > limits.JSON_BYTES:
-        raise limits.beyond(table.path, f"{limits.JSON_BYTES:,} characters in a JSON document")
-    try:
-        document = limits.load_json(text, table.path)
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"{table.path} is not JSON ({error}). Fix it, or copy it again. {_FORMATS}"
-        ) from None
-    _add_document(table, document, 1)
-
-
-def _read_json_lines(table: Table, lines: Iterator[str]) -> None:
+def _read_lines(table: Table, lines: Iterable[str]) -> None:
+    """Console output or JSON Lines. Many a job prints both."""
+    console, damaged = Console(table.is_wanted), []
     for number, line in enumerate(lines, 1):
-        if line.isspace():
-            continue
-        try:
-            document = limits.load_json(line.lstrip("\ufeff"), table.path)  # joined files keep their marks
-        except json.JSONDecodeError:
-            if any(map(str.strip, lines)):
-                raise InputError(f"{table.path}, line {number}, is not JSON. Fix or delete it.") from None
-            table.is_cut = True
-            return
-        _add_document(table, document, number)
+        if line.lstrip().startswith('{"'):
+            try:
+                _add_document(table, limits.load_json(line, table.path), number)
+                continue
+            except json.JSONDecodeError:
+                if "}" not in line:  # or else something was printed after it
+                    damaged.append(number)
+                    continue
+        if cells := console.read(line):
+            table.add_row(cells, "line", number)
+            table.is_console = True
+    table.is_console = table.is_console or not table.length
+    if damaged:
+        table.notes.append(
+            f"Line {damaged[0]} is incomplete, and was left out{', as were others' * (len(damaged) > 1)}."
+        )
+
+
+def _read_document(table: Table, lines: Iterator[str]) -> None:
+    kept, size = [], 0
+    for line in lines:
+        kept.append(line)
+        if (size := size + len(line)) > limits.JSON_BYTES:
+            raise limits.beyond(table.path, f"{limits.JSON_BYTES:,} characters in a JSON document")
+    try:
+        _add_document(table, limits.load_json("".join(kept), table.path), 1)
+    except json.JSONDecodeError as error:
+        if ".json" in table.path.suffixes:
+            raise InputError(f"{table.path} is not JSON ({error}). Fix it, or copy it again.") from None
+        _read_lines(table, kept)  # a job that begins by printing its settings
 
 
 def _add_document(table: Table, document: Any, line: int) -> None:
-    """One row, a list of rows, or the state of Hugging Face's Trainer, which holds such a list."""
+    """One row, or many: a list, the state of Hugging Face's Trainer, or Keras's history with a list for each name."""
     if isinstance(document, dict):
         document = document.get("log_history", document)
-    if isinstance(document, list):
-        for number, record in enumerate(document, 1):
-            _add_record(table, record, "entry", number)
-    else:
-        _add_record(table, document, "line", line)
+    if isinstance(document, dict) and document and all(isinstance(each, list) for each in document.values()):
+        document = [dict(zip(document, row, strict=True)) for row in zip_longest(*document.values())]
+    if not isinstance(document, list):
+        return _add_record(table, document, "line", line)
+    for number, record in enumerate(document, 1):
+        is_download = isinstance(record, list) and len(record) == len(_TENSORBOARD_COLUMNS)
+        _add_record(
+            table,
+            dict(zip(_TENSORBOARD_COLUMNS, record, strict=True)) if is_download else record,
+            "entry",
+            number,
+        )
 
 
 def _add_record(table: Table, record: Any, unit: str, number: int) -> None:
@@ -201,49 +181,73 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + key, value
 
 
-def _read_csv(table: Table, lines: Iterator[str], delimiter: str) -> None:
-    line, characters, delimiters = "", 0, 0
+def _find_header(table: Table, head: list[str]) -> tables.Header | None:
+    """The line that is nearest above a row which is no wider, and has a bare number under one of its known names."""
+    content = [(index, line) for index, line in enumerate(head) if line.strip(" \t\n,;|") and line[0] != "#"]
+    candidates = [each for each in tables.headers(head) if any(map(table.is_wanted, each.names))]
+    for distance, header in product(range(3), candidates):  # a row of units may come between
+        for line in [line for index, line in content if index > header.index][distance : distance + 1]:
+            cells = header.split(line)
+            for name, cell in zip(header.names, cells, strict=False):
+                with suppress(ValueError):
+                    Column(role(name)).parse(cell.strip())
+                    is_printed = (
+                        bool(Console(table.is_wanted).read(name)) and " " in name
+                    )  # as "step 5 loss 2.5" is
+                    if table.is_wanted(name) and not any(cells[len(header.names) :]) and not is_printed:
+                        return header
+    return None
 
-    def remembered() -> Iterator[str]:
-        """Quotes can make one row of any number of lines."""
-        nonlocal line, characters, delimiters
-        for line in lines:
-            characters, delimiters = characters + len(line), delimiters + line.count(delimiter)
-            if characters > limits.LINE_CHARACTERS or delimiters > _MOST_DELIMITERS:
-                limit = f"{limits.LINE_CHARACTERS:,} characters or {_MOST_DELIMITERS:,} delimiters in a row"
-                raise limits.beyond(table.path, limit)
-            yield line
 
-    csv.field_size_limit(limits.LINE_CHARACTERS)  # W&B's history has whole histograms in its cells
-    reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=True, strict=True)
+def _read_csv(table: Table, lines: Iterator[str], header: tables.Header) -> None:
+    names = header.names
+    kept = [(name, i) for i, name in enumerate(names) if table.column(name) or name in SPLIT_COLUMNS]
+    if twice := [name for name, count in Counter(name for name, _ in kept).items() if count > 1]:
+        raise InputError(f"{table.path} has several columns named {listed(twice)}. Rename all but one.")
     try:
-        header = next(filter(any, reader), [])
-        names = [name.strip() for name in header]
-        kept = [(name, i) for i, name in enumerate(names) if table.column(name) or name in _SPLIT_COLUMNS]
-        if twice := [name for name, count in Counter(name for name, _ in kept).items() if count > 1]:
-            raise InputError(f"{table.path} has several columns named {listed(twice)}. Rename all but one.")
-        for cells in reader:
-            characters = delimiters = 0
-            if not any(cells) or cells == header:  # a restart may write the header again
-                continue
-            if any(cells[len(names) :]):
-                raise InputError(
-                    f"{table.path}, line {reader.line_num}, has more cells than there are columns "
-                    f"({listed(names)}). Fix or delete it, or put the header on the first line. {_FORMATS}"
-                )
-            if not line.endswith("\n") and (len(cells) < len(names) or _is_half_a_number(cells[-1])):
-                table.is_cut = True
-                return
-            cells += [""] * (len(names) - len(cells))
-            table.add_row([(name, cells[i]) for name, i in kept], "line", reader.line_num)
-    except csv.Error as error:
-        # A quote that an earlier line left open has swallowed rows, which is worse than a cut.
-        if line.endswith("\n") or line.count('"') % 2 == 0:
-            raise InputError(
-                f"{table.path}, line {reader.line_num}, is not CSV ({error}). Check the quotes up to there."
-            ) from None
-        table.is_cut = True
+        for number, cells, is_ended in tables.rows(table.path, lines, header):
+            if not is_ended and (
+                len(cells) < len(names) or re.fullmatch(r"[-\d][\d.,]*([eE][-+]?|\.)|-", cells[-1])
+            ):
+                raise tables.Unfinished
+            if any(cells) and not cells[0].startswith("# "):
+                table.add_row([(name, cells[i]) for name, i in kept if i < len(cells)], "line", number)
+    except tables.Unfinished:
+        table.notes.append("The last line is incomplete, and was left out.")
 
 
-def _is_half_a_number(cell: str) -> bool:
-    return cell[:1] in tuple("-0123456789") and cell[-1] in "eE+-."
+def _read_events(table: Table) -> None:
+    """TensorBoard's. Each folder is a run, unless its name only tells training from validation, as Keras's do."""
+    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+    from tensorboard.util.tensor_util import make_ndarray
+
+    def scalars(file: Path) -> Iterator[tuple[float, int, str, Any]]:
+        folders = (
+            file.parent.relative_to(table.path).parts
+            if table.path.is_dir()
+            else file.resolve().parent.parts[-1:]
+        )
+        splits = [
+            name for name in folders[-1:] if words(name) - {"loss"} <= VALIDATION_WORDS | TRAINING_WORDS
+        ]
+        run = "/".join(folders[: len(folders) - len(splits)]) if table.path.is_dir() else ""
+        prefix = f"{run} - " * bool(run) + "".join(
+            f"{name}/" for name in splits if words(name) & VALIDATION_WORDS
+        )
+        for event in EventFileLoader(str(file)).Load():
+            for value in event.summary.value:
+                if table.column(prefix + value.tag) and not value.tensor.tensor_shape.dim:
+                    yield event.wall_time, event.step, prefix + value.tag, make_ndarray(value.tensor).item()
+
+    files = (
+        sorted(filter(Path.is_file, table.path.rglob(_EVENT_FILES))) if table.path.is_dir() else [table.path]
+    )
+    for file in files:
+        with open_bytes(file):  # for its error
+            pass
+    for number, (_, step, tag, value) in enumerate(heapq.merge(*map(scalars, files)), 1):
+        table.add_row([("step", step), (tag, value)], "event", number)
+    if not table.columns:
+        raise InputError(
+            f"{table.path} is named like TensorBoard's events, but holds none. Copy it again, or unpack it."
+        )

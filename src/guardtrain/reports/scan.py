@@ -1,14 +1,14 @@
 """What the guards' tests say of a finished log, with each incident listed once.
 
 One incident fails several tests: a loss that jumps and stays is a spike at first and then a regression, and the
-gradient norm and the validation loss go with it. So the tests run on each curve alone, and then the lesser stretches
-are folded into the graver ones that they coincide with.
+gradient norm and the validation loss go with it. So the tests run on each curve alone, and then the lesser spans are
+folded into the graver ones that they coincide with.
 """
 
 import bisect
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +19,20 @@ from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, WARMUP
 from guardtrain.records.event import Event
 from guardtrain.records.journal import FORMAT_VERSION, Record
 from guardtrain.records.story import counted
-from guardtrain.reports.log import Curve, Log
-from guardtrain.reports.stretches import (
-    Stretch,
-    find_nonfinite,
-    find_regressions,
-    find_spikes,
-    find_validation_rises,
-)
+from guardtrain.reports import spans
+from guardtrain.reports.log import Log, Stretch
+from guardtrain.reports.log_columns import is_total, run_of
+from guardtrain.reports.log_steps import Curve
+from guardtrain.reports.spans import Span
 
 _NOUNS = {
     "regression": ("regression", "regressions"),
     "nonfinite": ("stretch of NaN or infinity", "stretches of NaN or infinity"),
+    "stuck": ("stuck loss", "stuck losses"),
     "spike": ("spike", "spikes"),
 }
 """The gravest first."""
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -43,47 +42,54 @@ class Scan:
     log: Log
     events: list[Record]
 
-    @cached_property
-    def unjudged(self) -> list[Curve]:
-        """The curves that are too short for their tests."""
-        return [curve for curve in self.log.curves if _count(curve) <= self._warmup(curve)]
-
-    def _warmup(self, curve: Curve) -> int:
-        return 1 if any(curve is each for each in self.log.val_losses) else WARMUP
-
     @property
     def is_judged(self) -> bool:
-        return not any(curve is self.log.loss for curve in self.unjudged)
+        return any(map(_is_judged, self.log.stretches))
 
     def verdict(self) -> str:
-        """One sentence."""
-        kinds, steps = [event["kind"] for event in self.events], self.log.loss.steps
+        """One sentence, and for several runs one more."""
+        kinds, stretches = [event["kind"] for event in self.events], self.log.stretches
+        steps = np.concatenate([each.curves[0].steps for each in stretches])
         found = ", ".join(counted(kinds.count(kind), *_NOUNS[kind]) for kind in _NOUNS if kind in kinds)
-        extent = f"{counted(len(steps), 'value', 'values')} of the loss, from step {steps[0]} to {steps[-1]}"
+        what = "loss" if stretches[0].losses else "validation loss"
+        extent = f"{counted(len(steps), 'value', 'values')} of the {what}, from step {steps.min()} to {steps.max()}"
+        runs, wrong = {each.run for each in stretches}, {run_of(event["column"]): 0 for event in self.events}
+        if len(runs) > 1:
+            extent += (
+                f". {len(wrong) or 'None'} of {len(runs)} runs went wrong{': ' * bool(wrong)}{_named(wrong)}"
+            )
         if not self.is_judged:
             return f"Too few rows to judge spikes and regressions{found and ', but ' + found}: {extent}."
         return f"{found or 'No spike, regression or NaN'} in {extent}."
 
     def facts(self) -> dict[str, str]:
         log = self.log
-        facts = {
-            "log": str(log.path),
-            "step": log.step_name or "(row number)",
-            "loss": log.loss.name,
-            "gradient norm": log.grad_norm.name if log.grad_norm else "(none read)",
-            "validation": ", ".join(curve.name for curve in log.val_losses) or "(none read)",
-        }
-        if self.is_judged:
-            first = log.loss.steps[np.isfinite(log.loss.values)][WARMUP]
-            facts["spike test"] = f"from step {first}, after {WARMUP} values"
+        facts = {"log": str(log.path), "step": log.step_name or "(row number)"}
+        for title, curves in (
+            ("loss", [curve for each in log.stretches for curve in each.losses + each.parts]),
+            ("gradient norm", [curve for each in log.stretches for curve in each.norms]),
+            ("validation", [curve for each in log.stretches for curve in each.val_losses]),
+        ):
+            facts[title] = _named(curve.name for curve in curves) or "(none read)"
+        for loss in [each.losses[0] for each in log.stretches if each.losses and _is_judged(each)][:1]:
+            facts["spike test"] = (
+                f"from step {loss.steps[np.isfinite(loss.values)][WARMUP]}, after {WARMUP} values"
+            )
         return facts
 
     def notes(self) -> list[str]:
-        return self.log.notes + [
-            f"{curve.name} was checked only for NaN and infinity: it has "
-            f"{counted(_count(curve), 'finite value', 'finite values')}, and the tests need {self._warmup(curve) + 1}."
-            for curve in self.unjudged
+        short = [
+            curve.name + each.suffix
+            for each in self.log.stretches
+            for curves, warmup in ((each.losses + each.norms, WARMUP), (each.val_losses, 1))
+            for curve in curves
+            if _count(curve) <= warmup
         ]
+        note = (
+            f"Too short to be checked for spikes and regressions: {_named(short)}. The tests need {WARMUP + 1} finite "
+            "values, or 2 of validation."
+        )
+        return self.log.notes + [note] * bool(short)
 
     def gravest(self, most: int) -> list[Record]:
         """The `most` gravest events, in the order of their steps."""
@@ -100,87 +106,137 @@ def _count(curve: Curve) -> int:
     return int(np.count_nonzero(np.isfinite(curve.values)))
 
 
+def _is_judged(stretch: Stretch) -> bool:
+    return _count(stretch.curves[0]) > (WARMUP if stretch.losses else 1)
+
+
+def _named(names: Iterable[str]) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = len(distinct) - _MOST_NAMED
+    return ", ".join(distinct[:_MOST_NAMED]) + f" and {rest:,} more" * (rest > 0)
+
+
 def scan(log: Log) -> Scan:
-    """Find the spikes, regressions and non-finite values in a log."""
-    regressions = find_regressions(log.loss)
-    # Only the spikes of its climb belong to a regression. Later ones stand out from the new level too.
-    climbs = [each.first for each in regressions], [each.climbs_until for each in regressions]
-    spikes = _fold(find_spikes(log.loss, LOSS_RISE), regressions, *climbs)
-    nonfinite = find_nonfinite(log.loss)
-    found = [*regressions, *spikes, *nonfinite]
-
-    def apart_from(lesser: list[Stretch], *graver: list[Stretch]) -> list[Stretch]:
-        for stretches in graver:
-            # From the row before, since a bad gradient shows in the next step's loss.
-            before = np.searchsorted(log.loss.steps, [each.first for each in stretches]) - 1
-            starts = log.loss.steps[np.maximum(before, 0)].tolist()
-            lesser = _fold(lesser, stretches, starts, [each.last for each in stretches])
-        return lesser
-
-    for curve in log.curves[1:]:
-        rises = find_spikes(curve, GRAD_NORM_RISE) if curve is log.grad_norm else find_validation_rises(curve)
-        found += apart_from([each for each in rises if each.kind == "regression"], regressions)
-        found += apart_from([each for each in rises if each.kind == "spike"], spikes, nonfinite, regressions)
-        found += apart_from(find_nonfinite(curve), nonfinite)
-    validations = {curve.name for curve in log.val_losses}
-    found.sort(key=lambda stretch: stretch.seen)
-    return Scan(log, [_event(each, each.column in validations).record() for each in found])
+    """Find the spikes, regressions, stuck losses and non-finite values in a log."""
+    return Scan(log, [_event(span, each).record() for each in log.stretches for span in _incidents(each)])
 
 
-def _fold(lesser: list[Stretch], graver: list[Stretch], starts: list[int], ends: list[int]) -> list[Stretch]:
-    """Hand each lesser stretch to the first graver one whose span it overlaps. Returns those left over."""
-    alone = []
-    for stretch in lesser:
-        index = bisect.bisect_left(ends, stretch.first)
-        if index < len(graver) and starts[index] <= stretch.last:
-            graver[index].others.append(stretch)
-        else:
-            alone.append(stretch)
-    return alone
+def _incidents(stretch: Stretch) -> list[Span]:
+    def rises(loss: Curve) -> list[Span]:
+        # One that keeps crossing 0, as a policy gradient's does, is no better for being lower.
+        hovers = np.count_nonzero(np.diff(loss.values[loss.values != 0] < 0)) > len(loss.values) / 10
+        return ([] if hovers else spans.find_regressions(loss)) + spans.find_spikes(loss, LOSS_RISE)
+
+    total, places = stretch.curves[0], {curve.name: place for place, curve in enumerate(stretch.curves)}
+    # GRPO's loss is 0 by construction, and yet has gradients.
+    learns = any(
+        len(np.unique(norm.values[np.isfinite(norm.values)])) > spans.STILL for norm in stretch.norms
+    )
+    # For each curve in order of importance, what its tests find.
+    found = [
+        rises(loss) + (spans.find_stuck(loss) if loss.values.any() or not learns else [])
+        for loss in stretch.losses
+    ]
+    found += map(rises, stretch.parts)
+    found += (spans.find_spikes(norm, GRAD_NORM_RISE) for norm in stretch.norms)
+    found += map(spans.find_validation_rises, stretch.val_losses)
+    for curve, own in zip(stretch.curves, found, strict=True):
+        own += spans.find_nonfinite(curve)
+
+    wholes = {part.name: total for part in stretch.parts}
+    for whole in (each for each in stretch.val_losses[:1] if is_total(each.name)):
+        wholes |= {part.name: whole for part in stretch.val_losses if not is_total(part.name)}
+    incidents: dict[str, list[Span]] = {kind: [] for kind in _NOUNS}
+    for gravity, (kind, kept) in enumerate(incidents.items()):
+        for curve, own in zip(stretch.curves, found, strict=True):
+            left = [span for span in own if span.kind == kind]
+            for graver in [kept] if kind == "nonfinite" else list(incidents.values())[: gravity + 1]:
+                left = [span for span in left if not _fold(span, graver, total.steps, places)]
+            is_part = kind != "nonfinite" and curve.name in wholes
+            kept += (span for span in left if not is_part or _is_felt(span, curve, wholes[curve.name]))
+            kept.sort(key=lambda span: span.last)
+    return sorted((span for kept in incidents.values() for span in kept), key=lambda span: span.seen)
 
 
-def _event(stretch: Stretch, is_validation: bool) -> Event:
+def _fold(span: Span, graver: list[Span], steps: np.ndarray, places: dict[str, int]) -> bool:
+    """Hand `span` to the first graver one that it overlaps, if it is part of that. `places` ranks the curves."""
+    index = bisect.bisect_left(graver, span.first, key=lambda each: each.last)
+    if index == len(graver):
+        return False
+    other = graver[index]
+    # From the row before, since a bad gradient shows in the next step's loss.
+    start = (
+        other.first
+        if other.column == span.column
+        else steps[max(bisect.bisect_left(steps, other.first) - 1, 0)]
+    )
+    # What a lesser curve does while it lasts belongs to it. Of the others, only what happens as it begins.
+    is_later = places[span.column] <= places[other.column] and span.first > max(
+        other.climbs_until, other.seen
+    )
+    if span.last < start or is_later:
+        return False
+    other.others.append(span)
+    return True
+
+
+def _is_felt(span: Span, part: Curve, total: Curve) -> bool:
+    """A penalty may rise by design. So a part counts by itself only if it rises by half of the total."""
+    during = part.values[slice(*np.searchsorted(part.steps, [span.first, span.last + 1]))]
+    height = span.peak if span.kind == "spike" else np.nanmedian(during)
+    return height - span.level > abs(np.interp(span.first, total.steps, total.values)) / 2
+
+
+def _event(span: Span, stretch: Stretch) -> Event:
     details: dict[str, Any] = {
-        "column": stretch.column,
-        "last_step": stretch.last,
-        "came_back": stretch.back_at is not None,
+        "column": span.column,
+        "last_step": span.last,
+        "came_back": span.back_at is not None,
     }
-    if stretch.kind != "nonfinite":
-        details |= {"peak": stretch.peak, "peak_step": stretch.peak_step}
-        details |= {"usual": stretch.level} if stretch.kind == "spike" else {"best": stretch.level}
-    if stretch.kind == "regression":
-        details["since"] = stretch.first
-    sentences = [_sentence(stretch), _ending(stretch)]
-    firsts = {other.column: other for other in reversed(stretch.others) if other.column != stretch.column}
+    if span.kind in ("spike", "regression"):
+        details |= {"peak": span.peak, "peak_step": span.peak_step}
+        details |= {"usual": span.level} if span.kind == "spike" else {"best": span.level}
+    if span.kind == "regression":
+        details["since"] = span.first
+    if stretch.restart:
+        details["restart"] = stretch.restart
+    sentences = [f"After restart {stretch.restart}:"] * bool(stretch.restart) + [
+        _sentence(span),
+        _ending(span),
+    ]
+    firsts = {other.column: other for other in reversed(span.others) if other.column != span.column}
     if firsts:
         details["also"] = sorted(firsts)
-        sentences += [_sentence(firsts[name], is_aside=True) for name in details["also"]]
+        sentences += [_sentence(firsts[name], is_aside=True) for name in details["also"][:3]]
     return Event(
-        step=stretch.seen,
-        kind=stretch.kind,
-        phase="validation" if is_validation else None,
+        step=span.seen,
+        kind=span.kind,
+        phase="validation" if span.column in [curve.name for curve in stretch.val_losses] else None,
         message=" ".join(sentences),
         details=details,
     )
 
 
-def _sentence(stretch: Stretch, is_aside: bool = False) -> str:
-    name, peak, level = stretch.column, f"{stretch.peak:.4g}", f"{stretch.level:.4g}"
-    if stretch.kind == "regression":
+def _sentence(span: Span, is_aside: bool = False) -> str:
+    name, peak, level = span.column, f"{span.peak:.4g}", f"{span.level:.4g}"
+    if span.kind == "regression":
         return (
-            f"{name} has been above its best of {level} since step {stretch.first}, "
-            f"and peaks at {peak} at step {stretch.peak_step}."
+            f"{name} has been above its best of {level} since step {span.first}, "
+            f"and peaks at {peak} at step {span.peak_step}."
         )
-    is_long = stretch.last > stretch.first
-    when = (
-        f" from step {stretch.first} to {stretch.last}" if is_long else f" at step {stretch.first}" * is_aside
-    )
-    if stretch.kind == "nonfinite":
+    if span.kind == "stuck":
+        how = "never moves from" if np.isnan(span.level) else f"goes from {level} to exactly"
+        return f"{name} {how} {peak}, and stays there from step {span.first} to {span.last}."
+    is_long = span.last > span.first
+    when = f" from step {span.first} to {span.last}" if is_long else f" at step {span.first}" * is_aside
+    if span.kind == "nonfinite":
         return f"{name} is {'not finite' if is_long else peak.replace('nan', 'NaN')}{when}."
     return f"{name} is {'up to ' * is_long}{peak}{when}, against a usual {level}."
 
 
-def _ending(stretch: Stretch) -> str:
-    if stretch.back_at is not None:
-        return f"It came back at step {stretch.back_at}."
-    return "It stayed up." if stretch.kind == "spike" else "It never came back."
+def _ending(span: Span) -> str:
+    if span.back_at is not None:
+        return f"It came back at step {span.back_at}."
+    if span.kind == "stuck":
+        return "Look for an overflow in fp16, labels that are all masked, or weights that get no update."
+    return "It stayed up." if span.kind == "spike" else "It never came back."

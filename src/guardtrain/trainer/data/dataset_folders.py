@@ -5,7 +5,6 @@ The `datasets` library says which files belong to which split. Our own readers t
 """
 
 import glob
-import json
 import os
 import re
 from collections import Counter
@@ -19,7 +18,14 @@ import yaml
 from guardtrain import limits
 from guardtrain.errors import InputError, choices
 from guardtrain.records.console import say
-from guardtrain.trainer.data.formats import FORMATS, TOKEN_FORMATS, Reading, format_of, suffix_of
+from guardtrain.trainer.data.formats import (
+    FORMATS,
+    TOKEN_FORMATS,
+    Reading,
+    format_of,
+    suffix_of,
+    unpacked_name,
+)
 from guardtrain.trainer.data.readers import files_under, find_files, matches
 
 Splits = dict[str, list[Path]]
@@ -66,11 +72,27 @@ def find_data(
             f"data.{given[0]} chooses a part of a Hugging Face dataset folder, and "
             f"{', '.join(paths) or 'the built-in text'} is not one. Unset it, or name the dataset's top folder."
         )
-    training, validation = list(dict.fromkeys(training)), list(dict.fromkeys(validation))
-    training = _without(training, validation)
+    validation = _once(validation)
+    training = _without(_once(training), validation)
     for folder in (folder for pattern in paths for folder in matches(pattern) if folder.is_dir()):
         _warn_of_held_out(folder, [file for file in training if file in plain])
     return training, validation
+
+
+def _content(file: Path) -> Path:
+    """The same for a file and for its compressed twin, which unpacking often leaves beside it."""
+    return file.with_name(unpacked_name(file)).resolve()
+
+
+def _once(files: list[Path]) -> list[Path]:
+    """Of twins, the first is read, which in a folder is the unpacked one."""
+    firsts: dict[Path, Path] = {}
+    twins = [file for file in files if firsts.setdefault(_content(file), file) != file]
+    if twins:
+        say(
+            f"Leaving out {twins[0]}{' and others' * (len(twins) > 1)}, as a copy of {firsts[_content(twins[0])]}."
+        )
+    return list(firsts.values())
 
 
 def _without(training: list[Path], validation: list[Path]) -> list[Path]:
@@ -78,8 +100,8 @@ def _without(training: list[Path], validation: list[Path]) -> list[Path]:
 
     If that would leave nothing, the user has chosen to validate on the training files, and they are kept.
     """
-    held_out = {file.resolve() for file in validation}
-    rest = [file for file in training if file.resolve() not in held_out] or training
+    held_out = set(map(_content, validation))
+    rest = [file for file in training if _content(file) not in held_out] or training
     if len(rest) < len(training):
         say(f"Not training on {min(set(training) - set(rest))} or any other file of data.val_path.")
     return rest
@@ -153,7 +175,7 @@ def _choose(
     folder: Path, selection: Selection, trains: bool, validates: bool
 ) -> tuple[list[Path], list[Path]]:
     """The training and the validation files of one dataset. It prints what is read and what is left out."""
-    subset, splits = (None, _saved_splits(folder)) if _is_saved(folder) else _splits(folder, selection.subset)
+    subset, splits = _splits(folder, selection.subset)
     title = f"{folder}{f' ({subset})' if subset else ''}"
 
     def named(key: str, name: str | None) -> str:
@@ -209,28 +231,14 @@ def _say_what_is_read(folder: Path, title: str, splits: Splits, uses: dict[str, 
     say(f"{title} is a Hugging Face dataset. Reading {' and '.join(read)}.{ending}")
 
 
-def _saved_splits(folder: Path) -> Splits:
-    """As `save_to_disk` lists them. `load_from_disk` would map every shard into memory to tell the same."""
-
-    def shards(split: Path) -> list[Path]:
-        return [
-            split / each["filename"]
-            for each in json.loads((split / "state.json").read_bytes())["_data_files"]
-        ]
-
-    try:
-        if (listing := folder / "dataset_dict.json").is_file():
-            splits = {name: shards(folder / name) for name in json.loads(listing.read_bytes())["splits"]}
-        else:
-            splits = {"train": shards(folder)}
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder} is a damaged saved dataset ({error!s}). Copy or save it again.") from None
-    return {name: files for name, files in splits.items() if files}
-
-
 def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
-    """The name of the config, if there are several, and its splits. A download may hold only some configs."""
+    """The name of the config, if there are several, and its splits.
+
+    `load_dataset_builder` would tell the same, but it fetches any URL that a card names, and fails on a download
+    that lacks the card's first config.
+    """
     try:
+        import datasets
         from datasets.data_files import get_data_patterns, sanitize_patterns
     except ImportError:
         raise InputError(
@@ -247,6 +255,16 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
         return {str(name): files for name, each in patterns.items() if (files := _files_of(base, each))}
 
     try:
+        if _is_saved(folder):
+            saved: Any = datasets.load_from_disk(folder, keep_in_memory=False)
+            shards = (
+                saved.cache_files if isinstance(saved, datasets.DatasetDict) else {"train": saved.cache_files}
+            )
+            return None, {
+                name: [_within(folder, f["filename"]) for f in files]
+                for name, files in shards.items()
+                if files
+            }
         listed = _read_card(folder).get("configs") or [{"config_name": "default"}]
         configs = {str(config["config_name"]): config for config in listed}
         defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
@@ -259,10 +277,10 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
                 break
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        fix = "Copy or save it again" if _is_saved(folder) else "Fix the `configs` in its README.md"
         raise InputError(
-            f"Cannot tell the splits of {folder} ({error!r}). Fix the `configs` in its README.md, or name its "
-            "files with data.path and data.val_path."
+            f"Cannot tell the splits of {folder} ({error}). {fix}, or name its files with data.path and data.val_path."
         ) from None
     if not present:
         raise InputError(
@@ -273,6 +291,10 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
         raise InputError(f"{folder} has several configs. Set data.subset to one of {', '.join(present)}.")
     ((name, splits),) = present.items()
     return name if len(configs) > 1 else None, splits
+
+
+def _within(folder: Path, absolute: str) -> Path:
+    return folder / os.path.relpath(absolute, folder)
 
 
 def _escaped(folder: Path) -> str:
@@ -286,7 +308,7 @@ def _files_of(base: Path, patterns: list[str]) -> list[Path]:
     found: list[Path] = []
     for pattern in (pattern for pattern in patterns if "://" not in pattern):  # a card may name a URL
         with suppress(FileNotFoundError):
-            found += (base / os.path.relpath(name, base) for name in resolve_pattern(pattern, _escaped(base)))
+            found += (_within(base, name) for name in resolve_pattern(pattern, _escaped(base)))
     files = _data_files(list(dict.fromkeys(found)))
     sizes: Counter[str] = Counter()
     for file in files:

@@ -1,14 +1,10 @@
-"""What the readers share: the formats by file name, the options, the limit on a line, and what a reader yields."""
+"""What the readers share: the formats by file name, the options, and what a reader yields."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-
-from guardtrain import limits
-from guardtrain.errors import InputError
 
 Format = Literal["text", "jsonl", "csv", "tsv", "parquet", "arrow", "bin", "npy"]
 
@@ -23,10 +19,7 @@ FORMATS: dict[str, Format] = {
     ".npy": "npy",
 }
 TOKEN_FORMATS = ("bin", "npy")
-"""Characters in one line of JSON Lines, one row of CSV, or one cell of Parquet or Arrow."""
-ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252 or utf-16-le."
 _PACKED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2", ".bzip2")
-_PIECE = 2**20
 
 
 @dataclass(frozen=True)
@@ -70,23 +63,3 @@ def suffix_of(path: Path) -> str:
 
 def format_of(path: Path) -> Format:
     return FORMATS.get(suffix_of(path), "text")
-
-
-def too_long(where: str) -> InputError:
-    return InputError(f"{where} is longer than {limits.LINE_CHARACTERS:,} characters. Split the document.")
-
-
-def pieces_of(value: Any, field: str, number: int, where: str) -> Iterator[Piece]:
-    """The document that one record holds in `field`. An empty one has no pieces."""
-    if not isinstance(value, str):
-        raise InputError(f"{where} has {str(value)[:40]} in {field!r}, not text. Fix it, or set data.field.")
-    if len(value) > limits.LINE_CHARACTERS:
-        raise too_long(where)
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(
-            f"{where} holds half of a surrogate pair, which is not text. Fix that line."
-        ) from None
-    for start in range(0, len(value), _PIECE):
-        yield Piece(value[start : start + _PIECE], number, start == 0)

@@ -3,28 +3,20 @@
 import glob
 import json
 from collections.abc import Iterator
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from guardtrain import limits, tables, text
 from guardtrain.errors import InputError, choices
-from guardtrain.limits import LINE_CHARACTERS
 from guardtrain.records.console import say
-from guardtrain.text import open_text
-from guardtrain.trainer.data.delimited import has_column, read_delimited
-from guardtrain.trainer.data.formats import (
-    ENCODING_FIX,
-    FORMATS,
-    Piece,
-    Reading,
-    format_of,
-    pieces_of,
-    suffix_of,
-    too_long,
-    unpacked_name,
-)
+from guardtrain.trainer.data.formats import FORMATS, Piece, Reading, format_of, suffix_of
 
-_PIECE = 2**16
+_PIECE, _RECORD_PIECE = 2**16, 2**20
 _ROWS = 256
+_ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252, utf-16-le or utf-8."
+_QUOTING_FIX = " If quotes are ordinary characters in this file, set data.quoting=false."
 
 
 def matches(pattern: str) -> list[Path]:
@@ -66,83 +58,130 @@ def find_files(patterns: list[str], reading: Reading | None = None) -> list[Path
 
 
 def _data_among(files: list[Path], reading: Reading) -> list[Path]:
-    """Leave out what often lies beside a corpus: a table of metadata, an array of statistics, its own archive."""
-    known = dict.fromkeys(file for file in files if suffix_of(file) in FORMATS)
+    """Leave out what often lies beside a corpus: a table of metadata, an array of statistics."""
+    known = [file for file in files if suffix_of(file) in FORMATS]
     has_corpus = any(format_of(file) not in ("csv", "tsv", "npy") for file in known)
 
     def is_data(file: Path) -> bool:
-        twin = file.with_name(unpacked_name(file))
-        if twin != file and twin in known and file.suffix.lower() != ".gz":
-            return False  # zstd keeps the archive when it unpacks one, and gzip does not
-        if has_corpus and format_of(file) in ("csv", "tsv"):
-            return has_column(file, reading)
-        return not (has_corpus and format_of(file) == "npy")
+        if format_of(file) not in ("csv", "tsv"):
+            return format_of(file) != "npy"
+        head = tables.take_head(text.read_lines(file, reading.encoding or "utf-8", errors="replace"))
+        return any(_columns(header, reading.field) for header in tables.headers(head))
 
-    return list(filter(is_data, known))
+    return list(filter(is_data, known)) if has_corpus else known
 
 
 def read_documents(path: Path, reading: Reading) -> Iterator[Piece]:
     """Read a file of text in the format that its name says."""
     match format_of(path):
         case "jsonl":
-            return read_jsonl(path, reading.field, reading.encoding)
+            return read_jsonl(path, reading)
         case "csv" | "tsv":
-            return read_delimited(path, reading)
+            return read_table(path, reading)
         case "parquet" | "arrow":
             return read_column(path, reading.field)
-    return read_text(path, reading.encoding)
+    return read_text(path, reading)
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[Piece]:
-    """One document, without the blank space around it, cut between lines where it can be."""
-    held, is_first = "", True
-    is_named = suffix_of(path) in FORMATS
-    fix = (
-        ENCODING_FIX
-        if is_named
-        else f"If it is no text, convert it to one of {', '.join(FORMATS)}. {ENCODING_FIX}"
+def _lines(path: Path, reading: Reading, **options: Any) -> Iterator[str]:
+    convert = (
+        "" if suffix_of(path) in FORMATS else f"If it is no text, convert it to one of {', '.join(FORMATS)}. "
     )
-    with open_text(path, encoding, fix) as file:
-        while True:
-            held = held.lstrip("\n") if is_first else held
-            if more := file.read(_PIECE - len(held)):
-                held += more
-                continue
-            line = file.line - held.count("\n")
-            if len(held) < _PIECE:
-                break
+    return text.read_lines(path, reading.encoding, fix=convert + _ENCODING_FIX, **options)
+
+
+def _pieces_of(value: Any, field: str, number: int, where: str) -> Iterator[Piece]:
+    """The document that one record holds in `field`. An empty one has no pieces."""
+    if not isinstance(value, str):
+        raise InputError(f"{where} has {str(value)[:40]} in {field!r}, not text. Fix it, or set data.field.")
+    if len(value) > limits.LINE_CHARACTERS:
+        raise limits.beyond(where, f"{limits.LINE_CHARACTERS:,} characters")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{where} holds half of a surrogate pair, which is not text. Fix that line."
+        ) from None
+    for start in range(0, len(value), _RECORD_PIECE):
+        yield Piece(value[start : start + _RECORD_PIECE], number, start == 0)
+
+
+def read_text(path: Path, reading: Reading) -> Iterator[Piece]:
+    """One document, without the blank space around it, cut between lines where it can be."""
+    held, line, is_first = "", 1, True
+    for more in _lines(path, reading, cut_at=_PIECE):
+        if is_first and not held and more == "\n":
+            line += 1
+            continue
+        held += more
+        while len(held) >= _PIECE:
             # Blank space stays with the piece that follows it, which is how tokenisers split.
-            cut = len(held[: max(held.rstrip().rfind("\n"), 0) or max(held.rstrip().rfind(" "), 0)].rstrip())
-            yield Piece(held[: cut or _PIECE], line, is_first)
-            held, is_first = held[cut or _PIECE :], False
+            part = held[:_PIECE].rstrip()
+            cut = len(part[: max(part.rfind("\n"), 0) or max(part.rfind(" "), 0)].rstrip()) or _PIECE
+            yield Piece(held[:cut], line, is_first)
+            held, line, is_first = held[cut:], line + held.count("\n", 0, cut), False
     if held.strip():
         yield Piece(held.rstrip() + "\n", line, is_first)
 
 
-def read_jsonl(path: Path, field: str, encoding: str | None) -> Iterator[Piece]:
-    with open_text(path, encoding, ENCODING_FIX) as file:
-        while True:
-            number, where = file.line, f"{path}, line {file.line},"
-            if not (line := file.readline(LINE_CHARACTERS + 1)):
-                return
-            if len(line) > LINE_CHARACTERS:
-                raise too_long(where)
-            if line.isspace():
-                continue
-            try:
-                record = json.loads(line.lstrip("\ufeff"))  # joined files keep their marks
-            except RecursionError:
-                raise InputError(f"{where} nests too deeply. Keep records under 500 levels.") from None
-            except ValueError as error:
-                reason = getattr(error, "msg", error)
-                raise InputError(
-                    f"{where} is not JSON ({reason}). Each line must be one whole object."
-                ) from None
-            if not isinstance(record, dict):
-                raise InputError(f'{where} is not an object. Write each document as {{"{field}": "..."}}.')
-            if field not in record:
-                raise InputError(f"{where} has no field {field!r}. Set data.field. {choices(field, record)}")
-            yield from pieces_of(record[field], field, number, where)
+def read_jsonl(path: Path, reading: Reading) -> Iterator[Piece]:
+    field = reading.field
+    for number, line in enumerate(_lines(path, reading), 1):
+        if line.isspace():
+            continue
+        where = f"{path}, line {number},"
+        try:
+            record = limits.load_json(line.lstrip("\ufeff"), where)  # joined files keep their marks
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{where} is not JSON ({error.msg}). Each line must be one whole object."
+            ) from None
+        if not isinstance(record, dict):
+            raise InputError(f'{where} is not an object. Write each document as {{"{field}": "..."}}.')
+        if field not in record:
+            raise InputError(f"{where} has no field {field!r}. Set data.field. {choices(field, record)}")
+        yield from _pieces_of(record[field], field, number, where)
+
+
+def read_table(path: Path, reading: Reading) -> Iterator[Piece]:
+    """One document from each row of CSV or TSV."""
+    field, lines = reading.field, _lines(path, reading, newline="")
+    head = tables.take_head(lines)
+    if not (candidates := list(tables.headers(head, reading.quoting))):
+        return
+    if not (header := next((each for each in candidates if _columns(each, field)), None)):
+        names = [name[:40] for name in candidates[0].names[:50]]
+        raise InputError(
+            f"{path} has no column {field!r}. Set data.field, or add a header row if it has none. "
+            + choices(field, names)
+        )
+    column, *others = _columns(header, field)
+    if others:
+        raise InputError(f"{path} has {len(others) + 1} columns named {field!r}. Rename the others.")
+    if header is not candidates[0]:
+        say(f"Leaving out what stands above the header of {path}, which is in line {header.index + 1}.")
+    least = max(index for index, name in enumerate(header.names) if name) + 1
+    keeps_line_ends = cache(partial(_has_mixed_line_ends, path, reading))
+    for line, cells, _ in tables.rows(path, chain(head, lines), header, _QUOTING_FIX):
+        where = f"{path}, line {line},"
+        if len(cells) < least:
+            raise InputError(
+                f"{where} has {len(cells)} of the header's {least} cells. Quote those that hold a line end."
+            )
+        document = cells[column]
+        if "\r" in document and not keeps_line_ends():
+            document = document.replace("\r\n", "\n").replace("\r", "\n")
+        yield from _pieces_of(document, field, line, where)
+
+
+def _columns(header: tables.Header, field: str) -> list[int]:
+    alike = [index for index, name in enumerate(header.names) if name.casefold() == field.casefold()]
+    return [index for index in alike if header.names[index] == field] or alike
+
+
+def _has_mixed_line_ends(path: Path, reading: Reading) -> bool:
+    """If all are CRLF, that is just how the file was saved. If they are mixed, those in a cell are the document's."""
+    return len({line[len(line.rstrip("\r\n")) :] for line in _lines(path, reading, newline="")} - {""}) > 1
 
 
 def read_column(path: Path, field: str) -> Iterator[Piece]:
@@ -160,7 +199,7 @@ def read_column(path: Path, field: str) -> Iterator[Piece]:
             for batch in batches:
                 for value in batch.column(batch.schema.names.index(field)):
                     row += 1
-                    yield from pieces_of(value.as_py(), field, row, f"{path}, row {row},")
+                    yield from _pieces_of(value.as_py(), field, row, f"{path}, row {row},")
     except UnicodeDecodeError:
         raise InputError(f"{path}, row {row}, is not UTF-8 text. Fix that row.") from None
     except (pyarrow.ArrowException, OSError) as error:

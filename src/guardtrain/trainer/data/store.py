@@ -16,13 +16,11 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, file_digest
-from guardtrain.records.console import say
 from guardtrain.records.journal import FORMAT_VERSION, read_document, write_document
-from guardtrain.text import open_bytes
 from guardtrain.trainer.data import readers
-from guardtrain.trainer.data.formats import TOKEN_FORMATS, Chunk, Piece, Reading, format_of
+from guardtrain.trainer.data.formats import TOKEN_FORMATS, Chunk, Piece, Reading, format_of, suffix_of
 from guardtrain.trainer.data.places import INDEX, entries_for
-from guardtrain.trainer.data.token_files import bare_dtype, read_tokens
+from guardtrain.trainer.data.token_files import read_tokens
 from guardtrain.trainer.data.tokenizer import Tokenizer
 
 _BATCH_CHARACTERS = 2**20
@@ -61,13 +59,12 @@ def build_store(
     reading = reading or Reading()
     has_tokens = any(format_of(file) in TOKEN_FORMATS for file in files)
     largest = vocab_size if has_tokens else tokenizer.vocab_size
-    key = hashlib.sha256(
-        repr((FORMAT_VERSION, tokenizer.fingerprint, largest, reading.field, reading.encoding)).encode()
-    )
+    key = hashlib.sha256(repr((FORMAT_VERSION, tokenizer.fingerprint, largest, reading)).encode())
     for file in files:
-        key.update(_way_of_reading(file, reading, vocab_size).encode())
-        with open_bytes(file) as raw:
-            key.update(hashlib.file_digest(raw, "sha256").digest())
+        try:
+            key.update(f"{suffix_of(file)} {file_digest(file)}".encode())
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from None
     if not files:
         key.update(readers.builtin_text().encode())
     path = cache / key.hexdigest()[:32]
@@ -78,23 +75,13 @@ def build_store(
             if not (path / INDEX).exists():
                 for abandoned in [*cache.glob(path.name), *cache.glob(f".{path.name}.*.partial")]:
                     shutil.rmtree(abandoned)
-                chunks = _chunks(files, tokenizer, vocab_size, reading)
+                chunks = _chunks(files, tokenizer, vocab_size, reading, cache)
                 _write(path, chunks, dtype, len(files), tokenizer.separator)
     except OSError as error:
         raise InputError(
             f"Cannot write a token store in {cache} ({error.strerror}). Set data.cache_dir."
         ) from None
     return path
-
-
-def _way_of_reading(file: Path, reading: Reading, vocab_size: int) -> str:
-    """How `file` is read. This goes into the store's name, so that a store that was read another way is not reused."""
-    kind = format_of(file)
-    if kind in TOKEN_FORMATS and (dtype := bare_dtype(file, reading.token_dtype, vocab_size)):
-        if not reading.token_dtype and dtype.itemsize > 2:
-            say(f"Reading {file} as {dtype}, since the vocabulary needs {8 * dtype.itemsize}-bit tokens.")
-        return kind if dtype == "<u2" else f"{kind} of {dtype.str}"
-    return f"unquoted {kind}" if kind in ("csv", "tsv") and not reading.quoting else kind
 
 
 def _write(
@@ -123,14 +110,14 @@ def _write(
 
 
 def _chunks(
-    files: list[Path], tokenizer: Tokenizer, vocab_size: int, reading: Reading
+    files: list[Path], tokenizer: Tokenizer, vocab_size: int, reading: Reading, scratch: Path
 ) -> Iterator[tuple[int, Chunk]]:
     """The tokens of all files in order, each chunk with the index of its file."""
     if not files:
         yield 0, next(_encode([Piece(readers.builtin_text(), 1)], tokenizer, False, by_line=True))
     for index, file in enumerate(files):
         if format_of(file) in TOKEN_FORMATS:
-            chunks = read_tokens(file, reading.token_dtype, vocab_size)
+            chunks = read_tokens(file, reading.token_dtype, vocab_size, scratch)
         else:
             pieces = readers.read_documents(file, reading)
             chunks = _encode(pieces, tokenizer, index > 0, by_line=format_of(file) == "text")
