@@ -15,6 +15,8 @@ from guardtrain import limits
 from guardtrain.errors import InputError
 
 _HEAD_LINES, _MOST_DELIMITERS = 100, 1_000_000
+_DELIMITERS = "\t;,|"
+"""A name is likelier to hold a comma than a tab or a semicolon."""
 
 
 class Unfinished(InputError):
@@ -42,17 +44,21 @@ def take_head(lines: Iterator[str]) -> list[str]:
     return head
 
 
-def headers(head: list[str], quoting: bool = True) -> Iterator[Header]:
+def headers(
+    head: list[str], quoting: bool = True, default: type[csv.Dialect] = csv.excel
+) -> Iterator[Header]:
     """Each line as it would read if it were the header. The caller knows its header from a title by the names.
 
-    Comments come last, since `numpy.savetxt` writes its header as one.
+    A comment may be the header too, since `numpy.savetxt` writes it as one.
     """
     csv.field_size_limit(max(csv.field_size_limit(), limits.LINE_CHARACTERS))
-    for index, line in sorted(enumerate(head), key=lambda each: each[1].startswith("# ")):
-        found: Any = csv.excel
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    for index, line in enumerate(head):
+        found = default
         with suppress(csv.Error):  # as with a single column
-            found = csv.Sniffer().sniff(line[:2000].strip("\r\n"), ",\t;|")
-        dialect = {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
+            found = sniffer.sniff(line[:2000].strip("\r\n"), _DELIMITERS)
+        dialect: dict[str, Any] = {"delimiter": found.delimiter, "skipinitialspace": found.skipinitialspace}
         if line.count(found.delimiter) <= _MOST_DELIMITERS:
             names = _names(next(csv.reader([line.removeprefix("# ")], **dialect), []))
             if any(names):
@@ -66,11 +72,11 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def rows(
-    path: Path, lines: Iterable[str], header: Header, fix: str = ""
+    path: Path, lines: Iterable[str], header: Header, fix: str = "", has_comments: bool = False
 ) -> Iterator[tuple[int, list[str], bool]]:
     """Each row below the header: its first line's number, its cells, and whether a line end follows it.
 
-    Blank rows, comments and repeats of the header, as in files that were joined, are left out. A row may be short.
+    Blank rows, and repeats of the header as in files that were joined, are left out. A row may be short.
     """
     line, characters, delimiters = "", 0, 0
     width, delimiter = len(header.names), header.dialect["delimiter"]
@@ -88,7 +94,8 @@ def rows(
     parser, number = csv.reader(within_limits(), strict=True, **header.dialect), header.index + 2
     try:
         for cells in parser:
-            is_no_row = len(cells) != width and (not "".join(cells).strip() or cells[0].startswith("#"))
+            is_comment = has_comments and bool(cells) and cells[0].startswith("#") and cells[0] != "#N/A"
+            is_no_row = is_comment or (len(cells) != width and not "".join(cells).strip())
             is_header = (
                 len(cells) > 1 and cells[-1].strip() == header.names[-1] and _names(cells) == header.names
             )

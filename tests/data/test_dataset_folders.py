@@ -137,7 +137,7 @@ DAMAGE = {
     "YAML": ("a.txt", "a", "---\nconfigs: [\n---\n", "README.md is damaged"),
     "configs": ("a.txt", "a", "---\nconfigs: [a]\n---\n", "Fix the `configs`"),
     "absent": ("a.txt", "a", CONFIGS, "holds none of the files"),
-    "saved": ("dataset_dict.json", '{"splits": ["train"]}', None, "Copy or save it again"),
+    "saved": ("dataset_dict.json", '{"splits": ["train"]}', None, "damaged saved dataset.*state.json"),
 }
 
 
@@ -166,7 +166,7 @@ def test_a_file_beside_its_compressed_twin_is_read_once_and_is_held_out_with_it(
     write("a.txt", "b.txt", "v.txt", readme=readme)
     for name in ("a.txt", "b.txt", "v.txt"):
         (ROOT / f"{name}.gz").write_bytes(gzip.compress(name.encode()))
-    (ROOT / "b.txt").rename(ROOT / "b.txt.xz")
+    (ROOT / "b.txt").write_text("another text")
     path = Path(glob.escape(str(ROOT)), pattern) if pattern else ROOT
-    assert read(path, ROOT / "v.txt") == [["a.txt", "b.txt"], ["v.txt"]]
-    assert "a.txt.gz and others, as a copy of" in capsys.readouterr().out
+    assert read(path, ROOT / "v.txt") == [["a.txt", "another text", "b.txt"], ["v.txt"]]
+    assert "a.txt.gz and others, as a copy" in capsys.readouterr().out

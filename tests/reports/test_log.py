@@ -71,7 +71,11 @@ def test_a_chart_from_wandb_with_one_run_and_with_two(read):
 def test_the_history_from_wandb_is_read_at_the_trainers_step(read):
     header = ",_step,trainer/global_step,train/loss,train/aux_loss,loss_scale,train/grad_norm,note\n"
     log = read(header + '0,0,49,3,9,8,0.5,"a,\nb"\n1,1,49,,,,,\n2,2,99,2,9,8,0.4,' + "x" * 200_000)
-    assert points(log) == {"train/loss": {49: 3.0, 99: 2.0}, "train/grad_norm": {49: 0.5, 99: 0.4}}
+    assert points(log) == {
+        "train/loss": {49: 3.0, 99: 2.0},
+        "train/aux_loss": {49: 9.0, 99: 9.0},
+        "train/grad_norm": {49: 0.5, 99: 0.4},
+    }
     assert log.notes == []
 
 
@@ -188,6 +192,10 @@ def test_steps_that_begin_again_with_each_epoch_or_are_in_no_order_are_no_restar
 
 
 def test_several_losses_are_all_read_and_text_among_numbers_is_left_out(read):
+    assert points(read("lr,MSELoss,lm_ce_loss\n" + "1,,\n" * 6 + "1,2,7\n1,1,7\n")).keys() == {
+        "MSELoss",
+        "lm_ce_loss",
+    }
     assert points(read("step,loss\ncount,nats\n1,2\n")) == {"loss": {1: 2.0}}
     log = read('step,g_loss,d_loss,unused_loss\n"1,000",2,3,0\n"2,000",oops,4,0\n"3,000",1,5,0\n')
     assert points(log) == {"d_loss": {1000: 3.0, 2000: 4.0, 3000: 5.0}, "g_loss": {1000: 2.0, 3000: 1.0}}
@@ -216,6 +224,8 @@ def test_what_tensorboard_writes_for_several_runs_and_for_a_restart(tmp_path):
     }
     (file,) = (tmp_path / "b").iterdir()
     assert points(read_log(file)) == {"loss": {7: 9.0, 8: 8.0}}
+    file.write_bytes(file.read_bytes()[:-3])
+    assert "cut short or damaged" in read_log(file).notes[0]
     file.write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(InputError, match="holds none"):
         read_log(file)
@@ -243,7 +253,7 @@ def test_without_a_step_it_counts_epochs_or_else_rows(read):
 def test_flags_pick_columns(read):
     log = read("t,y,g,v,loss\n7,1,2,3,4\n", loss="y", step="t", grad_norm="g", val_loss="v")
     assert points(log) == {"y": {7: 1.0}, "g": {7: 2.0}, "v": {7: 3.0}}
-    log = read("step,loss,train_loss,grad_norm,val_loss\n7,1,1,x,x\n", grad_norm="none", val_loss="none")
+    log = read("step,loss,grad_norm,val_loss\n7,1,2,3\n", grad_norm="none", val_loss="none")
     assert points(log) == {"loss": {7: 1.0}}
 
 

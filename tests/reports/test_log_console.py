@@ -84,9 +84,10 @@ def test_the_forms_of_the_field_among_other_lines(read, form):
     assert {name: found[name] for name in expected} == expected and "z_loss" not in found
 
 
-def test_ranks_that_print_in_bursts_are_one_run_and_the_worst_rank_shows(read):
+@pytest.mark.parametrize("label", ["[rank{}]:", "{}:", "10:00:01 [GPU{}]", "Rank {} |"])
+def test_ranks_that_print_in_bursts_are_one_run_and_the_worst_rank_shows(read, label):
     lines = [
-        f"[rank{rank}]: step {step} loss {3 + (rank, step).count(1)}\n"
+        f"{label.format(rank)} step {step} loss {3 + (rank, step).count(1)}\n"
         for rank in (0, 1)
         for step in (1, 2, 3)
     ]
@@ -143,4 +144,13 @@ def test_several_fits_of_keras_whose_bar_shows_a_running_mean(read):
     assert read(fit(3, 2, 1) + fit(5, 4)) == {
         "loss": {9: 3.0, 18: 2.0, 27: 1.0},
         "loss after restart 1": {9: 5.0, 18: 4.0},
+    }
+
+
+def test_remarks_on_the_loss_are_no_values_of_it_but_a_closing_nan_is(read):
+    lines = "".join(f"step {step} val loss 5,5 | loss np.float64({9 - step})\n" for step in range(1, 6))
+    lines += "Epoch done at step 5, loss 8\nmin_loss inf\nstep 6 loss 3\nValueError: loss = nan\n"
+    assert read(lines) == {
+        "loss": {1: 8, 2: 7, 3: 6, 4: 5, 5: 4, 6: "nan"},
+        "val loss": dict.fromkeys(range(1, 6), 5.5),
     }

@@ -177,9 +177,20 @@ def test_an_overfit_that_wavers_is_one_event_and_hides_no_spike_in_training():
         ([10.8249 + i % 3 / 1e4 for i in range(50)], 0),
         ([round(0.8**i, 4) for i in range(100)], None),
         ([round(2 + 0.9**i, 2) for i in range(100)], None),
-        (healthy(100) + [0.0] * 30 + healthy(130)[100:], None),
+        (healthy(100) + [0.0] * 10 + healthy(130)[100:], None),
+        (healthy(100) + [0.0] * 30 + healthy(130)[100:], 100),
     ],
-    ids=["dies", "dies early", "freezes", "constant", "nearly so", "solved", "rounded", "masked batches"],
+    ids=[
+        "dies",
+        "dies early",
+        "freezes",
+        "constant",
+        "nearly so",
+        "solved",
+        "rounded",
+        "masked batches",
+        "for long",
+    ],
 )
 def test_a_loss_that_dies_or_never_moves(loss, step):
     assert fields(scanned(loss), "kind", "step") == ([] if step is None else [("stuck", step)])
@@ -205,3 +216,12 @@ def test_a_part_of_the_loss_is_named_with_the_total_and_counts_alone_only_if_it_
         (200, "part", None),
         (300, "part", None),
     ]
+
+
+@pytest.mark.parametrize(("shift", "expected"), [(0, [(305, 1)]), (2, [])], ids=["resumed", "another run"])
+def test_a_resumed_loss_needs_no_warm_up_and_any_other_is_judged_alone(shift, expected):
+    first, second = np.array(healthy(350)), np.array(healthy(400)[300:]) + shift
+    second[5] = 20.0
+    parts = [Curve("loss", np.arange(350), first), Curve("loss", np.arange(300, 400), second)]
+    log = Log(Path("log"), "step", [Stretch([each], restart=i) for i, each in enumerate(parts)], [])
+    assert fields(scan(log), "step", "restart") == expected

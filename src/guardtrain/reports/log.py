@@ -78,13 +78,14 @@ def read_log(path: Path, picks: Picks | None = None) -> Log:
         )
 
     stretches, step_name = [], None
-    runs = list(dict.fromkeys(run_of(each.name) for each in losses or val_losses))
+    runs = list(dict.fromkeys(run_of(each.name) for each in losses + val_losses if len(each.rows)))
+    runs = [run for run in runs if run or not losses or "" in {run_of(each.name) for each in losses}]
     for run in runs:
         own, own_norms, held_out, own_counts, own_epochs = (
             [each for each in group if len(each.rows) and run_of(each.name) in (run, run * (group is losses))]
             for group in (losses, norms, val_losses, counts, epochs)
         )
-        own, held_out = _telling(own), _telling(held_out)
+        own, held_out = _telling(own, table.is_console), _telling(held_out, table.is_console)
         lead = (own or held_out)[0]
         epoch, rank = (each[0] if each else NOTHING for each in (own_epochs, ranks))
         axis = best_axis(lead, own_counts, epoch, rank, is_named=picks.step is not None)
@@ -141,14 +142,21 @@ def _has_nan_for_empty(validation: Cells) -> bool:
     return after_nan >= max(int(np.count_nonzero(~is_nan)) - 1, 2)
 
 
-def _telling(losses: list[Cells]) -> list[Cells]:
-    """With the total first. Beside it, one that has a single value is a setting, a closing mean or an unused part."""
+def _telling(losses: list[Cells], is_console: bool) -> list[Cells]:
+    """With the total first, and without settings, a closing mean, or parts that are never used."""
     longest = max((len(each.rows) for each in losses), default=0)
-    losses = sorted(losses, key=lambda c: (not is_total(c.name) or len(c.rows) < longest / 10, -len(c.rows)))
-    moving = [each for each in losses if (each.values != each.values[0]).any()]
-    return [
-        each for each in losses[:1] if not moving or (is_total(each.name) and each is not moving[0])
-    ] + moving
+    told = []
+    for each in sorted(
+        losses, key=lambda c: (not is_total(c.name) or len(c.rows) < longest / 10, -len(c.rows))
+    ):
+        if is_console and not is_total(each.name) and each.values[0] == np.inf:  # as in "improved from inf"
+            each = each.only(each.values != np.inf)
+        moves = len(each.rows) > 1 and (each.values != each.values[0]).any()
+        if moves or (
+            len(each.rows) > longest / 2 and (each.values.any() or is_total(each.name) or len(losses) == 1)
+        ):
+            told.append(each)
+    return told or losses[:1]
 
 
 def _notes(table: Table, lead: Cells, axis: Axis, is_alone: bool) -> Iterator[str]:
@@ -162,7 +170,7 @@ def _notes(table: Table, lead: Cells, axis: Axis, is_alone: bool) -> Iterator[st
         first = int(np.argmax(axis.restarts > 0))
         yield (
             f"{lead.name} has {counted(restarts, 'restart', 'restarts')}, first from step {axis.steps[first - 1]} to "
-            f"{axis.steps[first]}. Each stretch is judged by itself."
+            f"{axis.steps[first]}. Each begins a new stretch."
         )
     # pandas writes NaN as an empty cell and many JSON writers as null, so a dead run can look like a short one.
     elif (

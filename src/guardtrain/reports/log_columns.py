@@ -54,13 +54,14 @@ def run_of(name: str) -> str:
 
 @lru_cache(2**16)
 def words(name: str) -> frozenset[str]:
-    key = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name.rpartition(" - ")[2]).lower()
+    key = re.sub(r"(?<=[a-z])(?=[A-Z])|(?=Loss)", " ", name.rpartition(" - ")[2]).lower()
     return frozenset(re.findall(r"[a-z]+|[0-9]+", _SHORT.get(key, key)))
 
 
 def role(name: str) -> Role | None:
     said = words(name)
-    if name.endswith(("__MIN", "__MAX")) or said & _SETTINGS:  # W&B draws a band between those two
+    # W&B exports a band round each curve, and Megatron writes each curve again over another axis.
+    if name.endswith(("__MIN", "__MAX", " vs samples", " vs tokens")) or said & _SETTINGS:
         return None
     if said & {"loss", "losses"}:
         if not said & VALIDATION_WORDS:

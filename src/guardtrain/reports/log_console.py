@@ -11,17 +11,16 @@ from itertools import pairwise
 
 from guardtrain.reports.log_columns import PROGRESS, TRAINING_WORDS, VALIDATION_WORDS, role, words
 
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?!\d)(?:\.\d+)?")
 NUMBER = re.compile(
-    r"((?=[-+.\dnNiI])(?<![\w.@])[-+]?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:[eE][-+]?\d+)?"
+    rf"((?=[-+.\dnNiI])(?<![\w.@])[-+]?(?:(?:{_THOUSANDS.pattern}|\d+,\d+(?![\d.]|,\d)|\d*\.\d+|\d+)(?:[eE][-+]?\d+)?"
     r"|(?i:nan|inf(?:inity)?)\b))",
     re.ASCII,
 )
 _ESCAPE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-_NAME = re.compile(
-    r"((?:[A-Za-z_][\w/.()-]* ){0,2}[A-Za-z_][\w/.()-]*?)[\"']?[\s:=]*(?:tensor)?[\s\[(\"'#]*$"
-)
+_NAME = re.compile(r"((?:[A-Za-z_][\w/.()-]* ){0,2}[A-Za-z_][\w/.()-]*?)[\"']?[\s:=\[(\"'#]*$")
 _VALIDATION = re.compile(rf"(?i)(?<![\w/.@-])(?:{'|'.join(VALIDATION_WORDS)})(?![\w/.@-])")
-_RANK = re.compile(r"\[(?:rank|default)(\d+)]")
+_RANK = re.compile(r"(?i)\[(?:rank|default|gpu)(\d+)]")
 _LONGEST = 2**14
 """Of a line, only so many characters are looked at."""
 
@@ -51,7 +50,7 @@ class Console:
                 self._headings = headings
             return []
         rank, layout = self._layout(tuple(parts[::2]))
-        cells = [(name, parts[index].replace(",", "")) for index, name in layout]
+        cells = [(name, _plain(parts[index])) for index, name in layout]
         if (
             self._headings
             and not parts[0].strip(" \t|")
@@ -63,7 +62,7 @@ class Console:
                 if role(name)
             }
             if all(map(NUMBER.fullmatch, numbers.values())):
-                cells += [(name, number.replace(",", "")) for name, number in numbers.items()]
+                cells += [(name, _plain(number)) for name, number in numbers.items()]
         return rank + cells if cells else []
 
     def _name_numbers(self, texts: tuple[str, ...]) -> tuple[Cells, list[tuple[int, str]]]:
@@ -71,26 +70,38 @@ class Console:
         places: dict[str, int] = {}
         is_validation = False
         for index, (before, after) in enumerate(pairwise(texts)):
-            is_validation = is_validation or bool(_VALIDATION.search(before))
             unitless = re.sub(r"^[\w%/]+", "", before) if index else before
-            found = _NAME.search(unitless[-100:])
+            found = _NAME.search(re.sub(r"->|tensor\(|np\.float\d+\(", "", unitless[-100:]))
             name = found[1] if found else ""
             last = name.rpartition(" ")[2]
             if role(last) in ("step", "epoch", "rank") and (
                 role(name) or not words(name) & {"best", "max", "per"}
             ):
                 name = last  # as in "validation loss at iteration 500"
-            elif role(name) == "loss" and is_validation and not words(name) & TRAINING_WORDS:
+            if role(name) != "validation":  # whose word speaks for itself alone
+                is_validation = is_validation or bool(_VALIDATION.search(before))
+            if role(name) == "loss" and is_validation and not words(name) & TRAINING_WORDS:
                 name = f"val {name}"
             if after.strip() == "/" and not role(name):
                 places[PROGRESS] = 2 * index + 1  # the last one, since a date may come first
             elif self._is_wanted(name):
                 places.setdefault(name, 2 * index + 1)
-        rank = [("rank", number) for number in _RANK.findall(texts[0])[:1]]
+        if not texts[0].strip() and texts[1].startswith(": ") and "step" in map(role, places):
+            places.setdefault("rank", 1)  # the label of `srun -l`
+        rank = [("rank", number) for number in _RANK.findall("".join(texts))[:1]]
         return rank, [(place, name) for name, place in places.items()]
+
+
+def _plain(number: str) -> str:
+    return (
+        number.replace(",", "" if _THOUSANDS.fullmatch(number.lstrip("-+")) else ".")
+        if "," in number
+        else number
+    )
 
 
 def _aligned(line: str) -> list[str]:
     """The cells of a line that is laid out with spaces or bars. A heading may have single spaces in it."""
-    cells = re.split(r"\s*[|\t]\s*|\s{2,}", line.strip(" \t\n|"))
+    line = line.strip(" \t\n|#")
+    cells = re.split(r"\s*[|\t]\s*|\s{2,}", line)
     return cells if len(cells) > 1 else line.split()

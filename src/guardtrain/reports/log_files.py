@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, product, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from guardtrain.text import binary_kind, open_bytes, read_lines
 _FORMATS = "scan reads console output, CSV, JSON, TensorBoard's event files and run folders."
 _TENSORBOARD_COLUMNS = ("Wall time", "Step", "Value")
 _IN_FOLDER = ("trainer_state.json", "trainer_log.jsonl", "metrics.csv", "metrics.jsonl")
-_EVENT_FILES = "*tfevents*"
+_EVENT_FILES = "*.tfevents*"
 _MOST_BYTES, _MOST_LINES = 2**32, 10_000_000
 
 
@@ -84,8 +84,8 @@ def _find_log(path: Path) -> Path:
         [path / name for name in _IN_FOLDER if (path / name).is_file()][:1]
         or checkpoints[-1:]
         or sorted(file for name in _IN_FOLDER for file in path.rglob(name))
-        or sorted(file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}"))
         or [path] * any(path.rglob(_EVENT_FILES))
+        or sorted(file for suffix in ("csv", "tsv", "jsonl") for file in path.glob(f"[!.]*.{suffix}"))
         or sorted(file for suffix in ("log", "out", "txt") for file in path.glob(f"[!.]*.{suffix}"))
     )
     if not found:
@@ -109,7 +109,7 @@ def _read_lines(table: Table, lines: Iterable[str]) -> None:
     """Console output or JSON Lines. Many a job prints both."""
     console, damaged = Console(table.is_wanted), []
     for number, line in enumerate(lines, 1):
-        if line.lstrip().startswith('{"'):
+        if line.lstrip().startswith(('{"', '{ "')):
             try:
                 _add_document(table, limits.load_json(line, table.path), number)
                 continue
@@ -182,20 +182,22 @@ def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _find_header(table: Table, head: list[str]) -> tables.Header | None:
-    """The line that is nearest above a row which is no wider, and has a bare number under one of its known names."""
-    content = [(index, line) for index, line in enumerate(head) if line.strip(" \t\n,;|") and line[0] != "#"]
-    candidates = [each for each in tables.headers(head) if any(map(table.is_wanted, each.names))]
-    for distance, header in product(range(3), candidates):  # a row of units may come between
-        for line in [line for index, line in content if index > header.index][distance : distance + 1]:
-            cells = header.split(line)
-            for name, cell in zip(header.names, cells, strict=False):
-                with suppress(ValueError):
-                    Column(role(name)).parse(cell.strip())
-                    is_printed = (
-                        bool(Console(table.is_wanted).read(name)) and " " in name
-                    )  # as "step 5 loss 2.5" is
-                    if table.is_wanted(name) and not any(cells[len(header.names) :]) and not is_printed:
-                        return header
+    """The last line that has known names, above the first row that has a bare number under one of them."""
+    candidates = {each.index: each for each in tables.headers(head) if any(map(table.is_wanted, each.names))}
+    header: tables.Header | None = None
+    printed = Console(table.is_wanted).read
+    for index, line in enumerate(head):
+        cells = header.split(line) if header and line[0] != "#" else []
+        for name, cell in zip(header.names if header else (), cells, strict=False):
+            with suppress(ValueError):
+                Column(role(name)).parse(cell.strip())
+                # A name such as "step 5 loss 2.5" is a line of console output.
+                if header and table.is_wanted(name) and not (" " in name and printed(name)):
+                    return None if any(cells[len(header.names) :]) and len(header.names) == 1 else header
+        if index in candidates and not (header and line[0] == "#"):
+            header = candidates[index]
+        elif header and any(cells) and len(cells) != len(header.names):
+            header = None
     return None
 
 
@@ -205,12 +207,12 @@ def _read_csv(table: Table, lines: Iterator[str], header: tables.Header) -> None
     if twice := [name for name, count in Counter(name for name, _ in kept).items() if count > 1]:
         raise InputError(f"{table.path} has several columns named {listed(twice)}. Rename all but one.")
     try:
-        for number, cells, is_ended in tables.rows(table.path, lines, header):
+        for number, cells, is_ended in tables.rows(table.path, lines, header, has_comments=True):
             if not is_ended and (
                 len(cells) < len(names) or re.fullmatch(r"[-\d][\d.,]*([eE][-+]?|\.)|-", cells[-1])
             ):
                 raise tables.Unfinished
-            if any(cells) and not cells[0].startswith("# "):
+            if any(cells):
                 table.add_row([(name, cells[i]) for name, i in kept if i < len(cells)], "line", number)
     except tables.Unfinished:
         table.notes.append("The last line is incomplete, and was left out.")
@@ -218,7 +220,8 @@ def _read_csv(table: Table, lines: Iterator[str], header: tables.Header) -> None
 
 def _read_events(table: Table) -> None:
     """TensorBoard's. Each folder is a run, unless its name only tells training from validation, as Keras's do."""
-    from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
+    from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+    from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.util.tensor_util import make_ndarray
 
     def scalars(file: Path) -> Iterator[tuple[float, int, str, Any]]:
@@ -234,10 +237,21 @@ def _read_events(table: Table) -> None:
         prefix = f"{run} - " * bool(run) + "".join(
             f"{name}/" for name in splits if words(name) & VALIDATION_WORDS
         )
-        for event in EventFileLoader(str(file)).Load():
+        unread, step = file.stat().st_size, 0
+        for record in RawEventFileLoader(str(file)).Load():
+            event, unread = (
+                Event.FromString(record),
+                unread - len(record) - 16,
+            )  # for its length and two checksums
             for value in event.summary.value:
-                if table.column(prefix + value.tag) and not value.tensor.tensor_shape.dim:
-                    yield event.wall_time, event.step, prefix + value.tag, make_ndarray(value.tensor).item()
+                if table.column(name := prefix + value.tag):
+                    step = event.step
+                    if value.HasField("simple_value"):
+                        yield event.wall_time, step, name, value.simple_value
+                    elif value.HasField("tensor") and not value.tensor.tensor_shape.dim:
+                        yield event.wall_time, step, name, make_ndarray(value.tensor).item()
+        if unread > 0:  # the reader stops without a word
+            table.notes.append(f"{file.name} is cut short or damaged, and cannot be read beyond step {step}.")
 
     files = (
         sorted(filter(Path.is_file, table.path.rglob(_EVENT_FILES))) if table.path.is_dir() else [table.path]

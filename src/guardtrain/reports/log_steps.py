@@ -45,7 +45,7 @@ class Axis:
     """
 
     def __init__(self, loss: Cells, steps: np.ndarray, count: Cells, epoch: Cells, rank: Cells) -> None:
-        self.rows, self.count, self._has_ranks = loss.rows, count, rank is not NOTHING
+        self.rows, self.count = loss.rows, count
         self.steps, self.restarts = steps.copy(), np.zeros_like(steps)
         ranks = np.nan_to_num(rank.at(self.rows))
         order = np.argsort(ranks, kind="stable")
@@ -53,13 +53,16 @@ class Axis:
             now, values = steps[own], loss.values[own]
             before = np.concatenate([now[:1], now[:-1]])
             goes_back = now < before
-            if goes_back.mean() > 1 / 3 and len(np.unique(now)) == len(now):
+            distinct = len(np.unique(now)) / len(now)
+            if (goes_back.mean() > 1 / 3 and distinct > 0.5) or (goes_back.sum() > 2 and distinct == 1):
                 continue
             in_row, above = (epoch.at(self.rows[own], or_above) for or_above in (False, True))
             change = np.diff(above, prepend=np.nan)
             # An epoch from another line may be any that the job mentions, such as its best. So it proves less.
             is_restart = (change < 0) & (~np.isnan(in_row) | (above <= 1))
-            is_of_epoch = count.name == PROGRESS or goes_back.sum() > max(len(now) / WARMUP, 1)
+            is_of_epoch = count.name == PROGRESS or (
+                goes_back.sum() > max(len(now) / WARMUP, 1) and (now[goes_back] <= now[0]).all()
+            )
             is_untrained_again = (values > 0.9 * values[0]) & (np.roll(values, 1) < values[0] / 2)
             is_new_epoch = np.where(
                 np.isnan(in_row), (is_of_epoch | (change > 0)) & ~is_untrained_again, change > 0
@@ -90,9 +93,16 @@ class Axis:
                 fits = is_free & ~has_step & (steps <= own) & (own <= self.steps[below])
             steps, has_step = np.where(fits, own, steps), has_step | fits
         # Where most have a step, the others are summaries or settings. Between two stretches they could be of either.
-        kept = np.flatnonzero(has_step if has_step.mean() > 0.5 else has_step | ~is_between)
-        # Of a step's values the last counts, or else the worst rank's, and a NaN always does.
-        keys = cells.values if self._has_ranks else cells.rows, ~np.isfinite(cells.values), steps, restarts
+        kept = np.flatnonzero(
+            (has_step if has_step.mean() > 0.5 else has_step | ~is_between) | np.isnan(cells.values)
+        )
+        # Of a step's values, a NaN counts. Or else the last of a bar or of a validation's batches, the worst of several
+        # ranks, and the first if another only follows now and then, as an epoch's summary does.
+        if self.count.name == PROGRESS or has_step.mean() <= 0.5:
+            choice = cells.rows
+        else:
+            choice = cells.values if len(np.unique(steps + 1j * restarts)) < 0.6 * len(steps) else -cells.rows
+        keys = choice, ~np.isfinite(cells.values), steps, restarts
         order = kept[np.lexsort([key[kept] for key in keys])]
         order = order[np.diff(steps[order] + 1j * restarts[order], append=np.nan) != 0]
         for own in filter(len, np.split(order, np.flatnonzero(np.diff(restarts[order])) + 1)):

@@ -8,14 +8,14 @@ folded into the graver ones that they coincide with.
 import bisect
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from guardtrain.files import write_text
-from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, WARMUP
+from guardtrain.numerics.curves import GRAD_NORM_RISE, LOSS_RISE, SPIKE_WINDOW, WARMUP, Recent, margin
 from guardtrain.records.event import Event
 from guardtrain.records.journal import FORMAT_VERSION, Record
 from guardtrain.records.story import counted
@@ -41,10 +41,12 @@ class Scan:
 
     log: Log
     events: list[Record]
+    tested: list[Stretch]
+    """The log's stretches, each with the history that it has kept through its restart."""
 
     @property
     def is_judged(self) -> bool:
-        return any(map(_is_judged, self.log.stretches))
+        return any(map(_is_judged, self.tested))
 
     def verdict(self) -> str:
         """One sentence, and for several runs one more."""
@@ -80,7 +82,7 @@ class Scan:
     def notes(self) -> list[str]:
         short = [
             curve.name + each.suffix
-            for each in self.log.stretches
+            for each in self.tested
             for curves, warmup in ((each.losses + each.norms, WARMUP), (each.val_losses, 1))
             for curve in curves
             if _count(curve) <= warmup
@@ -118,7 +120,31 @@ def _named(names: Iterable[str]) -> str:
 
 def scan(log: Log) -> Scan:
     """Find the spikes, regressions, stuck losses and non-finite values in a log."""
-    return Scan(log, [_event(span, each).record() for each in log.stretches for span in _incidents(each)])
+    result = Scan(log, [], [])
+    for stretch in log.stretches:
+        losses, start = stretch.losses, stretch.curves[0].steps[0]
+        if stretch.restart and losses:
+            stretch = replace(stretch, losses=[_resumed(loss, result.tested[-1].losses) for loss in losses])
+        is_resumed = stretch.curves[0].steps[0] < start
+        result.tested.append(stretch)
+        result.events.extend(
+            _event(span, stretch).record()
+            for span in _incidents(stretch)
+            if span.seen >= start or not is_resumed
+        )
+    return result
+
+
+def _resumed(loss: Curve, earlier: list[Curve]) -> Curve:
+    """A loss that goes on from where it was at that step before the restart keeps its history, and needs no warm-up."""
+    for old in (each for each in earlier if each.name == loss.name):
+        kept = np.flatnonzero((old.steps < loss.steps[0]) & np.isfinite(old.values))[-SPIKE_WINDOW:]
+        recent = Recent(SPIKE_WINDOW, old.values[kept].tolist())
+        if abs(loss.values[0] - recent.median) <= margin(recent.median, LOSS_RISE, recent.noise):
+            return Curve(
+                loss.name, np.append(old.steps[kept], loss.steps), np.append(old.values[kept], loss.values)
+            )
+    return loss
 
 
 def _incidents(stretch: Stretch) -> list[Span]:

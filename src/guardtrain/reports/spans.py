@@ -57,39 +57,45 @@ def find_nonfinite(curve: Curve) -> list[Span]:
 
 
 def find_stuck(curve: Curve) -> list[Span]:
-    """A loss that never moves, or that stops at one value for good, as a dead run's does at 0.
+    """A loss that never moves, or that stops at one value for good or for long, as a dead run's does at 0.
 
     One that has only come to move by less than its log's last digit, or that has faded to 0, is not stuck.
     """
     steps, values = (each[np.isfinite(curve.values)] for each in (curve.steps, curve.values))
     if len(values) < STILL:
         return []
-    start = int(np.flatnonzero(values != values[-1]).max(initial=-1)) + 1
     if np.ptp(values) <= curves.FLAT * abs(values[0]) * (len(values) > curves.WARMUP):
-        start, level = 0, float(values[0])
-    else:
-        before = curves.Recent(
-            curves.REGRESSION_WINDOW, values[max(start - curves.REGRESSION_WINDOW, 0) : start].tolist()
-        )
-        level, last_digit = before.median, np.diff(np.unique(values)).min()
-        has_died = values[-1] == 0 and abs(values[start - 1]) > curves.SOLVED**2 * abs(values[0]) and level
-        if len(values) - start < STILL or not (
-            has_died or (values[-1] and before.noise > curves.SPREADS * last_digit)
-        ):
-            return []
-    first = int(steps[start])
-    return [
-        Span(
-            "stuck",
-            curve.name,
-            first,
-            first,
-            int(steps[-1]),
-            float(values[-1]),
-            first,
-            level if start else np.nan,
-        )
-    ]
+        return [
+            Span(
+                "stuck", curve.name, int(steps[0]), int(steps[0]), int(steps[-1]), float(values[0]), 0, np.nan
+            )
+        ]
+    starts = np.flatnonzero(np.diff(values)) + 1
+    ends, last_digit, found = np.append(starts[1:], len(values)), np.diff(np.unique(values)).min(), []
+    is_long = ends - starts >= np.where(ends == len(values), STILL, curves.WARMUP)
+    for start, end in zip(starts[is_long].tolist(), ends[is_long].tolist(), strict=True):
+        before = curves.Recent(curves.WARMUP, values[max(start - curves.WARMUP, 0) : start].tolist())
+        has_died = before.median and abs(values[start - 1]) > curves.SOLVED**2 * abs(values[0])
+        if before.noise > curves.SPREADS * last_digit if values[start] else has_died:
+            first, last, back_at = (
+                int(steps[start]),
+                int(steps[end - 1]),
+                next(iter(steps[end:][:1].tolist()), None),
+            )
+            found.append(
+                Span(
+                    "stuck",
+                    curve.name,
+                    first,
+                    first,
+                    last,
+                    float(values[start]),
+                    first,
+                    before.median,
+                    back_at,
+                )
+            )
+    return found
 
 
 def find_spikes(curve: Curve, rise: float) -> list[Span]:
@@ -153,7 +159,8 @@ def find_validation_rises(curve: Curve) -> list[Span]:
     noise is the upper quartile of their distances from a running median of three, which no trend adds to. Only a new
     best ends a regression for good.
     """
-    is_news = np.diff(curve.values, prepend=np.nan) != 0  # a progress bar repeats the last one
+    is_news = np.diff(curve.values, prepend=np.nan) != 0
+    is_news |= is_news.mean() > 0.2  # or else a progress bar repeats the last one in each step
     points = list(_measured(Curve(curve.name, curve.steps[is_news], curve.values[is_news])))
     if len(points) < 2:
         return []

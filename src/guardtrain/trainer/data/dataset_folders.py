@@ -5,11 +5,13 @@ The `datasets` library says which files belong to which split. Our own readers t
 """
 
 import glob
+import json
 import os
 import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ import yaml
 from guardtrain import limits
 from guardtrain.errors import InputError, choices
 from guardtrain.records.console import say
+from guardtrain.text import open_bytes
 from guardtrain.trainer.data.formats import (
     FORMATS,
     TOKEN_FORMATS,
@@ -85,14 +88,26 @@ def _content(file: Path) -> Path:
 
 
 def _once(files: list[Path]) -> list[Path]:
-    """Of twins, the first is read, which in a folder is the unpacked one."""
-    firsts: dict[Path, Path] = {}
-    twins = [file for file in files if firsts.setdefault(_content(file), file) != file]
-    if twins:
-        say(
-            f"Leaving out {twins[0]}{' and others' * (len(twins) > 1)}, as a copy of {firsts[_content(twins[0])]}."
+    """Twins have one name when unpacked, and begin alike. The longest is read, in case unpacking was cut short."""
+
+    def start(file: Path) -> bytes:
+        with open_bytes(file) as raw:
+            return raw.read(1024)
+
+    def length(file: Path) -> int:
+        with open_bytes(file) as raw:
+            return sum(map(len, iter(partial(raw.read, 2**20), b"")))
+
+    files = list(dict.fromkeys(files))
+    counts, twins = Counter(map(_content, files)), dict[tuple[Path, bytes], list[Path]]()
+    for file in files:
+        twins.setdefault((_content(file), start(file) if counts[_content(file)] > 1 else b""), []).append(
+            file
         )
-    return list(firsts.values())
+    kept = [max(each, key=length) if each[1:] else each[0] for each in twins.values()]
+    if copies := sorted(set(files) - set(kept)):
+        say(f"Leaving out {copies[0]}{' and others' * (len(copies) > 1)}, as a copy of a file that is read.")
+    return kept
 
 
 def _without(training: list[Path], validation: list[Path]) -> list[Path]:
@@ -175,7 +190,7 @@ def _choose(
     folder: Path, selection: Selection, trains: bool, validates: bool
 ) -> tuple[list[Path], list[Path]]:
     """The training and the validation files of one dataset. It prints what is read and what is left out."""
-    subset, splits = _splits(folder, selection.subset)
+    subset, splits = (None, _saved_splits(folder)) if _is_saved(folder) else _splits(folder, selection.subset)
     title = f"{folder}{f' ({subset})' if subset else ''}"
 
     def named(key: str, name: str | None) -> str:
@@ -231,6 +246,25 @@ def _say_what_is_read(folder: Path, title: str, splits: Splits, uses: dict[str, 
     say(f"{title} is a Hugging Face dataset. Reading {' and '.join(read)}.{ending}")
 
 
+def _saved_splits(folder: Path) -> Splits:
+    """As `save_to_disk` lists them. `load_from_disk` would map every shard into memory to tell the same."""
+
+    def shards(split: Path) -> list[Path]:
+        return [
+            split / each["filename"]
+            for each in json.loads((split / "state.json").read_bytes())["_data_files"]
+        ]
+
+    try:
+        if (listing := folder / "dataset_dict.json").is_file():
+            splits = {name: shards(folder / name) for name in json.loads(listing.read_bytes())["splits"]}
+        else:
+            splits = {"train": shards(folder)}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder} is a damaged saved dataset ({error!s}). Copy or save it again.") from None
+    return {name: files for name, files in splits.items() if files}
+
+
 def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
     """The name of the config, if there are several, and its splits.
 
@@ -238,7 +272,6 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
     that lacks the card's first config.
     """
     try:
-        import datasets
         from datasets.data_files import get_data_patterns, sanitize_patterns
     except ImportError:
         raise InputError(
@@ -255,16 +288,6 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
         return {str(name): files for name, each in patterns.items() if (files := _files_of(base, each))}
 
     try:
-        if _is_saved(folder):
-            saved: Any = datasets.load_from_disk(folder, keep_in_memory=False)
-            shards = (
-                saved.cache_files if isinstance(saved, datasets.DatasetDict) else {"train": saved.cache_files}
-            )
-            return None, {
-                name: [_within(folder, f["filename"]) for f in files]
-                for name, files in shards.items()
-                if files
-            }
         listed = _read_card(folder).get("configs") or [{"config_name": "default"}]
         configs = {str(config["config_name"]): config for config in listed}
         defaults = [name for name, config in configs.items() if name == "default" or config.get("default")]
@@ -278,9 +301,9 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
     except InputError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        fix = "Copy or save it again" if _is_saved(folder) else "Fix the `configs` in its README.md"
         raise InputError(
-            f"Cannot tell the splits of {folder} ({error}). {fix}, or name its files with data.path and data.val_path."
+            f"Cannot tell the splits of {folder} ({error!r}). Fix the `configs` in its README.md, or name its "
+            "files with data.path and data.val_path."
         ) from None
     if not present:
         raise InputError(
@@ -291,10 +314,6 @@ def _splits(folder: Path, subset: str | None) -> tuple[str | None, Splits]:
         raise InputError(f"{folder} has several configs. Set data.subset to one of {', '.join(present)}.")
     ((name, splits),) = present.items()
     return name if len(configs) > 1 else None, splits
-
-
-def _within(folder: Path, absolute: str) -> Path:
-    return folder / os.path.relpath(absolute, folder)
 
 
 def _escaped(folder: Path) -> str:
@@ -308,7 +327,7 @@ def _files_of(base: Path, patterns: list[str]) -> list[Path]:
     found: list[Path] = []
     for pattern in (pattern for pattern in patterns if "://" not in pattern):  # a card may name a URL
         with suppress(FileNotFoundError):
-            found += (_within(base, name) for name in resolve_pattern(pattern, _escaped(base)))
+            found += (base / os.path.relpath(name, base) for name in resolve_pattern(pattern, _escaped(base)))
     files = _data_files(list(dict.fromkeys(found)))
     sizes: Counter[str] = Counter()
     for file in files:

@@ -1,5 +1,6 @@
 """Finds data files, and reads those that hold text in bounded memory, as pieces of documents."""
 
+import csv
 import glob
 import json
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from guardtrain.records.console import say
 from guardtrain.trainer.data.formats import FORMATS, Piece, Reading, format_of, suffix_of
 
 _PIECE, _RECORD_PIECE = 2**16, 2**20
-_ROWS = 256
+_ROWS, _TITLE_LINES = 256, 10
 _ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252, utf-16-le or utf-8."
 _QUOTING_FIX = " If quotes are ordinary characters in this file, set data.quoting=false."
 
@@ -66,7 +67,7 @@ def _data_among(files: list[Path], reading: Reading) -> list[Path]:
         if format_of(file) not in ("csv", "tsv"):
             return format_of(file) != "npy"
         head = tables.take_head(text.read_lines(file, reading.encoding or "utf-8", errors="replace"))
-        return any(_columns(header, reading.field) for header in tables.headers(head))
+        return any(_columns(header, reading.field) for header in _headers(file, head, reading))
 
     return list(filter(is_data, known)) if has_corpus else known
 
@@ -147,7 +148,8 @@ def read_table(path: Path, reading: Reading) -> Iterator[Piece]:
     """One document from each row of CSV or TSV."""
     field, lines = reading.field, _lines(path, reading, newline="")
     head = tables.take_head(lines)
-    if not (candidates := list(tables.headers(head, reading.quoting))):
+    candidates = _headers(path, head, reading)
+    if not candidates:
         return
     if not (header := next((each for each in candidates if _columns(each, field)), None)):
         names = [name[:40] for name in candidates[0].names[:50]]
@@ -161,9 +163,13 @@ def read_table(path: Path, reading: Reading) -> Iterator[Piece]:
     if header is not candidates[0]:
         say(f"Leaving out what stands above the header of {path}, which is in line {header.index + 1}.")
     least = max(index for index, name in enumerate(header.names) if name) + 1
+    comment = None
     keeps_line_ends = cache(partial(_has_mixed_line_ends, path, reading))
     for line, cells, _ in tables.rows(path, chain(head, lines), header, _QUOTING_FIX):
         where = f"{path}, line {line},"
+        if len(cells) < least and cells[0].startswith("#"):
+            comment = comment or line
+            continue
         if len(cells) < least:
             raise InputError(
                 f"{where} has {len(cells)} of the header's {least} cells. Quote those that hold a line end."
@@ -172,6 +178,17 @@ def read_table(path: Path, reading: Reading) -> Iterator[Piece]:
         if "\r" in document and not keeps_line_ends():
             document = document.replace("\r\n", "\n").replace("\r", "\n")
         yield from _pieces_of(document, field, line, where)
+    if comment:
+        say(f"Leaving out the comments in {path}, which begin with # and lack cells, as line {comment} does.")
+
+
+def _headers(path: Path, head: list[str], reading: Reading) -> list[tables.Header]:
+    """The first line that is no comment, the comments above it, and those that may follow a title."""
+    found = list(
+        tables.headers(head, reading.quoting, csv.excel_tab if format_of(path) == "tsv" else csv.excel)
+    )
+    first = next((place for place, each in enumerate(found) if not head[each.index].startswith("#")), 0)
+    return found[first : first + 1] + found[:first] + found[first + 1 : first + 1 + _TITLE_LINES]
 
 
 def _columns(header: tables.Header, field: str) -> list[int]:

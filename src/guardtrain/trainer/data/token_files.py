@@ -43,11 +43,17 @@ def read_tokens(path: Path, setting: str | None, vocab_size: int, scratch: Path)
                 f"{path} holds {array.dtype} values in the shape {array.shape}. Save tokens as integers, in one or "
                 "two dimensions."
             )
-        width, order = math.prod(array.shape[1:]), "F" if np.isfortran(array) else "C"
-        for first in range(0, array.size, _TOKENS):
-            # A map for each chunk, since the pages that have been read stay in memory for as long as their map.
-            fresh = np.memmap(plain, array.dtype, "r", array.offset, array.shape, order)  # type: ignore[call-overload]
-            tokens = (fresh.flat if order == "F" else fresh.ravel())[first : first + _TOKENS]
+        width, at_once = math.prod(array.shape[1:]), max(_TOKENS // max(math.prod(array.shape[1:]), 1), 1)
+        for first_row in range(0, len(array) if array.size else 0, at_once):
+            # They are read, since a map would keep its pages in memory. In Fortran's order, that is column by column.
+            rows, first = min(at_once, len(array) - first_row), first_row * width
+            places = range(first_row, array.size, len(array)) if np.isfortran(array) else [first]
+            count = rows * width // len(places)
+            parts = [
+                np.fromfile(plain, array.dtype, count, offset=array.offset + at * array.itemsize)
+                for at in places
+            ]
+            tokens = np.stack(parts, 1).ravel()
             if tokens.min() < 0 or int(tokens.max()) >= vocab_size:
                 index = int(np.argmax((tokens < 0) | (tokens >= vocab_size)))
                 *row, column = np.unravel_index(first + index, array.shape)
@@ -57,7 +63,7 @@ def read_tokens(path: Path, setting: str | None, vocab_size: int, scratch: Path)
                     f"{path}, {where}, is {tokens[index]}, outside the vocabulary of {vocab_size}. {fix}"
                 )
             if array.ndim == 2:
-                starts = np.arange(-first % width, len(tokens), width)
+                starts = np.arange(0, len(tokens), width)
                 yield Chunk(tokens, starts, (first + starts) // width + 1)
             else:  # the file is one stretch, with no number
                 starts = np.zeros(int(first == 0), np.int64)
