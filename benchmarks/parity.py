@@ -1,7 +1,7 @@
 """What comparing costs, and how often `check_parity` names the right settings.
 
-`head` takes the probe's peak memory on a large head, `smollm2` times `check_parity` on a real layer, and
-`swaps` draws blocks with wrong settings.
+`head` takes the probe's peak memory on a large head, `kernels` counts the operations of a probed step, `healthy`
+counts false divergences, `smollm2` times `check_parity` on a real layer, and `swaps` draws blocks with wrong settings.
 """
 
 import argparse
@@ -17,13 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import lightning as L
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 import guardtrain
-from benchmarks.harness import print_table
+from benchmarks.harness import SMALL, print_table, run
+from benchmarks.loops import trainer_step
+from benchmarks.timing import measure_and_exit
 from guardtrain import te_reference
+from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.records.folder import RunFolder
 from guardtrain.trainer.models.config import ModelConfig
 from guardtrain.trainer.models.layers import Linear
@@ -90,6 +94,61 @@ def head_rows() -> Iterator[list[object]]:
             yield [name, precision, budget, *peaks, summary["probed"]["head"]["checked"]]
 
 
+class Kernels(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.count += not func.is_view
+        return func(*args, **(kwargs or {}))
+
+
+def kernel_rows() -> Iterator[list[object]]:
+    """One block and the head of `te_llama_1b`, on a micro-batch of one of 8 ranks. Step 2 is probed, and 1 is not."""
+    shape = ("recipe=te_llama_1b", "model.n_layers=1", "data.tokenizer=bytes", "trainer.accelerator=cpu")
+    one = (
+        "data.batch_size=1",
+        "trainer.accumulate_grad_batches=1",
+        "trainer.precision=bf16",
+        "trainer.strategy=fsdp",
+    )
+    step, counts = trainer_step(None, *shape, *one, "guards.probe.every_n_steps=2"), []
+    step()
+    for _ in range(2):
+        with Kernels() as kernels:
+            step()
+        counts.append(kernels.count)
+    yield [counts[0], counts[1] - counts[0]]
+
+
+HEALTHY = {
+    "bf16": ("recipe=te_llama",),
+    **{
+        f"FP8, {kind}": ("recipe=te_llama_fp8", f"model.fp8={kind}")
+        for kind in ("current", "delayed", "block")
+    },
+}
+INPUTS = {
+    "whole": (),
+    "cut": ("guards.probe.memory_budget_gb=0.002",),
+    "batches of one": ("data.batch_size=1",),
+    "cut batches of one": ("data.batch_size=1", "guards.probe.memory_budget_gb=0.002"),
+}
+
+
+def healthy_rows(seeds: range, steps: int = 45) -> Iterator[list[object]]:
+    """Each seed has one kind of input, in each precision. A probe is one comparison of a block or of the head."""
+    for name, recipe in HEALTHY.items():
+        ratios, events = [], []
+        for seed in seeds:
+            sizes = [*INPUTS.values()][seed % len(INPUTS)]
+            with warnings.catch_warnings(action="ignore"):
+                done = run(*recipe, *SMALL, *sizes, f"seed={seed}", f"trainer.max_steps={steps}")
+            ratios += [series.values for key, series in done.series.items() if key.startswith("divergence/")]
+            events += [f"seed {seed}, step {e['step']}" for e in done.events if e["kind"] == "divergence"]
+        every = np.concatenate(ratios)
+        yield [name, len(every), f"{np.median(every):.1f}", f"{every.max():.1f}", "; ".join(events) or "none"]
+
+
 def smollm2() -> None:
     import transformer_engine.pytorch as te
     from transformer_engine.pytorch.attention import RotaryPositionEmbedding
@@ -126,15 +185,22 @@ def swap_rows(count: int) -> Iterator[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["head", "smollm2", "swaps"])
-    what = parser.parse_args().what
+    parser.add_argument("what", choices=["head", "kernels", "healthy", "smollm2", "swaps"])
+    parser.add_argument("--first-seed", type=int, default=1000, help="of the 20 for `healthy`")
+    options = parser.parse_args()
+    what = options.what
     quieten()
     if what == "head":
         peaks = ["Unprobed", "First probe", "A later one"]
         print_table(["Head", "Precision", "Budget, GB", *peaks, "Checked"], head_rows())
         return
     te_reference.install()
-    if what == "smollm2":
+    if what == "kernels":
+        measure_and_exit(["In a step", "More in a probed one"], kernel_rows())
+    elif what == "healthy":
+        seeds = range(options.first_seed, options.first_seed + 20)
+        print_table(["Precision", "Probes", "Median ratio", "Highest", "Divergences"], healthy_rows(seeds))
+    elif what == "smollm2":
         smollm2()
     else:
         print_table(["Precision", "No wrong setting", "One", "Two"], swap_rows(300))

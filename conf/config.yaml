@@ -38,6 +38,7 @@ model:
   activation_checkpointing: false
   fp8: null         # current, delayed or block scaling, for TE blocks
   te_kwargs: {}     # passed to TransformerLayer, over ours: ++model.te_kwargs.NAME=VALUE
+  te_last_kwargs: {}  # the same, for the last layer alone
   block:            # your own block, in the place of ours; its arguments as ++model.block.NAME=VALUE
     _target_: null
   module:           # your own whole model, from tokens to logits; docs/models.md has the contract of both

@@ -10,6 +10,7 @@ model:
   te_kwargs:
     hidden_dropout: 0.1     # the report leaves both dropouts at TE's default
     attention_dropout: 0.1
+  te_last_kwargs:
     output_layernorm: true  # the lead from the thread
 guards:
   probe:

@@ -1,6 +1,7 @@
 """The probe on a user's own modules. tests/trainer/test_probe.py has TE against native."""
 
 import copy
+import json
 
 import lightning as L
 import pytest
@@ -9,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from guardtrain import DivergenceProbe, Fault, default_guards
+from guardtrain.compat import kernels
 from guardtrain.errors import InputError
 from tests.support.toy import Block, Toy, assert_same, fit, read_lines
 
@@ -203,3 +205,95 @@ def test_compiled_blocks_are_probed_against_eager():
 def test_a_pattern_that_matches_nothing_is_refused():
     with pytest.raises(InputError, match=r"no module matches 'layers\.\*'.*blocks\.0"):
         fit(Toy(), [probe(modules="layers.*")])
+
+
+def test_a_known_difference_is_the_level_from_which_a_later_fault_stands_out():
+    module = Stack(Layer(lambda: (1.5 if module.global_step >= 8 else 1.0002, 1)))
+    first, later = fit(module, [probe()], precision="bf16-mixed").events
+    assert first["step"] == 0 and "within the run's own rounding" in first["message"]
+    assert later["step"] == 8 and "That is new" in later["message"]
+
+
+def test_modules_share_an_event_only_if_they_differ_in_the_same_way():
+    module = Stack(Layer(dropout=0.1), Layer(dropout=0.1), Layer(dropout=0.3))
+    assert [event["blocks"] for event in fit(module, [probe()], max_steps=2).events] == [
+        ["blocks.0", "blocks.1"],
+        ["blocks.2"],
+    ]
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+def test_a_reference_that_cannot_be_called_is_a_miss_until_it_gets_its_arguments(is_renamed, tmp_path):
+    class Masked(Layer):
+        def forward(self, x, mask):
+            assert mask.shape == x.shape[:2]
+            return super().forward(x)
+
+    class Wrapped(nn.Sequential):
+        def forward(self, x, mask):
+            return self[0](x, mask)
+
+    def probed(name, **options):
+        reference = Wrapped(Masked()) if is_renamed else Masked()
+        assert not fit(
+            Stack(Layer()), [probe(reference=reference, **options)], root=tmp_path / name, max_steps=1
+        ).events
+        return json.loads((tmp_path / name / "summary.json").read_text())["probed"]["blocks.0"]
+
+    assert probed("bare") == {"checked": 0, "missed": 1}
+    assert probed("given", reference_kwargs=lambda x: {"mask": x[..., 0] > 0}) == {"checked": 1, "missed": 0}
+
+
+def test_the_device_is_not_blamed_for_stale_casts_or_for_what_a_pass_does_to_its_own_buffers():
+    with torch.autocast("cpu", torch.bfloat16):
+        module = Stack(Layer())
+        module.configure_optimizers = lambda: torch.optim.AdamW(module.parameters(), 0.1)
+        (event,) = fit(module, [probe()], max_steps=3).events
+    assert event["cause"] == "state" and "autocast" in event["message"]
+
+    normed = Stack(nn.utils.parametrizations.spectral_norm(nn.Linear(32, 32)))
+    assert fit(normed, [probe(reference=None)], max_steps=3).events == []
+
+
+class Counted(Layer):
+    """A reference that notes the step and the micro-batch of each comparison."""
+
+    def __init__(self, module, live, seen):
+        super().__init__()
+        name = list(module.blocks).index(live)
+        seen.append((module.global_step, module.trainer.fit_loop.epoch_loop.batch_idx % 4, name))
+
+
+def test_a_step_compares_its_first_micro_batch_and_a_later_one_in_turn():
+    module, seen = Stack(Layer()), []
+    counting = probe(reference=lambda live: Counted(module, live, seen))
+    fit(module, [counting], max_steps=4, accumulate_grad_batches=4)
+    assert [each[:2] for each in seen] == [(0, 0), (0, 1), (1, 0), (1, 2), (2, 0), (2, 3), (3, 0), (3, 1)]
+
+
+def test_a_retry_compares_only_the_block_in_question():
+    module, seen = Stack(Layer(), Layer(), Layer()), []
+    counting = probe(reference=lambda live: Counted(module, live, seen), every_n_steps=100)
+    fit(
+        module,
+        [Fault(target="activation", where="blocks.1.mlp", step=3), *default_guards(counting)],
+        max_steps=5,
+    )
+    assert [name for step, _, name in seen if step] == [1]
+
+
+@pytest.mark.parametrize(("factor", "events"), [(1.0, 0), (1.1, 1)])
+def test_compiled_code_is_not_called_again_while_cuda_graphs_hold_its_activations(
+    monkeypatch, factor, events
+):
+    calls = []
+
+    def backend(graph, inputs):
+        return lambda *args: [calls.append(1) or output * factor for output in graph(*args)]
+
+    torch.compiler.reset()
+    monkeypatch.setattr(kernels, "uses_cuda_graphs", lambda: True)
+    outcome = fit(
+        Stack(torch.compile(nn.Linear(32, 32), backend=backend)), [probe(reference=None)], max_steps=2
+    )
+    assert len(calls) == 2 and [event["cause"] for event in outcome.events] == ["implementation"] * events

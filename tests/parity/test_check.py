@@ -10,6 +10,8 @@ from torch import nn
 
 from guardtrain import check_parity, te_reference
 from guardtrain.errors import InputError
+from guardtrain.numerics.norms import floats
+from guardtrain.parity.survey import differences
 from tests.support.blocks import GPT2, LENGTH, LLAMA, WIDTH, Block, te_layer
 from tests.support.swaps import draw_swap, mistakes_in
 
@@ -58,7 +60,10 @@ def test_nothing_is_invented_for(te, seed, dtype):
 
 def test_the_report_has_both_values_and_the_fix(te, x):
     block = Block(LLAMA | {"rotary_base": 123_456.0, "layernorm_epsilon": 3e-6})
-    assert str(check_parity(te_layer(te, LLAMA), block, x)).splitlines() == [
+    result = check_parity(te_layer(te, LLAMA), block, x)
+    assert (result.layer_fixes, result.rope_fixes) == ({"layernorm_epsilon": 3e-6}, {"rotary_base": 123_456})
+    assert result.matters and str(result).endswith("%, which matters.")
+    assert str(result).splitlines()[:-1] == [
         "The TE layer and your block differ:",
         "1. The norms' epsilon is 1e-05 in the TE layer and 3e-06 in your block. Set layernorm_epsilon=3e-06.",
         "2. RoPE's base is 10,000 in the TE layer and 123,456 in your block. Set rotary_base=123456.0 in the "
@@ -114,12 +119,159 @@ class Clamped(Block):
 
 @pytest.mark.parametrize(
     ("kind", "place"),
-    [(OtherScale, "attention"), (ScaledMlp, "the MLP"), (Capped, "attention"), (Clamped, "attention")],
+    [(ScaledMlp, "the MLP"), (Capped, "attention"), (Clamped, "attention")],
 )
 def test_what_no_setting_explains_is_said_to_be_so_and_placed(te, x, kind, place):
     result = check_parity(te_layer(te, LLAMA), kind(LLAMA), x)
     (text,) = result.differences
     assert "No setting that was measured explains" in text and f"lies in {place}" in text and not result.fixes
+
+
+def test_the_scale_and_the_cap_of_attention_and_norms_after_the_branches_are_named(te, x):
+    (text,) = check_parity(te_layer(te, LLAMA), OtherScale(LLAMA), x).differences
+    assert text.startswith("The scale of attention's logits is 0.289 in the TE layer and 0.25 in your block.")
+    gemma = hugging_face_layer("Gemma2", **GROUPED, query_pre_attn_scalar=12, attn_logit_softcapping=30.0)
+    result = check_parity(te_layer(te, LLAMA, num_gqa_groups=2, layernorm_epsilon=1e-6), gemma, x)
+    assert result.fixes == {"zero_centered_gamma": True, "activation": "geglu", "softcap": 30.0}
+    assert (
+        "before attention, after attention, before the MLP, after the MLP in your block"
+        in result.differences[0]
+    )
+
+
+def test_exact_gelu_is_a_difference_that_does_not_matter(te, x):
+    block = nn.TransformerEncoderLayer(WIDTH, 4, 80, 0.0, "gelu", batch_first=True, norm_first=True)
+    result = check_parity(te_layer(te, GPT2, self_attn_mask_type="no_mask"), block, x)
+    assert not result.agrees and not result.matters and "unlikely to matter" in str(result)
+
+
+def test_a_fix_that_does_not_work_is_not_offered(te, x, monkeypatch):
+    monkeypatch.setitem(differences.TE_ACTIVATIONS, "ReLU", ("srelu", "sreglu"))
+    result = check_parity(te_layer(te, GPT2, layernorm_epsilon=1e-6), Block(GPT2 | {"activation": "relu"}), x)
+    assert result.fixes == {"layernorm_epsilon": 1e-5} and "'srelu', TE does not end it" in str(result)
+
+
+def test_the_fixes_include_what_another_difference_has_hidden(te, x):
+    block = Block(
+        LLAMA | {"num_attention_heads": 2, "num_gqa_groups": 2, "kv_channels": 24, "rotary_base": 500.0}
+    )
+    assert check_parity(te_layer(te, LLAMA), block, x).fixes == {
+        "num_attention_heads": 2,
+        "rotary_base": 500.0,
+    }
+
+
+@pytest.mark.parametrize(("layer", "table"), [(True, False), (False, True)])
+def test_a_table_for_the_other_pairing_is_not_taken_for_another_base(te, x, layer, table):
+    arguments = {k: v for k, v in LLAMA.items() if k not in ("rotary_base", "rotary_percent")}
+    half_fixed = te.TransformerLayer(WIDTH, device="cpu", **arguments | {"rotary_pos_interleaved": layer})
+    rope = {"rotary_pos_emb": te.RotaryPositionEmbedding(12, interleaved=table)(LENGTH)}
+    result = check_parity(half_fixed, Block(LLAMA | {"rotary_pos_interleaved": layer}), x, te_kwargs=rope)
+    assert result.rope_fixes == {"interleaved": layer} and len(result.differences) == 1
+
+
+def test_the_fix_for_stretched_positions_holds_for_a_longer_table(te, x):
+    rope = {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}
+    block = hugging_face_layer("Llama", intermediate_size=80, rope_parameters=rope, rms_norm_eps=1e-5)
+    layer = te.TransformerLayer(
+        WIDTH, device="cpu", **{k: v for k, v in LLAMA.items() if not k.startswith("rotary")}
+    )
+
+    def check(**table):
+        return check_parity(
+            layer, block, x, te_kwargs={"rotary_pos_emb": te.RotaryPositionEmbedding(12, **table)(8192)}
+        )
+
+    assert check(**check().rope_fixes).agrees
+
+
+def test_the_mask_of_cross_attention_is_named_without_a_mapping(te, x):
+    options = {"layer_type": "decoder", "attn_input_format": "bshd", "device": "cpu"}
+    layer = te.TransformerLayer(WIDTH, 80, 4, enc_dec_attn_mask_type="causal", **options)
+    block, memory = nn.TransformerDecoderLayer(WIDTH, 4, 80, batch_first=True), torch.randn_like(x)
+    result = check_parity(layer, block, (x, memory), te_kwargs={"encoder_output": memory})
+    assert result.fixes == {"enc_dec_attn_mask_type": "no_mask"} and "see 1 of the encoder's" in str(result)
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.norm = nn.Linear(80, WIDTH, bias=False), nn.RMSNorm(WIDTH, 1e-5)
+        self.up, self.gate = (nn.Linear(WIDTH, 80, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        return self.down(nn.functional.silu(self.gate(self.norm(x))) * self.up(self.norm(x)))
+
+
+SMALL_MODULES = {
+    "norm": (lambda te, **k: te.RMSNorm(WIDTH, **k), lambda: nn.RMSNorm(WIDTH, 1e-5), {"eps": 0.1}),
+    "linear": (
+        lambda te, **k: te.LayerNormLinear(WIDTH, WIDTH, **k),
+        lambda: nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH)),
+        {"zero_centered_gamma": True},
+    ),
+    "mlp": (
+        lambda te, activation="swiglu", **k: te.LayerNormMLP(
+            WIDTH, 80, bias=False, normalization="RMSNorm", activation=activation, **k
+        ),
+        Gated,
+        {"activation": "geglu"},
+    ),
+    "attention": (
+        lambda te, attn_mask_type="no_mask", **k: te.MultiheadAttention(
+            WIDTH, 4, attention_dropout=0.0, qkv_format="bshd", attn_mask_type=attn_mask_type, **k
+        ),
+        lambda: nn.MultiheadAttention(WIDTH, 4, batch_first=True),
+        {"attn_mask_type": "causal"},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_MODULES)
+def test_tes_smaller_modules_need_no_mapping(te, x, name):
+    build, build_mine, mistake = SMALL_MODULES[name]
+    ours, mine, example = build(te, device="cpu"), build_mine(), (x,) * (3 if name == "attention" else 1)
+    result = check_parity(ours, mine, example)
+    assert result.agrees, result
+    ours.load_state_dict(result.weights, strict=False)
+    torch.testing.assert_close(ours(x), floats(mine(*example))[0])
+    wrong = check_parity(build(te, device="cpu", **mistake), mine, example)
+    assert wrong.was_compared and wrong.matters and len(wrong.differences) == 1, wrong
+
+
+def test_a_layer_in_fp8_is_compared_without_it_and_keeps_its_scales(te, x):
+    from transformer_engine.common.recipe import DelayedScaling
+
+    class InFp8(nn.Sequential):
+        def forward(self, x):
+            with te.autocast(recipe=recipe):
+                return super().forward(x)
+
+    recipe, settings, x = DelayedScaling(), LLAMA | {"kv_channels": 16, "ffn_hidden_size": 96}, x[:, :16]
+    layer = InFp8(te_layer(te, settings))
+    layer(x).sum().backward()
+    history = layer[0].layernorm_mlp.fp8_meta["scaling_fwd"].amax_history
+    before = history.clone()
+    result = check_parity(layer, Block(settings), x)
+    assert result.agrees and "FP8 was turned off" in str(result) and torch.equal(history, before)
+
+
+def test_an_index_is_never_out_of_range_and_a_lack_of_memory_is_no_difference(te, x):
+    class Reordered(Block):
+        def forward(self, x, order):
+            if order.max() >= x.shape[1] or len(order) != len(x):
+                pytest.fail("A GPU would not survive this.")
+            return super().forward(x)
+
+    order = torch.arange(LENGTH).flip(0).expand(2, -1)
+    assert check_parity(te_layer(te, LLAMA), Reordered(LLAMA), (x, order)).agrees
+
+    class Hungry(Block):
+        def forward(self, x):
+            return super().forward(x) + torch.empty(2**60, dtype=torch.uint8)[0]
+
+    with pytest.raises(RuntimeError, match="allocate"):
+        check_parity(te_layer(te, LLAMA), Hungry(LLAMA), x)
 
 
 def test_an_inverted_mask_is_the_only_thing_named(te, x):

@@ -8,8 +8,10 @@ from dataclasses import fields
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from guardtrain.compat.patching import replaced
 
@@ -40,6 +42,37 @@ def without_fp8() -> AbstractContextManager[object]:
 
 
 @contextmanager
+def counting_fp8() -> Iterator[list[bool]]:
+    """For each `te.autocast` that is open or is entered meanwhile, whether it asks for FP8."""
+    te = sys.modules.get("transformer_engine.pytorch.quantization")
+    if te is None:
+        yield []
+        return
+    asked, enter = [te.FP8GlobalStateManager.is_fp8_enabled()], te.autocast.__enter__
+
+    def counted(context: Any) -> Any:
+        asked.append(context._enabled)
+        return enter(context)
+
+    with mock.patch.object(te.autocast, "__enter__", counted):
+        yield asked
+
+
+class CudaOnCpu(TorchFunctionMode):
+    """A context in which whatever torch is asked to put on a GPU stays on the CPU."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def placed(value: Any) -> Any:
+            return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
+
+        if func is torch.Tensor.cuda:
+            return args[0]
+        if kwargs and "device" in kwargs:
+            kwargs = kwargs | {"device": placed(kwargs["device"])}
+        return func(*(map(placed, args) if func is torch.Tensor.to else args), **(kwargs or {}))
+
+
+@contextmanager
 def plain_attention(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         undo.enter_context(sdpa_kernel(SDPBackend.MATH))
@@ -53,3 +86,13 @@ def plain_attention(model: nn.Module) -> Iterator[None]:
             undo.enter_context(mock.patch.dict(os.environ, NVTE_FLASH_ATTN="0", NVTE_FUSED_ATTN="0"))
             te._attention_backends.update(backend_selection_requires_update=True)
         yield
+
+
+def uses_cuda_graphs() -> bool:
+    """Whether compiled code replays CUDA graphs. A new call of such code frees the activations of all earlier ones."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return bool(
+        trees
+        and torch.cuda.is_initialized()
+        and trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
+    )

@@ -118,7 +118,7 @@ class Handler:
             return incident
         tries = 2 if incident.finding.is_bad_value else 1  # a faulty device can spoil the first one too
         for _ in range(tries):
-            rerun = self.passes.rerun(self.passes.current, "retry")
+            rerun = self.passes.rerun(self.passes.current, "retry", suspect=incident.where)
             if rerun is None:
                 break
             incident = incident.tried(Experiment.SAME_BATCH, not rerun.failure)

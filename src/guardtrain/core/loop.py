@@ -29,6 +29,8 @@ class Pass:
     scope: Scope = "whole"
     after_forward: list[Callable[[Any, bool], None]] = field(default_factory=list)
     """Each is called with the loss and True or, if the forward pass raised, with its bad tensors and False."""
+    suspect: str | None = None
+    """In a retry, the module in which the step went wrong, if that is known."""
 
     @property
     def begins_step(self) -> bool:

@@ -256,6 +256,7 @@ class Passes:
         micro_batches: Sequence[MicroBatch],
         purpose: Purpose = "experiment",
         under: Callable[[Pass], AbstractContextManager[object]] = nullcontext,
+        suspect: str | None = None,
     ) -> Rerun | None:
         """Run `micro_batches` on the weights and buffers that this step began with, and leave their gradients.
 
@@ -263,7 +264,7 @@ class Passes:
         """
         results = None
         with ranks.together(self._run.shield, _RERUN):
-            results = self.run_again(micro_batches, purpose, under)
+            results = self.run_again(micro_batches, purpose, under, suspect)
         if results is None:
             shards.abandon_pass(self._state.model.module)
             return None
@@ -278,6 +279,7 @@ class Passes:
         micro_batches: Sequence[MicroBatch],
         purpose: Purpose,
         under: Callable[[Pass], AbstractContextManager[object]] = nullcontext,
+        suspect: str | None = None,
     ) -> _Results:
         """The passes of `rerun`, with their errors. For the purpose of `training`, they become the step's own."""
         loop, results = self._loop, _Results()
@@ -294,7 +296,7 @@ class Passes:
                 args = micro_batch.fresh_args()
                 if index <= cut_short:
                     rng.restore(micro_batch.rng, loop.device)
-                current = Pass(index, args[0], purpose)
+                current = Pass(index, args[0], purpose, suspect=suspect)
                 with ExitStack() as stack:
                     self._guards.watch(current, stack)
                     stack.enter_context(under(current))

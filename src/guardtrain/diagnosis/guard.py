@@ -207,4 +207,4 @@ def _vote_in_fp32(block: torch.nn.Module, backward: bool, votes: list[bool], cal
     if not backward:
         call = call.forward_only()
     if all_sound(call.output_grads) and not all_sound(vars(call.results)):
-        votes.append(all_sound(vars(rerun(block, call.weights, call, dtype=torch.float32))))
+        votes.append(all_sound(vars(rerun(block, call.buffers | call.weights, call, dtype=torch.float32))))

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -20,10 +20,11 @@ from torch import nn
 
 from guardtrain.core.findings import Experiment, Finding, Incident
 from guardtrain.core.guard import Guard, options
-from guardtrain.core.health import DIVERGENCE, LOGITS
+from guardtrain.core.health import LOGITS
 from guardtrain.core.loop import Pass
 from guardtrain.core.measurement import Measurement
 from guardtrain.errors import InputError, choices
+from guardtrain.guards.differences import Differences
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
@@ -33,25 +34,13 @@ from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.noise import THRESHOLD
 from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
-from guardtrain.parity.wording import advice_for, message_for
+from guardtrain.parity.wording import advice_for, kind_of, message_for
 from guardtrain.records.event import Event
 
 Reference = tuple[nn.Module, WeightMap]
 """A trusted implementation of a module, and the mapping from the module's weights to its own."""
 _OWN_SPIKE = 4
 """A spike is a module's own if its gradient is this many times the reference's."""
-
-
-@dataclass
-class _Memory:
-    reported: list[str] = field(default_factory=list)
-    """The modules that have been reported, which happens once for each."""
-    only_rounding: list[str] = field(default_factory=list)
-    """Those of the reported modules that agree with their reference in fp32."""
-    last_agreed: dict[str, int] = field(default_factory=dict)
-    """For each module, the last step at which it agreed with its reference."""
-    differed: dict[str, list[int]] = field(default_factory=dict)
-    """For each module, the first and the last step at which it did not."""
 
 
 @options
@@ -63,10 +52,11 @@ class DivergenceProbe(Guard):
     gradient. Their outputs and gradients are compared in units of the reference's own rounding error, so
     there is no tolerance to tune. The run itself is not changed.
 
-    That ratio is logged as the metric `divergence/<module>`. The first time that a module differs, an event
-    of the kind `divergence` names it and the tensor, with any wrong setting that was found. Its `cause` is
-    `implementation` if the two are different functions, `precision` if they agree in fp32, and `transient` if
-    the error does not repeat. `probed` in `summary.json` counts the steps in which each module was really
+    That ratio is logged as the metric `divergence/<module>`. When a module differs for the first time, or by much more
+    than before, an event of the kind `divergence` names it and the tensor, with any wrong setting that was found. Its
+    `cause` is `implementation` if the two are different functions, `precision` if they agree in fp32, `transient` if
+    the error does not repeat, and `state` if the module reads something stale.
+    `probed` in `summary.json` counts the steps in which each module was really
     checked. The run is `suspect` from then on, until the two have agreed for as long as they differed.
 
     Example:
@@ -77,11 +67,13 @@ class DivergenceProbe(Guard):
         modules: A glob over module names, or several. `*` stops at a dot, so `blocks.*` means each block.
         reference: A function that takes a live module and builds its reference, or one module to serve for
             all. Its own weights are not used. By default, the reference is the live module, uncompiled.
-        every_n_steps: How often to probe. The first step and every retried step are probed as well.
+        every_n_steps: How often to probe. The first step is probed as well, and in a retry the module that failed.
         from_step: No regular probe comes before this step.
         mapping: A dict from the live module's parameter names to the reference's, or a function that
             rearranges a dict of tensors, which is applied to gradients too. Without it, weights are paired by
             name. If the names differ, those of a transformer block are paired by experiment.
+        reference_kwargs: More keyword arguments for the reference's `forward`, or a function that makes them from
+            the arguments of the live call. It also gets those of the live call that it accepts.
         device: Where the reference runs, such as "cpu" to check a GPU. By default, on the live module's
             device.
         threshold: The ratio of error to rounding noise above which the two count as different.
@@ -107,6 +99,7 @@ class DivergenceProbe(Guard):
     every_n_steps: PositiveInt = 200
     from_step: NonNegativeInt = 0
     mapping: Mapping[str, str] | WeightMap | None = None
+    reference_kwargs: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None
     device: str | None = None
     threshold: Annotated[float, Field(gt=1)] = THRESHOLD
     fp32_every_probe: bool = False
@@ -116,7 +109,7 @@ class DivergenceProbe(Guard):
     halt: bool = False
 
     def __post_init__(self) -> None:
-        self.memory = _Memory()
+        self.memory = Differences()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -145,6 +138,7 @@ class DivergenceProbe(Guard):
             as_weight_map(self.mapping),
             torch.device(self.device) if self.device else None,
             self.matmul,
+            self.reference_kwargs,
         )
         self._verdicts: dict[str, Verdict] | None = None
         """This rank's worst verdict on each module in this step. None if the step is not probed."""
@@ -152,6 +146,8 @@ class DivergenceProbe(Guard):
         """Each rank's, for `explain`."""
         self._without_graph: dict[str, list[Fingerprint]] = {}
         self._is_first = True
+        self._micro_batches = self._later = 1
+        """How many the last step had, and which one after the first is compared in this step."""
         self._compared_in_fp32: set[str] = set()
         """The modules that have had their first, thorough comparison."""
         self._unfinished: Counter[str] = Counter()
@@ -178,6 +174,17 @@ class DivergenceProbe(Guard):
             self._find_modules()
         step, micro_batch, purpose = self.run.step(), current.index, current.purpose
         is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
+        if purpose == "training":
+            if current.begins_step:
+                self._later = 1 + step // self.every_n_steps % max(self._micro_batches - 1, 1)
+            self._micro_batches = micro_batch + 1
+        names = list(self._live) if micro_batch in (0, self._later) else []
+        if purpose == "retry" and current.suspect:  # whose fault may be in any micro-batch
+            names = [
+                name
+                for name in self._live
+                if name == block_of(current.suspect, self._live) or (is_due and names)
+            ]
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
                 if current.begins_step or self._verdicts is None:
@@ -187,11 +194,13 @@ class DivergenceProbe(Guard):
                         cache.is_current = False
                 if current.scope in ("whole", "first call"):
                     self._without_graph = {}
-                for name, module in self._live.items():
+                for name in names:
                     shielded = partial(self.run.shield.wrap, f"Probing {name}")
                     compare = partial(self._compare, name, micro_batch)
                     earlier = self._without_graph.setdefault(name, [])
-                    stack.enter_context(capturing(module, self.run.device, compare, shielded, earlier))
+                    stack.enter_context(
+                        capturing(self._live[name], self.run.device, compare, shielded, earlier)
+                    )
             yield
 
     def _reference_for(self, live: nn.Module) -> nn.Module:
@@ -209,50 +218,30 @@ class DivergenceProbe(Guard):
         self._unfinished[name] += 1
         may_survey = self.reference is not None and not (self.audit and self.audit(live))
         pair = Pair(live, self._reference_for(live), call, self._settings, self._caches[name], may_survey)
-        is_testing_remedy = name in self._to_remedy
-        is_explained = worst is not None and worst.cause is not None
-        is_on_trial = is_testing_remedy or self._may_be_over(name, self.run.step())
-        is_known = is_explained or (name in self.memory.reported and not is_on_trial and self._is_open(name))
+        is_on_trial = name in self._to_remedy or self._may_be_over(name)
+        known = self.memory.levels.get(name) if self.memory.is_open(name, self.run.health) else None
         thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_on_trial
-        verdict = Comparison(pair, call, self._settings).verdict(thorough, explain=not is_known)
-        if math.isnan(verdict.ratio):  # the two have no tensor in common
+        if worst and worst.cause:
+            thorough, known = (
+                False,
+                {key: max(size, (known or {}).get(key, 0)) for key, size in worst.sizes.items()},
+            )
+        verdict = Comparison(pair, call, self._settings).verdict(thorough, known)
+        if math.isnan(verdict.ratio) and not verdict.cause:  # as if the two have no tensor in common
+            if call.fp8:
+                self.run.notice(
+                    f"The probe cannot model the rounding of this {call.fp8.recipe}, so FP8 is not checked."
+                )
             return
         verdict.micro_batch = micro_batch
         self._unfinished[name] -= 1
         if worst is None or _severity(verdict) > _severity(worst):
             self._verdicts[name] = verdict
 
-    def _key(self, name: str) -> str:
-        return f"{DIVERGENCE}: {name}"
-
-    def _is_open(self, name: str) -> bool:
-        return self._key(name) in self.run.health.findings
-
-    def _may_be_over(self, name: str, step: int) -> bool:
-        """Amplified rounding comes and goes, so it must stay away. A resume may have mended a wrong setting."""
-        if not self._is_open(name):
-            return False
-        first, last = self.memory.differed.get(name, (0, 0))
-        was_resumed = name not in self._compared_in_fp32 and name not in self.memory.only_rounding
-        return was_resumed or step - last > last - first
-
-    def _follow(self, name: str, step: int, verdicts: Mapping[int, Verdict], is_checked: bool) -> None:
-        """Keep the module's open finding up to date. Of one that is known to differ, only the ratio is measured."""
-        memory, health = self.memory, self.run.health
-        bad = [verdict for verdict in verdicts.values() if verdict.cause]
-        first = memory.differed.get(name, [step])[0]
-        if not bad and is_checked and self._may_be_over(name, step):
-            health.close(self._key(name))
-            if name not in memory.reported:  # it was transient
-                memory.differed.pop(name, None)
-        elif bad or (self._is_open(name) and any(v.ratio > self.threshold for v in verdicts.values())):
-            memory.differed[name] = [first, step]
-        if bad and not self._is_open(name):
-            message = f"{name} differs from its reference, first at step {first}. {advice_for(bad[0])}"
-            since = min(memory.last_agreed.get(name, -1) + 1, first)
-            health.open(
-                self._key(name), message, since, follows=LOGITS if bad[0].cause == "precision" else None
-            )
+    def _may_be_over(self, name: str) -> bool:
+        return self.memory.may_be_over(
+            name, self.run.step(), self.run.health, name not in self._compared_in_fp32
+        )
 
     def at_end(self, state: Measurement | None) -> None:
         probed = self.run.recorder.probed
@@ -269,7 +258,7 @@ class DivergenceProbe(Guard):
         if mine is None or (incident and incident.finding.scope != "pass"):
             return
         run = self.run
-        if self._is_first or any(self._may_be_over(name, step) for name in self._live):
+        if self._is_first or any(self._may_be_over(name) for name in self._live):
             with run.shield("The probe's audit"):
                 self._add_audit(mine)
         gathered = shards.gather((mine, {name for name, count in self._unfinished.items() if count > 0}))
@@ -288,7 +277,8 @@ class DivergenceProbe(Guard):
                 bad = {}
             else:
                 bad = {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}
-                self._follow(name, step, verdicts, is_checked and incident is None)
+                is_over = is_checked and incident is None and self._may_be_over(name)
+                self.memory.follow(name, step, verdicts.values(), is_over, run.health)
             if is_checked or incident is None:
                 run.recorder.probed[name]["checked" if is_checked else "missed"] += 1
             if is_checked and incident is None:
@@ -311,9 +301,14 @@ class DivergenceProbe(Guard):
         run.log({}, is_rare=self.every_n_steps > 1)
         self._is_first = self._is_first and incident is not None
         self._report(step, diverged)
+        for name in self._live:
+            self.memory.learn(name, [each[name] for each in by_rank if name in each])
 
     def _log_ratio(self, name: str, verdicts: list[Verdict]) -> None:
         self.run.log({f"divergence/{name}": max(verdict.ratio for verdict in verdicts)})
+        shares = zip(*(verdict.fp8_shares for verdict in verdicts if verdict.fp8_shares), strict=True)
+        for what, each in zip(("underflow", "saturation"), shares, strict=False):
+            self.run.log({f"fp8_{what}/{name}": max(each)})
         for note in (n for verdict in verdicts for n in verdict.notes if isinstance(n, BudgetNote)):
             self.run.notice(f"{note}.")
 
@@ -341,7 +336,7 @@ class DivergenceProbe(Guard):
             return incident
         block = block_of(incident.where or "", self._live)
         verdicts = [each[block] for each in self._verdicts_of_step if block in each]
-        failed = [v for v in verdicts if v.live_is_unsound or v.ratio > self.threshold]
+        failed = [v for v in verdicts if v.live_is_unsound or v.ratio > v.threshold]
         if block is None or not failed:
             return incident
         incident = incident.tried(Experiment.REFERENCE, all(v.reference_is_sound for v in failed))
@@ -397,21 +392,43 @@ class DivergenceProbe(Guard):
 
     def cured(self) -> None:
         """A remedy has made this step's modules agree, so a later difference is news again."""
-        self.memory.reported = [name for name in self.memory.reported if name not in self._to_remedy]
         for name in self._to_remedy:
-            self.run.health.close(self._key(name))
-            self.memory.differed.pop(name, None)
+            self.memory.forget(name, self.run.health)
 
     def after_step(self, measurement: Measurement) -> None:
         self._to_remedy, self._verdicts, self._verdicts_of_step = {}, None, []
 
     def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
-        fresh = {name: bad for name, bad in diverged.items() if name not in self.memory.reported}
-        if not fresh:
-            return
-        name, bad = next(iter(fresh.items()))
-        verdict = next(iter(bad.values()))
-        agreed = self.memory.last_agreed.get(name)
+        """One event for each group of modules whose difference is news, and is the same."""
+        memory, groups = self.memory, dict[object, dict[str, dict[int, Verdict]]]()
+        for name, bad in diverged.items():
+            if bad := {r: v for r, v in bad.items() if memory.is_news(name, v, self.fp32_every_probe)}:
+                groups.setdefault(kind_of(next(iter(bad.values()))), {})[name] = bad
+        events = [self._event(step, group) for group in groups.values()]
+        for name, bad in (each for group in groups.values() for each in group.items()):
+            verdict, causes = next(iter(bad.values())), {each.cause for each in bad.values()}
+            # Only the user can correct a wrong argument.
+            has_wrong_argument = any(d.fix for d in verdict.differences) or (
+                self.audit and self.audit(self._live[name])
+            )
+            if not has_wrong_argument and causes & (
+                {"implementation", "precision"} if self.halt else {"implementation"}
+            ):
+                self._to_remedy[name] = verdict
+            if not self.halt and name not in memory.reported and causes != {"transient"}:
+                memory.reported.append(name)
+                memory.only_rounding += [name] * ("implementation" not in causes)
+        for event in events:
+            (self.run.halt.ask if self.halt and event is events[-1] else self.run.report)(event)
+
+    def _event(self, step: int, group: dict[str, dict[int, Verdict]]) -> Event:
+        (name, bad), *others = group.items()
+        verdict, agreed = next(iter(bad.values())), self.memory.last_agreed.get(name)
+        named = self.memory.settings.get(name, []) if name in self.memory.reported else []
+        verdict = replace(
+            verdict, differences=[each for each in verdict.differences if each.setting not in named]
+        )
+        since = agreed if agreed is not None and agreed < step - 1 else None
         event = Event(
             step=step,
             kind="divergence",
@@ -419,37 +436,26 @@ class DivergenceProbe(Guard):
             where=name,
             ranks=list(bad),
             cause=verdict.cause,
-            message=message_for(
-                name, verdict, list(fresh)[1:], agreed if agreed is not None and agreed < step - 1 else None
-            ),
+            message=message_for(name, verdict, list(dict(others)), since, name in self.memory.reported),
             details={
                 "ratio": verdict.ratio,
                 "fp32_ratio": verdict.fp32_ratio,
-                "threshold": self.threshold,
+                "threshold": min(verdict.threshold, self.threshold),
                 "tensor": verdict.tensor,
                 "part": verdict.part,
                 "micro_batch": verdict.micro_batch,
                 "settings": [difference.setting for difference in verdict.differences],
-                "blocks": list(fresh),
+                "blocks": list(group),
                 "last_agreed_step": agreed,
                 "advice": advice_for(verdict),
             },
         )
-        if verdict.cause == "precision" and LOGITS in self.run.health.findings:
-            event = event.noting("The runaway logits explain it.")
-        causes = {n: {v.cause for v in each.values()} for n, each in fresh.items()}
-        has_wrong_argument = any(each.fix for each in verdict.differences) or (
-            self.audit and any(self.audit(self._live[n]) for n in fresh)
+        is_rounding = verdict.cause == "precision" and not verdict.is_explained
+        return (
+            event.noting("The runaway logits explain it.")
+            if is_rounding and LOGITS in self.run.health.findings
+            else event
         )
-        if not has_wrong_argument:  # which only the user can correct
-            harmful = {"implementation", "precision"} if self.halt else {"implementation"}
-            self._to_remedy = {n: next(iter(fresh[n].values())) for n in fresh if causes[n] & harmful}
-        if self.halt:
-            self.run.halt.ask(event)
-        else:
-            self.memory.only_rounding += [n for n in fresh if "implementation" not in causes[n]]
-            self.memory.reported += [n for n in fresh if causes[n] != {"transient"}]
-            self.run.report(event)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

@@ -13,11 +13,13 @@ A comparison goes through these files in this order:
     wording.py  puts that into words
     survey/     for transformer blocks, finds by experiment which setting differs
 
-`check.py` is `check_parity`, which makes up a call in place of recording one. The others are tools:
+`check.py` is `check_parity`, which makes up a call in place of recording one. It compares one pair in `layers.py`, and
+whole models in `models.py`, and gives a `result.py`. The others are tools:
 
     rerun.py    runs a call on a copy of a module, in any precision
     calling.py  adapts a call's arguments to another module's signature
-    modes.py    turns dropout off, or rounds matrix products, without changing a module's code
+    modes.py    turns dropout off, rounds matrix products or flips ReLUs, without changing a module's code
+    fp8.py      models the rounding of an FP8 recipe, and watches its scales
     noise.py    computes the ratio for one tensor
     cutting.py  keeps a comparison within a memory budget
 """

@@ -33,9 +33,13 @@ def comes_from(package: str, value: object) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(value).__mro__)
 
 
+def te_layers_in(module: nn.Module) -> list[nn.Module]:
+    return [each for each in module.modules() if comes_from("transformer_engine.pytorch.transformer", each)]
+
+
 def is_te_layer(module: nn.Module) -> bool:
     """Whether it is TE's `TransformerLayer`, or holds one."""
-    return any(comes_from("transformer_engine.pytorch.transformer", each) for each in module.modules())
+    return bool(te_layers_in(module))
 
 
 def _is_cache(value: object) -> bool:

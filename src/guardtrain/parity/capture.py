@@ -8,7 +8,7 @@ the last exit has run, while FSDP still has the weights gathered.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ from torch.autograd.graph import Node, get_gradient_edge
 from guardtrain.compat import pytorch
 from guardtrain.compat.pytorch import tree_map_only
 from guardtrain.numerics import rng
-from guardtrain.numerics.blocks import Hook, plain_name
+from guardtrain.numerics.blocks import Hook, hookable, plain_name
 from guardtrain.numerics.norms import floats, sample
 from guardtrain.parity.calling import with_own_cache
+from guardtrain.parity.fp8 import Fp8Pass, format_of
 
 Shielded = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Wraps a function so that an error in it is reported, and does not reach the training pass."""
@@ -61,6 +62,11 @@ class Call:
     """The random state at its start."""
     first_passes: list[Fingerprint] = field(default_factory=list)
     """If activation checkpointing made this call as a recomputation: the earlier passes, one of which it repeats."""
+    buffers: dict[str, Tensor] = field(default_factory=dict)
+    """As they were before it."""
+    has_cached_casts: bool = False
+    """Whether autocast gave it copies of weights from before the call, which may be stale."""
+    fp8: Fp8Pass | None = None
 
     def fingerprint(self) -> list[Fingerprint]:
         firsts = zip(floats(self.inputs)[:1], self.results.outputs[:1], strict=False)
@@ -125,10 +131,17 @@ def capturing(
     def after(module: nn.Module, args: Any, output: Any) -> Any:
         return started.pop().finish_forward(output) if started else None
 
-    with (
-        module.register_forward_pre_hook(Hook(shielded(before)), with_kwargs=True),
-        module.register_forward_hook(Hook(shielded(after))),
-    ):
+    def after_te_layer(name: str, layer: nn.Module, args: Any, output: Any) -> None:
+        if started and vars(layer)["fp8"]:
+            started[-1].add_fp8(name, layer, output)
+
+    with ExitStack() as hooks:
+        hooks.enter_context(module.register_forward_pre_hook(Hook(shielded(before)), with_kwargs=True))
+        for name, layer in module.named_modules():
+            if "fp8_meta" in vars(layer) and layer in hookable(module):
+                hook = Hook(shielded(partial(after_te_layer, plain_name(name))))
+                hooks.enter_context(layer.register_forward_hook(hook))
+        hooks.enter_context(module.register_forward_hook(Hook(shielded(after))))
         yield
 
 
@@ -150,6 +163,9 @@ class _Recording:
         inputs = map_tensors(lambda tensor: tensor.detach().clone(), with_own_cache(args, kwargs))
         self._rng = rng.capture(device)
         self._call: Call | None = Call(inputs, weights, device, autocast, streams=self._rng)
+        self._call.buffers = {
+            plain_name(name): buffer.detach().clone() for name, buffer in module.named_buffers()
+        }
         self._done, self._shielded = done, shielded
         self._targets: dict[tuple[Node, int], int | str] = {}
         sources: list[tuple[int | str, Tensor]] = [*enumerate(floats((args, kwargs))), *weights.items()]
@@ -161,6 +177,14 @@ class _Recording:
         self._waiting: set[Node] = set()
         self._backward_began = False
         self._remaining = 0
+
+    def add_fp8(self, name: str, layer: nn.Module, output: Any) -> None:
+        call, recipe = self._call, vars(layer)["fp8_meta"]["recipe"]
+        assert call is not None
+        if call.fp8 is None or format_of(recipe) is None:
+            call.fp8 = Fp8Pass(type(recipe).__name__, format_of(recipe))
+        if any(weight.ndim == 2 for weight in layer.parameters(recurse=False)):
+            call.fp8.add(name, layer, output)
 
     def finish_forward(self, output: Any) -> Any:
         """Hook the graph. The model goes on with copies of the outputs, which it may change in place."""
@@ -205,7 +229,9 @@ class _Recording:
         key = self._targets.get((node, output)) if node else None
         if key is None and node and self._call.autocast and node.name() == "ToCopyBackward0":
             source = self._targets.get(node.next_functions[0])  # type: ignore[arg-type]
-            return source if isinstance(source, str) else None
+            if isinstance(source, str):
+                self._call.has_cached_casts |= pytorch.node_number(node) < self._first_node
+                return source
         return key
 
     def _on_output_grad(self, index: int, grads: tuple[Tensor | None, ...]) -> None:

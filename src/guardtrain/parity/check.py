@@ -1,81 +1,28 @@
-"""`check_parity`: compares a Transformer Engine layer with the block that it is to replace, with no training.
+"""`check_parity`: checks its arguments, and hands them to `layers.py` or, for whole models, to `models.py`."""
 
-It first measures the settings of both, which names a wrong argument directly. Only if those match does it
-compare their values, which catches whatever is not a known setting.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from guardtrain.compat.kernels import CudaOnCpu, counting_fp8
 from guardtrain.errors import InputError
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.numerics.norms import all_sound
-from guardtrain.parity.calling import Arguments, Caller, is_te_layer
-from guardtrain.parity.capture import Call, Results
-from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, Verdict
-from guardtrain.parity.measure import BudgetNote
+from guardtrain.parity.calling import Arguments, is_te_layer, te_layers_in
+from guardtrain.parity.layers import Layers
+from guardtrain.parity.models import compare_models
 from guardtrain.parity.modes import MatmulFormat
-from guardtrain.parity.pair import Named, Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
-from guardtrain.parity.rerun import REFUSALS, rerun
-from guardtrain.parity.survey.contrast import Difference
+from guardtrain.parity.noise import THRESHOLD
+from guardtrain.parity.pair import Settings, WeightMap, as_weight_map
+from guardtrain.parity.result import Parity
 
-_THRESHOLD, _MEMORY_BUDGET = 16.0, 4 * 10**9
-_COPY = (
-    "Their weights differ. To copy your block's, call te_layer.load_state_dict(result.weights, strict=False)"
-)
-_MASKS = (
-    "TE reads attention_mask only if self_attn_mask_type is 'arbitrary' or has 'padding' in it, and True there "
-    "hides a token"
-)
-
-
-@dataclass(frozen=True, repr=False)
-class Parity:
-    """What `check_parity` found. It prints as a report, and is true if the two agree.
-
-    Example:
-        result = guardtrain.check_parity(te_layer, my_block, example_input)
-        if not result:
-            print(*result.differences, sep="\\n")
-            print("Build the layer with", result.fixes)
-
-    Args:
-        agrees: Whether the two compute the same function, up to rounding.
-        differences: Each difference in words, with both values and what to do about it.
-        fixes: The arguments to change, by name. Those about RoPE's table, such as `rotary_base`, belong to
-            `RotaryPositionEmbedding`, and the others to `TransformerLayer`. A difference for which TE has no
-            argument has no entry.
-        weights: Your block's weights in the TE layer's names and layout, for
-            `te_layer.load_state_dict(result.weights, strict=False)`. None unless every weight could be
-            paired.
-        notes: Remarks, such as how closely they agree and what the memory budget left out.
-        was_compared: False if the weights could not be paired at all. `agrees` is then False too, and
-            `differences` says why.
-    """
-
-    agrees: bool
-    differences: tuple[str, ...]
-    fixes: dict[str, Any]
-    weights: dict[str, Tensor] | None
-    notes: tuple[str, ...] = ()
-    was_compared: bool = True
-
-    def __bool__(self) -> bool:
-        return self.agrees
-
-    def __repr__(self) -> str:
-        verdict = "compute the same function." if self.agrees else "differ:"
-        verdict = verdict if self.was_compared else "could not be compared:"
-        listed = [f"{number}. {text}." for number, text in enumerate(self.differences, 1)]
-        return "\n".join(
-            [f"The TE layer and your block {verdict}", *listed, *(f"{note}." for note in self.notes)]
-        )
+_MEMORY_BUDGET = 4 * 10**9
+_WITHOUT_FP8 = "FP8 was turned off for this, and is not checked. DivergenceProbe judges it in training"
 
 
 def check_parity(
@@ -88,13 +35,16 @@ def check_parity(
     mapping: Mapping[str, str] | WeightMap | None = None,
     matmul: MatmulFormat | None = None,
 ) -> Parity:
-    """Check that a Transformer Engine (TE) layer computes the same as your block, and name the arguments that
+    """Check that a Transformer Engine (TE) layer or model computes the same as yours, and name the arguments that
     are wrong.
 
     A wrong argument of TE's `TransformerLayer` rarely raises an error. It trains another model. This finds by
     experiment which weight of each side is which, so their names and layouts need not match. It measures the
     settings of both, such as norms, activation, mask, RoPE and dropout, and then compares outputs and
-    gradients on the same weights. Neither module is changed, and nor is the random state.
+    gradients on the same weights. Each fix is tried before it is offered. Neither module is changed, and nor
+    is the random state.
+
+    Given whole models, it pairs their layers in order, and also compares the embedding, the final norm and the head.
 
     To run TE on a CPU, call `guardtrain.te_reference.install()` before importing it.
 
@@ -106,16 +56,16 @@ def check_parity(
         result = guardtrain.check_parity(te.TransformerLayer(64, 128, 4, device="cpu"), my_block, x)
         print(result)  # each difference, with the argument that ends it
 
-        te_layer = te.TransformerLayer(64, 128, 4, device="cpu", **result.fixes)
+        te_layer = te.TransformerLayer(64, 128, 4, device="cpu", **result.layer_fixes)
         assert guardtrain.check_parity(te_layer, my_block, x).agrees
 
     Args:
-        te_layer: A `TransformerLayer`, or a module of yours around one. Both sides run on its device, in its
-            dtype and in its train or eval mode. Dropout is compared only in train mode.
-        my_block: Any module made of one attention and one MLP. A Hugging Face decoder layer gets its
-            positions and its mask by itself.
-        example_input: A batch of hidden states, or a tuple of the block's positional arguments that begins
-            with one.
+        te_layer: A `TransformerLayer`, one of TE's smaller modules, or a module or a whole model of yours around
+            them. Both sides run on its device, in its dtype and in its train or eval mode. Dropout is compared only
+            in train mode.
+        my_block: What it is to replace. A Hugging Face decoder layer gets its positions and its mask by itself.
+        example_input: A batch of hidden states or, for whole models, of their input. It may also be a tuple of
+            positional arguments that begins with one.
         te_kwargs: Keyword arguments for the layer's `forward`, such as `rotary_pos_emb`.
         block_kwargs: Keyword arguments for the block's `forward`.
         mapping: A dict from the layer's parameter names to the block's, or a function that rearranges a dict
@@ -134,170 +84,80 @@ def check_parity(
         - A window or a loss of precision that begins beyond the example's length does not show. Use your
           training length.
         - TE and torch leave different values at padded positions. Compare without padding first.
-        - A block with experts, cross-attention or low-rank projections needs a `mapping`, and no setting is
-          named for it.
+        - A block with experts, cross-attention or low-rank projections needs a `mapping`, and only the mask
+          of its cross-attention is named.
+        - TE's FP8 is turned off for the comparison.
         - To keep comparing the two during training, use `DivergenceProbe`.
     """
-    kwargs = {"te": dict(te_kwargs or {}), "block": dict(block_kwargs or {})}
-    call = _example_call(te_layer, my_block, example_input, kwargs)
-    settings, cache = Settings(_THRESHOLD, _MEMORY_BUDGET, as_weight_map(mapping), matmul=matmul), PairCache()
-    pair = Pair(te_layer, my_block, call, settings, cache, places=("in the TE layer", "in your block"))
-    pair.arrange = {"live": _arranger(te_layer, "te"), "reference": _arranger(my_block, "block")}
-    with rng.forked(call.device), torch.inference_mode(False):
-        # Settings first: a layer that reads its input in another order may not even accept the example.
-        found = pair.mapping_obstacles() or pair.differences(has_diverged=False)
-        was_compared = not (found and cache.refusal)
-        if not was_compared:  # if the input is what is wrong, raise that, and report no difference
-            _run(pair, "reference", weights_of(my_block), call, call.dtype)
-            _run(pair, "live", call.weights, call, call.dtype)
-        weights = _in_te_layout(pair, cache)
-        result = _from_differences(found) if found else _compare_values(pair, call, settings, weights)
-    if not result.agrees and not result.fixes and kwargs["te"].get("attention_mask") is not None:
-        result = replace(result, notes=(*result.notes, _MASKS))
-    return replace(result, weights=weights, was_compared=was_compared)
+    x: Any
+    x, *rest = example_input if isinstance(example_input, tuple | list) and example_input else [example_input]
+    is_model = _check_arguments(te_layer, my_block, x)
+    settings = Settings(THRESHOLD, _MEMORY_BUDGET, as_weight_map(mapping), matmul=matmul)
+    first = next(te_layer.parameters(), x)
+    with (
+        rng.forked(first.device),
+        torch.inference_mode(False),
+        nullcontext() if torch.cuda.is_available() else CudaOnCpu(),
+        counting_fp8() as asked_for_fp8,
+    ):
+        # With as many samples as tokens, nothing would tell which way round a model holds them.
+        is_square = (
+            is_model
+            and not rest
+            and not te_kwargs
+            and not block_kwargs
+            and x.shape[:1] == x.shape[1:2] != (1,)
+        )
+        hidden = (
+            x[:-1]
+            if is_square
+            else x.detach().to(first.device, first.dtype if x.is_floating_point() else None)
+        )
+        rest = [hidden if each is x else each for each in rest]
+        # A block's other positional arguments mean nothing to TE's own `forward`.
+        is_tes_own = type(unwrapped(te_layer)).forward.__module__.startswith("transformer_engine")
+        others: dict[str, Arguments] = {
+            "live": ((*[hidden] * is_model, *([] if is_tes_own else rest)), dict(te_kwargs or {})),
+            "reference": ((*[hidden] * is_model, *rest), dict(block_kwargs or {})),
+        }
+        if is_model:
+            result = compare_models(te_layer, my_block, others, settings)
+        else:
+            result = Layers(te_layer, my_block, hidden, others, settings).compare()
+    return replace(result, notes=(*result.notes, _WITHOUT_FP8)) if any(asked_for_fp8) else result
 
 
-def _from_differences(differences: Sequence[Difference], notes: Sequence[str] = ()) -> Parity:
-    fixes = {name: value for each in differences for name, value in each.fix.items()}
-    return Parity(False, tuple(each.text for each in differences), fixes, None, tuple(notes))
-
-
-def _compare_values(pair: Pair, call: Call, settings: Settings, block_weights: Named | None) -> Parity:
-    """Compare outputs and gradients on the layer's weights, on the block's, and on random ones."""
-    weight_sets = [call.weights, _large_weights(call)]
-    if block_weights:
-        cast = {name: weight.to(call.weights[name]) for name, weight in block_weights.items()}
-        if not all(torch.equal(weight, call.weights[name]) for name, weight in cast.items()):
-            weight_sets.insert(1, cast)
-    needs_copy = len(weight_sets) == 3
-
-    _run_reference(pair, call)  # raises a helpful error if the block does not take the example
-    output = _run(pair, "live", call.weights, call).outputs[0]
-    worst = 0.0
-    for weights in weight_sets:
-        with_backward = replace(call, weights=weights, output_grads={0: torch.randn_like(output)})
-        verdict = _judge(pair, with_backward, settings)
-        worst = max(worst, verdict.ratio, verdict.fp32_ratio or 0)
-        if verdict.cause:
-            break
-
-    left_out = [note for note in verdict.notes if isinstance(note, BudgetNote)]
-    if verdict.differences:
-        return _from_differences(verdict.differences, left_out)
-    if verdict.cause:
-        sentences = [f"The {verdict.tensor or 'gradient'} differs by {worst:,.0f}x rounding noise"]
-        sentences += [AMPLIFIED_ROUNDING] * (verdict.cause == "precision")
-        sentences += [note for note in verdict.notes if note not in left_out]
-        return _from_differences([Difference("values", ". ".join(sentences))], left_out)
-    agreement = f"Outputs and gradients agree within {worst:.1f}x rounding noise"
-    return Parity(True, (), {}, None, (agreement, *left_out, *[_COPY] * needs_copy))
-
-
-def _judge(pair: Pair, call: Call, settings: Settings) -> Verdict:
-    """Fill in the TE layer's results, as `capture.py` would have in training, and compare the block with them."""
-    call.streams = streams = rng.capture(call.device)
-    call.results = _run(pair, "live", call.weights, call)
-    call.is_random = rng.has_moved(streams, call.device)
-    verdict = Comparison(pair, call, settings).verdict(thorough=True)
-    if verdict.direction == "forward" and not call.is_random:
-        verdict.notes += _few_tokens_note(call.results.outputs[0], _run_reference(pair, call.forward_only()))
-    return verdict
-
-
-def _few_tokens_note(ours: Tensor, theirs: Tensor) -> list[str]:
-    """Say so if at most half of the tokens differ, which points to padding."""
-    if ours.shape != theirs.shape or ours.ndim != 3:
-        return []
-    errors = (ours - theirs).float().norm(dim=-1)
-    is_off = errors > 1e-3 * errors.max()
-    if not 0 < is_off.float().mean() <= 0.5:
-        return []
-    first = tuple(is_off.nonzero()[0].tolist())
-    return [f"Only {int(is_off.sum())} of {is_off.numel()} tokens differ, from index {first} on"]
-
-
-def _example_call(te_layer: object, my_block: object, example: object, kwargs: dict[str, Any]) -> Call:
-    """Check the arguments, and make a `Call` of them. It holds the keyword arguments of both sides, by side."""
-    x, *others = example if isinstance(example, tuple | list) and example else [example]
-    if not isinstance(te_layer, nn.Module) or not isinstance(my_block, nn.Module):
-        kinds = f"{type(te_layer).__name__} and {type(my_block).__name__}"
+def _check_arguments(te_side: object, mine: object, x: object) -> bool:
+    """Returns whether they are whole models."""
+    if not isinstance(te_side, nn.Module) or not isinstance(mine, nn.Module):
+        kinds = f"{type(te_side).__name__} and {type(mine).__name__}"
         raise InputError(
             f"check_parity takes two modules and then an input, but got {kinds}. Build each module first."
         )
-    if is_te_layer(my_block) and not is_te_layer(te_layer):
+    if is_te_layer(mine) and not is_te_layer(te_side):
         raise InputError("check_parity takes the TE layer first and your block second. Swap the two.")
-    if any(isinstance(each, torch.jit.ScriptModule) for each in (te_layer, my_block)):
+    if any(isinstance(each, torch.jit.ScriptModule) for each in (te_side, mine)):
         raise InputError(
             "check_parity cannot rerun a scripted or traced module. Give it the one that was scripted."
         )
+    if any(weight.is_meta for weight in te_side.parameters()):
+        raise InputError(
+            "check_parity runs both sides on the TE layer's weights, and it has none. Build it on a device."
+        )
+    layers = te_layers_in(te_side)
+    in_one_layer = {weight for layer in layers[:1] for weight in layer.parameters()}
+    has_more = any(weight.ndim > 1 and weight not in in_one_layer for weight in te_side.parameters())
     if (
         not isinstance(x, Tensor)
-        or not x.is_floating_point()
         or x.ndim < 2
         or not x.numel()
-        or not all_sound(x)
+        or not (all_sound(x) if x.is_floating_point() else has_more)
     ):
         got = (
             f"a tensor of {x.dtype} with shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         )
         raise InputError(
-            "check_parity needs finite hidden states as example_input, such as torch.randn(2, 128, hidden_size), "
-            f"but got {got}."
+            "check_parity needs finite hidden states as example_input, such as torch.randn(2, 128, hidden_size), or "
+            f"for whole models their tokens, but got {got}."
         )
-    weights = weights_of(te_layer)
-    first = next(iter(weights.values()), x)
-    if first.is_meta:
-        raise InputError(
-            "check_parity runs both sides on the TE layer's weights, and it has none. Build it on a device."
-        )
-    x = x.detach().to(first.device, first.dtype)
-    return Call(((x, *others), kwargs), weights, first.device, None, results=Results([], {0: x}))
-
-
-def _arranger(module: nn.Module, side: str) -> Callable[[tuple[Any, ...], dict[str, Any]], Arguments]:
-    """A function that picks one side's arguments from those of `_example_call`."""
-    call = partial(Caller(), module)
-    # A block's other positional arguments mean nothing to TE's own `forward`.
-    count = 1 if type(unwrapped(module)).forward.__module__.startswith("transformer_engine") else None
-
-    def arrange(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        args, added = call(args[:count], kwargs[side])
-        return args, added | kwargs[side]
-
-    return arrange
-
-
-def _run(pair: Pair, side: str, state: Named, call: Call, dtype: torch.dtype | None = None) -> Results:
-    module, name, option = {
-        "live": (pair.live, "The TE layer", "te_kwargs"),
-        "reference": (pair.reference, "Your block", "block_kwargs"),
-    }[side]
-    try:
-        return rerun(module, state, call, dtype=dtype, arrange=pair.arrange[side])
-    except REFUSALS as error:
-        raise InputError(
-            f"{name} does not run on example_input: {error!r}. Check the input's shape, and give any other "
-            f"arguments as {option}."
-        ) from error
-
-
-def _run_reference(pair: Pair, call: Call) -> Tensor:
-    return _run(pair, "reference", pair.reference_state(call.weights, None), call).outputs[0]
-
-
-def _large_weights(call: Call) -> Named:
-    """Random weights that make attention sharp. With freshly initialised ones, a cap on its logits would not show."""
-    width = call.inputs[0][0].shape[-1]
-    return {
-        name: torch.randn_like(w) * width**-0.5 if w.ndim > 1 else w.detach() + 0.1 * torch.randn_like(w)
-        for name, w in call.weights.items()
-    }
-
-
-def _in_te_layout(pair: Pair, cache: PairCache) -> dict[str, Tensor] | None:
-    """The block's weights in the TE layer's names and layout, if every one has a counterpart."""
-    weights = {name: weight.detach() for name, weight in weights_of(pair.reference).items()}
-    if not cache.surveys or any(weight.is_meta for weight in weights.values()):
-        return None
-    ours, theirs = (each.layout for each in cache.surveys)
-    return theirs.translate(weights, ours) if ours.fits(theirs) else None
+    return has_more and bool(layers or not x.is_floating_point())

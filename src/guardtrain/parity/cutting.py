@@ -11,15 +11,22 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from guardtrain.compat.pytorch import tree_leaves
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.capture import Call, Results, map_tensors
 
 _ROWS = 32
 """A part has a multiple of this many rows: FP8 needs that, and fewer say too little about the noise."""
+
+
+def indices_in(inputs: Any) -> list[Tensor]:
+    tensors = [each for each in tree_leaves(inputs) if isinstance(each, Tensor)]
+    return [each for each in tensors if each.dtype in (torch.int32, torch.int64) and each.numel()]
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Cut:
             if tensor.shape[dim] == self.length and not is_width:
                 tensor = tensor[(*[slice(None)] * dim, slice(self.tokens))]
         return tensor.contiguous()
+
+    def is_safe_for(self, inputs: Any) -> bool:
+        """An index beyond what is left would read out of range, which on a GPU ends the process."""
+        return all(self(each).max() < (self.tokens or self.samples) for each in indices_in(inputs))
 
     def _is_by_sample(self, tensor: Tensor) -> bool:
         """Whether the tensor's first axis is the batch.
@@ -112,7 +123,7 @@ class Footprint:
     """Estimates the memory that a comparison takes, in `dtype` or else in the call's own precision."""
 
     def __init__(self, call: Call, dtype: torch.dtype | None, budget: int) -> None:
-        self._may_cut, self._budget = dtype is not None, budget
+        self._may_cut, self._budget, self._inputs = dtype is not None, budget, call.inputs
         own = dtype or call.dtype
         self._higher = torch.float32 if own.itemsize < 4 else torch.float64
         weights = sorted(call.weights.values(), key=torch.numel) or [torch.zeros(0)]
@@ -177,8 +188,8 @@ class Footprint:
             if samples == 1 and tokens < 32:
                 break
             samples, tokens = (samples // 2, tokens) if samples > 1 else (1, tokens // 2)
+        cut = Cut(self._batch, self._length, samples, self._length and tokens)
+        # The integers of a head or an embedding are words, and not places.
         return (
-            None
-            if (samples, tokens) == whole
-            else Cut(self._batch, self._length, samples, self._length and tokens)
+            cut if (samples, tokens) != whole and (self._is_tall or cut.is_safe_for(self._inputs)) else None
         )

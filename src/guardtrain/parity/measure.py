@@ -7,22 +7,29 @@ rounding fall differently.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import kernels, pytorch
 from guardtrain.numerics import rng
+from guardtrain.numerics.blocks import is_compiled
 from guardtrain.numerics.norms import ABSURD, floats, magnitude, norms
 from guardtrain.parity.capture import Call, Results, map_tensors
 from guardtrain.parity.cutting import Footprint, Plan, part_of
-from guardtrain.parity.modes import MatmulFormat, RoundedMatmuls, WithoutDropout
+from guardtrain.parity.fp8 import Fp8Format
+from guardtrain.parity.modes import FlippedKinks, RoundedMatmuls, WithoutDropout
 from guardtrain.parity.noise import noise_ratio, nudged
 from guardtrain.parity.pair import Named, Pair, Settings, WeightMap
-from guardtrain.parity.rerun import REFUSALS, rerun
+from guardtrain.parity.rerun import Refusal, refusing, rerun
+
+SUSPECT = 0.25
+"""Above this share of the threshold, a ratio is worth a second look."""
 
 
 class BudgetNote(str):
@@ -36,9 +43,17 @@ class Measured:
     reference_is_sound: bool = False
     live_is_sound: bool = True
     replayed: dict[str, float] = field(default_factory=dict)
-    """For a pass that drew random numbers, the same ratios against the live module's own replay of it."""
+    """After a careful look, the same ratios between the recorded pass and the live module's own replay of it."""
     gradient_excess: float = 1.0
     """The norm of the live gradients, over that of the reference's."""
+
+
+def by_direction(ratios: Mapping[str, float]) -> dict[str, float]:
+    """The worst ratio of the outputs, and that of the gradients."""
+    return {
+        direction: max((ratio for name, ratio in ratios.items() if name.startswith(start)), default=0.0)
+        for direction, start in (("forward", "output"), ("backward", "gradient"))
+    }
 
 
 class ErrorMeter:
@@ -53,41 +68,73 @@ class ErrorMeter:
         self.rates: dict[str, set[float]] = {"live": set(), "reference": set()}
         """The dropout rates that each side would have applied."""
         self.notes: list[str] = []
-        self._in_eval_mode = False
+        self.in_eval_mode = self._is_careful = False
+        self.reruns_eagerly = kernels.uses_cuda_graphs() and is_compiled(pair.live)
+        modules = [*pair.live.modules(), *pair.reference.modules()]
+        self._has_te = any("fp8_meta" in vars(module) for module in modules)
+        self._has_convolution = any(isinstance(module, pytorch.Convolution) for module in modules)
 
-    def recorded(self) -> Measured:
-        """Compare the pass that the live module really made with the reference."""
+    def recorded(self, is_careful: bool) -> Measured:
+        """Compare the pass that the live module really made with the reference.
+
+        Only a careful look asks whether a pass that drew random numbers has used them, as fused attention draws some
+        even without dropout. It also replays the pass.
+        """
+        self._is_careful = is_careful
         return self._measure(self.call, None, is_recorded=True)
 
     def again(self, dtype: torch.dtype | None, weights: Named | None = None) -> dict[str, float]:
         """Run both sides again and compare them, in `dtype` or else in the call's own precision."""
         return self._measure(replace(self.call, weights=weights or self.call.weights), dtype).ratios
 
-    def matmul(self, dtype: torch.dtype | None) -> MatmulFormat | None:
+    def matmul(self, dtype: torch.dtype | None) -> Literal["tf32"] | Fp8Format | None:
         """The format in which matrix products take their operands, if it is coarser than the dtype."""
-        modules = [*self._pair.live.modules(), *self._pair.reference.modules()]
         chosen = self._settings.matmul
-        if dtype is None and (chosen == "fp8" or any(vars(module).get("fp8") is True for module in modules)):
-            return "fp8"
+        if dtype is None and self.call.fp8:
+            return self.call.fp8.format
+        if chosen == "fp8" and not self._has_te:  # which no rerun can turn off
+            return Fp8Format()
         on_tensor_cores = self.call.device.type == "cuda" and (
             "tf32" in (torch.backends.cuda.matmul.fp32_precision, torch.backends.fp32_precision)  # type: ignore[attr-defined]
-            or any("fp8_meta" in vars(m) or isinstance(m, pytorch.Convolution) for m in modules)
+            or self._has_te
+            or self._has_convolution
         )
         is_coarse = chosen == "tf32" or on_tensor_cores or self._pair.has_rounded_tables(self.call)
         return "tf32" if is_coarse and (dtype or self.call.dtype) == torch.float32 else None
 
+    def repeats(self) -> bool:
+        """Whether two replays of the live module agree, to within what sums in another order would change."""
+        first, second = self._replay(self.call), self._replay(self.call)
+        eps = torch.finfo(self.call.dtype).eps
+        return all((first[name] - t).norm() <= 4 * eps * t.norm() for name, t in second.items())
+
     def _measure(self, call: Call, dtype: torch.dtype | None, is_recorded: bool = False) -> Measured:
         """Try the plans that save memory first. A module may refuse a cut input or weight, and then gets the whole."""
+
+        def measure(plan: Plan) -> Measured:
+            measured = self._measure_with(plan, call, dtype, is_recorded, False)
+            sizes, is_fp8 = by_direction(measured.ratios), isinstance(self.matmul(dtype), Fp8Format)
+            may_be_kinks = (
+                sizes["forward"] <= SUSPECT * self._settings.threshold < sizes["backward"] < math.inf
+            )
+            return (
+                self._measure_with(plan, call, dtype, is_recorded, True)
+                if may_be_kinks and not is_fp8
+                else measured
+            )
+
         footprint = Footprint(call, dtype, self._settings.memory_budget)
         *smaller, whole = dict.fromkeys([footprint.plan(), footprint.plan(may_split=False)])
         if whole.cut:  # which a module with a table of fixed length refuses
             smaller, whole = [*smaller, whole], Plan(None)
         for plan in smaller:
-            with suppress(*REFUSALS):
-                return self._measure_with(plan, call, dtype, is_recorded)
-        return self._measure_with(whole, call, dtype, is_recorded)
+            with suppress(Refusal), refusing():
+                return measure(plan)
+        return measure(whole)
 
-    def _measure_with(self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool) -> Measured:
+    def _measure_with(
+        self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool, with_kinks: bool
+    ) -> Measured:
         """Measure each part of the call that the plan has, and keep each tensor's worst ratio.
 
         `low` is the reference's result in the precision under test, and `other` is its second result, which
@@ -100,60 +147,69 @@ class ErrorMeter:
         found: list[tuple[str, str, Tensor]] = []
         sums: dict[str, list[Tensor]] = {}
 
-        is_higher = False
-
-        def ratio(name: str, live: Tensor, low: Tensor, other: Tensor) -> Tensor:
-            return self._ratio(name, live, other if is_higher else low, low - other, dtype)
-
         def measure(part: Call) -> Iterator[tuple[str, str, Tensor]]:
-            nonlocal is_higher
             low = self._run_reference_first(part) if is_recorded else self._run("reference", part, dtype)
             live = self._live_results(part) if uses_record else self._run("live", part, dtype)
             other, is_higher = self._run_for_noise(part, dtype, plan.higher)
+            kinks = self._kinks(part, dtype, low) if with_kinks else {}
+            is_replayed = uses_record and self._is_careful and not call.fp8
+            record, replayed = (self._named(part.results), self._replay(part)) if is_replayed else ({}, {})
             yield "reference", "", magnitude(low, self._device)
             names = sorted(live.keys() & low.keys() & other.keys())
             for side, results in (("live", live), ("reference", low)) if is_recorded else ():
                 gradients = [results[n] for n in names if n.startswith("gradient") and n not in shapes]
                 yield "gradients", side, norms(gradients, self._device).norm()
             for name in names:
-                if low[name].shape == shapes.get(
+                expected, noise = other[name] if is_higher else low[name], low[name] - other[name]
+                noise = noise.abs_().add_(kinks[name]) if name in kinks else noise
+                if noise.shape == shapes.get(
                     name
                 ):  # such as the input's gradient, which is a sum over the parts
-                    _, lows, others = sums.get(name, (0, 0, 0))
-                    sums[name] = [live[name], lows + low[name].to(other[name].dtype), others + other[name]]
-                else:
-                    yield "ratios", name, ratio(name, live[name], low[name], other[name])
-            if uses_record and part.is_random and part.output_grads and self.matmul(None) != "fp8":
-                live, replayed = self._named(part.results), self._replay(part)
-                for name in (name for name in names if name in live):
-                    noise = low[name] - other[name]
-                    yield "replayed", name, self._ratio(name, live[name], replayed[name], noise, None)
+                    _, so_far, its_noise = sums.get(name, (0, 0, 0))
+                    sums[name] = [live[name], so_far + expected.to(noise.dtype), its_noise + noise]
+                    continue
+                yield "ratios", name, self._ratio(name, live[name], expected, noise, dtype)
+                if name in record and name in replayed:
+                    yield (
+                        "replayed",
+                        name,
+                        self._ratio(name, record[name], replayed[name].to(noise.device), noise, None),
+                    )
 
         for part in plan.calls(call):
             found += measure(part)
-        found += [("ratios", name, ratio(name, *tensors)) for name, tensors in sums.items()]
+        found += [
+            ("ratios", name, self._ratio(name, a, b, noise, dtype)) for name, (a, b, noise) in sums.items()
+        ]
         found += [("live", "", magnitude(vars(call.results), call.device))] * is_recorded
         self._note_plan(plan, dtype, is_recorded and not uses_record)
-        worst: dict[str, dict[str, float]] = {
-            "ratios": {},
-            "replayed": {},
-            "reference": {},
-            "gradients": {"live": 0.0, "reference": 0.0},
-            "live": {"": 0.0},
-        }
+        worst: dict[str, dict[str, float]] = defaultdict(dict)
         values = torch.stack([value.to(self._device) for *_, value in found]).nan_to_num(math.inf, math.inf)
         for (kind, name, _), value in zip(found, values.tolist(), strict=True):
             worst[kind][name] = max(value, worst[kind].get(name, 0.0))
-        are_sound = worst["reference"][""] < ABSURD, worst["live"][""] < ABSURD
-        excess = worst["gradients"]["live"] / (worst["gradients"]["reference"] or math.inf)
+        are_sound = worst["reference"][""] < ABSURD, worst["live"].get("", 0) < ABSURD
+        excess = worst["gradients"].get("live", 0) / (worst["gradients"].get("reference") or math.inf)
         return Measured(worst["ratios"], *are_sound, worst["replayed"], excess)
+
+    def _kinks(self, call: Call, dtype: torch.dtype | None, low: Named) -> Named:
+        """How far rounding could move each result by flipping ReLUs, on whichever side shows its own to torch."""
+        for side in ("reference", "live"):
+            flips = FlippedKinks(self._eps(dtype))
+            flipped = self._run(side, call, dtype, flips=flips)
+            if flips.has_seen_one:
+                plain = low if side == "reference" else self._run(side, call, dtype, flips=nullcontext())
+                return {name: (t - plain[name]).abs().to(self._device) for name, t in flipped.items()}
+        return {}
+
+    def _eps(self, dtype: torch.dtype | None) -> float:
+        return 2.0**-10 if self.matmul(dtype) == "tf32" else torch.finfo(dtype or self.call.dtype).eps
 
     def _ratio(
         self, name: str, live: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None
     ) -> Tensor:
         dtype = dtype or self.call.dtype
         is_activation = name.startswith(("output", "gradient of input"))
-        at_once = max(self._settings.memory_budget // 1000, 2**18)
+        at_once = max(self._settings.memory_budget // 100, 2**18)
         ratio = noise_ratio(live, reference, noise, torch.finfo(dtype).eps, is_activation, at_once)
         is_exact = dtype == torch.float32 and self.matmul(dtype) is None
         return ratio / self._pair.rope_allowance if is_exact else ratio
@@ -175,10 +231,9 @@ class ErrorMeter:
         """The reference's first pass. If it is random even without dropout, all passes switch to eval mode."""
         before = rng.capture(self._device)
         low = self._run("reference", call, None)
-        # Fused attention draws random numbers even at a dropout rate of 0, so a second pass has to tell.
-        has_drawn = rng.has_moved(before, self._device) and not self._in_eval_mode
+        has_drawn = self._is_careful and not self.in_eval_mode and rng.has_moved(before, self._device)
         if has_drawn and not torch.equal(low["output"], self._run("reference", call, None)["output"]):
-            self._in_eval_mode = True
+            self.in_eval_mode = True
             self.notes.append(
                 "The reference is random even without dropout, so the two were compared in eval mode"
             )
@@ -186,10 +241,10 @@ class ErrorMeter:
         return low
 
     def _live_results(self, call: Call) -> Named:
-        """The recorded results, unless both sides are random in the same way and so have to run without randomness."""
-        if call.is_random or self._in_eval_mode:
+        """The recorded results, unless the live module has to run again without its randomness."""
+        if self._is_careful and (call.is_random or self.in_eval_mode):
             again = self._run("live", call, None)
-            if self._in_eval_mode or self.rates["live"] == self.rates["reference"] != set():
+            if self.in_eval_mode or self.rates["live"]:
                 return again
         return self._named(call.results)
 
@@ -198,9 +253,9 @@ class ErrorMeter:
     ) -> tuple[Named, bool]:
         """A second result of the reference, and whether it is in a higher precision or from a nudged input."""
         if higher:
-            with suppress(*REFUSALS):
+            with suppress(Refusal):
                 return self._run("reference", call, higher, is_rounded=False), True
-        eps = torch.finfo(dtype or call.dtype).eps
+        eps = self._eps(dtype)
         first = floats(call.inputs)[:1]  # later inputs may be masks
 
         def nudge(tensor: Tensor) -> Tensor:
@@ -225,31 +280,41 @@ class ErrorMeter:
             rng.restore(call.streams or rng.capture(call.device), call.device)
 
         pair = self._pair
-        return self._named(
-            rerun(pair.live, call.weights, call, arrange=pair.arrange["live"], prepare=prepare)
-        )
+        with _eagerly(self.reruns_eagerly):
+            results = rerun(
+                pair.live, call.buffers | call.weights, call, arrange=pair.arrange["live"], prepare=prepare
+            )
+        return self._named(results)
 
-    def _run(self, side: str, call: Call, dtype: torch.dtype | None, is_rounded: bool = True) -> Named:
+    def _run(
+        self,
+        side: str,
+        call: Call,
+        dtype: torch.dtype | None,
+        is_rounded: bool = True,
+        flips: AbstractContextManager[object] | None = None,
+    ) -> Named:
         """One more pass of the live module or the reference, with dropout off."""
         pair, ours = self._pair, side == "live"
         matmul = self.matmul(dtype) if is_rounded and not ours else None
         dropout, rounding = WithoutDropout(), RoundedMatmuls(matmul) if matmul else None
 
         def prepare(copy: nn.Module) -> None:
-            if self._in_eval_mode or not ours:
-                copy.train(pair.live.training and not self._in_eval_mode)
+            if self.in_eval_mode or not ours:
+                copy.train(pair.live.training and not self.in_eval_mode)
             dropout.prepare(copy)
             if rounding:
                 rounding.prepare(copy)
 
         with (
-            nullcontext() if ours else torch.compiler.set_stance("force_eager"),
+            _eagerly(not ours or self.reruns_eagerly or flips is not None),
             dropout if call.is_random or not ours else nullcontext(),
             rounding or nullcontext(),
+            flips or nullcontext(),
         ):
             results = rerun(
                 pair.live if ours else pair.reference,
-                call.weights if ours else pair.reference_state(call.weights, dtype),
+                call.buffers | call.weights if ours else pair.reference_state(call.weights, dtype),
                 call,
                 dtype=dtype,
                 device=None if ours else self._settings.device,
@@ -293,3 +358,7 @@ class ErrorMeter:
                 f"{' in fp32' if dtype else ''}, which is over the memory budget"
             )
         self.notes += [BudgetNote(note) for note in notes if note not in self.notes]
+
+
+def _eagerly(is_wanted: bool) -> AbstractContextManager[object]:
+    return torch.compiler.set_stance("force_eager") if is_wanted else nullcontext()

@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics.norms import floats, is_dense
+from guardtrain.parity.fp8 import Fp8Format
 
 aten = torch.ops.aten
 MatmulFormat = Literal["tf32", "fp8"]
@@ -26,52 +29,75 @@ def argument(args: Any, kwargs: dict[str, Any], position: int, name: str, defaul
 class RoundedMatmuls(TorchDispatchMode):
     """Rounds the operands of matrix products, so that a reference has the same noise as a TF32 or FP8 module."""
 
-    def __init__(self, format: MatmulFormat) -> None:
+    def __init__(self, format: Literal["tf32"] | Fp8Format) -> None:
         super().__init__()
-        self._round = self._to_tf32 if format == "tf32" else self._to_fp8
+        self._fp8 = format if isinstance(format, Fp8Format) else None
+        self.is_in_backward = False
+        self._of_forward: WeakSet[Any] = WeakSet()
+        """The memory of forward's operands. What else backward multiplies is a gradient."""
 
     def prepare(self, copy: nn.Module) -> None:
-        """No torch mode sees TE's kernels, so its modules get rounded weights, inputs and output gradients instead."""
+        """No torch mode sees TE's kernels, so for FP8 its modules get rounded weights, inputs and output gradients."""
+        copy.register_forward_hook(lambda *_: setattr(self, "is_in_backward", True))
+        if (fp8 := self._fp8) is None:
+            return
+
+        def round_input(module: nn.Module, args: Any) -> Any:
+            return (args[0] + (fp8.round(args[0].detach(), False) - args[0].detach()), *args[1:])
+
+        def round_gradient(module: nn.Module, args: Any, output: Any) -> None:
+            if (y := floats(output)[0]).requires_grad:
+                y.register_hook(partial(fp8.round, is_gradient=True))
+
         for module in copy.modules():
             matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
-            if "fp8_meta" not in vars(module) or not matrices:
-                continue
-            with torch.enable_grad():  # which selects the forward format
+            if "fp8_meta" in vars(module) and matrices:
                 for weight in matrices:
-                    weight.data = self._round(weight.data)
-            module.register_forward_pre_hook(self._round_input)
-            module.register_forward_hook(self._round_gradient)
-
-    def _round_input(self, module: nn.Module, args: Any) -> Any:
-        x = args[0]
-        return (x + (self._round(x.detach()) - x.detach()), *args[1:])
-
-    def _round_gradient(self, module: nn.Module, args: Any, output: Any) -> None:
-        if (y := floats(output)[0]).requires_grad:
-            y.register_hook(self._round)
+                    weight.data = fp8.round(weight.data, False)
+                module.register_forward_pre_hook(round_input)
+                module.register_forward_hook(round_gradient)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
-            args = (*args[:-2], self._round(args[-2]), self._round(args[-1]))
+        products = (aten.mm, aten.addmm) if self._fp8 else (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
+        if func.overloadpacket in products:
+            args = (*args[:-2], self._round(args[-2], -1), self._round(args[-1], -2))
         elif func.overloadpacket is aten.sum and not torch.is_grad_enabled():
             # TE sums a bias's gradient inside the matrix product, from the rounded operand.
-            args = (self._to_tf32(args[0]), *args[1:])
+            args = (_to_tf32(args[0]), *args[1:])
         return func(*args, **(kwargs or {}))
 
-    @staticmethod
-    def _to_tf32(x: Tensor) -> Tensor:
-        if x.dtype != torch.float32:
-            return x
-        # A kernel may truncate, which is worse than rounding.
-        return (x.view(torch.int32) & -0x2000).view(torch.float32)
+    def _round(self, x: Tensor, dim: int) -> Tensor:
+        if self._fp8 is None or not x.numel():
+            return _to_tf32(x)
+        if not self.is_in_backward or torch.is_grad_enabled():  # as in a recomputation
+            self._of_forward.add(x.untyped_storage())
+        return self._fp8.round(x, x.untyped_storage() not in self._of_forward, dim)
 
-    @staticmethod
-    def _to_fp8(x: Tensor) -> Tensor:
-        """TE's hybrid format with one scale a tensor: E4M3 forward, E5M2 backward."""
-        fp8 = torch.float8_e4m3fn if torch.is_grad_enabled() else torch.float8_e5m2
-        largest = torch.finfo(fp8).max
-        scale = x.abs().max().float().clamp_min(1e-30) / largest
-        return ((x.float() / scale).clamp(-largest, largest).to(fp8).float() * scale).to(x.dtype)
+
+def _to_tf32(x: Tensor) -> Tensor:
+    """A kernel may truncate, which is worse than rounding."""
+    return (x.view(torch.int32) & -0x2000).view(torch.float32) if x.dtype == torch.float32 else x
+
+
+class FlippedKinks(TorchFunctionMode):
+    """Puts each input of a ReLU that rounding could have put on the other side of zero there.
+
+    The outputs hardly change, but a few gradients change by their whole size. That is rounding noise too, though too
+    rare for one pass to show it.
+    """
+
+    _KINKS = (F.relu, F.leaky_relu, torch.relu, Tensor.relu, torch.relu_, Tensor.relu_)
+
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self._reach, self.has_seen_one = 4 * max(eps, 2.0**-18), False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._KINKS and args:
+            x, self.has_seen_one = args[0].detach(), True
+            is_near = x.abs() < self._reach * x.float().square().mean().sqrt()
+            args = (args[0] - 2 * x * is_near, *args[1:])
+        return func(*args, **(kwargs or {}))
 
 
 # function: the position and name of its dropout rate

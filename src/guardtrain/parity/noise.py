@@ -8,7 +8,7 @@ column.
 
 import math
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -47,24 +47,21 @@ def noise_ratio(
     tables = [t.reshape(-1, columns) for t in (subject, reference, noise)]
     rows, step = len(tables[0]), max(at_once // columns, 1)
     blocks = range(0, rows, step)
-    remembered: Callable[..., Callable[[int], list[Tensor]]] = cache if len(blocks) == 1 else lambda f: f
+    whole = [t.to(reference.device) for t in tables]
+    scale = torch.stack([t.nan_to_num(0, 0, 0).abs_().amax() for t in whole[1:]]).amax().to(dtype)
+    scale = scale.clamp_min(torch.finfo(dtype).tiny).view(1, 1)
 
-    @remembered
-    def known(start: int) -> list[Tensor]:
-        """Where the reference is not finite, nothing is expected of the subject."""
-        ours, theirs, level = (t[start : start + step].to(reference.device, dtype) for t in tables)
-        is_known = (theirs * 0 + level * 0) == 0
-        return [t.where(is_known, 0) for t in (ours - theirs, theirs, level)]
-
-    scale = reduce(torch.maximum, (t.abs().amax() for start in blocks for t in known(start)[1:]))
-    scale = scale.clamp_min(torch.finfo(dtype).tiny)
+    def scaled(table: Tensor, start: int) -> Tensor:
+        return (table[start : start + step] / scale).to(dtype)
 
     def one_rounding(start: int) -> Tensor:
-        return (known(start)[1] / scale).mul_(eps / 4).square_()
+        return scaled(whole[1], start).square_().mul_((eps / 4) ** 2)
 
-    by_row, by_column = _sums(
-        blocks, lambda start: (known(start)[2] / scale).square_().add_(one_rounding(start))
-    )[:2]
+    def variance(start: int) -> Tensor:
+        level = scaled(whole[2], start)
+        return one_rounding(start).addcmul_(level, level).nan_to_num_(0, 0, 0)
+
+    by_row, by_column = _sums(blocks, variance)[:2]
     row_factors, column_factors = (
         (line + 0.25 * line.median()) / line.mean().clamp_min(1e-37) + 1e-6
         if count >= ENOUGH
@@ -74,8 +71,11 @@ def noise_ratio(
     column_factors = column_factors * by_row.sum() / (rows * columns)
 
     def excess(start: int) -> Tensor:
+        ours, theirs, level = (table[start : start + step] for table in whole)
         model = one_rounding(start).addcmul_(row_factors[start : start + step, None], column_factors)
-        return (known(start)[0] / scale).square_().div_(model.clamp_min_(1e-37))
+        error = ours.to(dtype, copy=True).sub_(theirs).div_(scale).square_().div_(model.clamp_min_(1e-37))
+        # Where the reference is not finite, nothing is expected of the subject.
+        return error.masked_fill_((theirs * 0 + level * 0).isnan(), 0)
 
     by_row, by_column, largest = _sums(blocks, excess)
     per_line, per_element = _ALLOWANCES[is_activation]

@@ -5,7 +5,9 @@ changes. `copy.deepcopy` would also duplicate the weights, and FSDP modules refu
 """
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -15,16 +17,32 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.compat.pytorch import OptimizedModule
+from guardtrain.errors import cause_of
 from guardtrain.numerics.blocks import Hook, plain_name
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import Arrange, as_given, with_own_cache
 from guardtrain.parity.capture import Call, Results, map_tensors
 
-REFUSALS = (RuntimeError, TypeError, ValueError, LookupError, AssertionError)
-"""What a module raises on a shape or a dtype that it was not made for."""
+_NO_MEMORY = re.compile("out of memory|allocate memory|ALLOC_FAILED|bad_alloc")
+"""As CUDA, torch's allocator for the host, cuBLAS and C++ say it in a plain `RuntimeError`."""
+
+
+class Refusal(Exception):
+    """A module does not run on a shape or a dtype that it was not made for. The text has no data of the user's."""
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Turns what a module raises on such an input into a `Refusal`. A lack of memory says nothing about the module."""
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError) as error:
+        if isinstance(error, torch.OutOfMemoryError) or _NO_MEMORY.search(str(error)):
+            raise
+        raise Refusal(cause_of(error)) from error
 
 
 def _is_ours_or_fsdp(hook: Any) -> bool:
@@ -69,6 +87,7 @@ def standalone(
     return clone
 
 
+@refusing()
 def rerun(
     module: nn.Module,
     state: Mapping[str, Tensor],
@@ -81,7 +100,8 @@ def rerun(
 ) -> Results:
     """Run `call` on a copy of `module` that has the weights and buffers in `state`.
 
-    Without `dtype`, it uses the call's own dtypes and autocast. It has a backward pass if the call has output
+    Without `dtype`, it uses the call's own dtypes and autocast. TE's FP8 is off, since it would move the run's scales.
+    It has a backward pass if the call has output
     gradients. `arrange` adapts the arguments to the module, and `prepare` may change the copy before it runs.
     """
     device = device or call.device
@@ -111,17 +131,17 @@ def rerun(
     inputs = map_tensors(as_input, call.inputs)
     leaves = {index: floats(inputs)[index].requires_grad_() for index in call.results.input_grads if backward}
     autocast = call.autocast if dtype is None else None
-    with torch.set_grad_enabled(backward):
+    with torch.set_grad_enabled(backward), kernels.without_fp8():
         # Copies again, so that the module may work in place.
         args, kwargs = map_tensors(lambda t: t.clone() if t.requires_grad else t, inputs)
         args, kwargs = with_own_cache(*arrange(args, kwargs))
-        with torch.autocast(device.type, autocast, enabled=autocast is not None):
+        with torch.autocast(device.type, autocast, enabled=autocast is not None, cache_enabled=False):
             outputs = floats(clone(*args, **kwargs))
     results = Results([output.detach() for output in outputs])
     pairs = [(outputs[i], as_input(g)) for i, g in call.output_grads.items() if outputs[i].requires_grad]
     sources: dict[Any, Tensor] = {**leaves, **{n: w for n, w in weights.items() if w.requires_grad}}
     if pairs and sources:
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), kernels.without_fp8():
             _backward(pairs, [*sources.values()])
         for key, source in sources.items():
             grad = torch.zeros_like(source) if source.grad is None else source.grad.to_dense()

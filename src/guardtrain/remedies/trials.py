@@ -17,7 +17,7 @@ from guardtrain.core.detection import locate
 from guardtrain.core.findings import Incident
 from guardtrain.core.guard import Run
 from guardtrain.core.incidents import Handler
-from guardtrain.core.loop import Pass
+from guardtrain.core.loop import Pass, Purpose
 from guardtrain.core.measurement import Measurement
 from guardtrain.core.passes import MicroBatch
 from guardtrain.guards.divergence import DivergenceProbe
@@ -48,7 +48,10 @@ class Trials:
     def run_step(self, incident: Incident, keep: bool = False) -> Measurement | None:
         """None if it fails. With `keep`, its gradients and logged values are meant to be the step's."""
         is_divergence = incident.finding.kind == "divergence"  # a probe looks at retries
-        rerun = self.passes.rerun(self.passes.current, "retry" if keep or is_divergence else "experiment")
+        purpose: Purpose = "retry" if keep or is_divergence else "experiment"
+        rerun = self.passes.rerun(
+            self.passes.current, purpose, suspect=None if is_divergence else incident.where
+        )
         if rerun is None or rerun.failure or (is_divergence and divergence_in(self._run, rerun.measurement)):
             return None
         return rerun.measurement

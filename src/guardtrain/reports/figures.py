@@ -209,7 +209,7 @@ def run_figures(run: Run) -> dict[str, Figure]:
         names = [
             k
             for k in series
-            if "val" in k and "loss" in k and not k.startswith(("grad_norm/", "divergence/"))
+            if "val" in k and "loss" in k and not k.startswith(("grad_norm/", "divergence/", "fp8_"))
         ]
         lines = with_smoothing("train/loss", series["train/loss"], PALETTE[0])
         lines += [
@@ -232,6 +232,14 @@ def run_figures(run: Run) -> dict[str, Figure]:
         ]
         shapes = [noise_band(run)]
         figures[DIVERGENCE] = new_figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
+    for prefix, what in (("fp8_underflow/", "underflows"), ("fp8_saturation/", "saturates")):
+        if blocks := _by_block(run, prefix):
+            lines = [
+                line_trace(n, s, PALETTE[i % len(PALETTE)], len(blocks))
+                for i, (n, s) in enumerate(blocks.items())
+            ]
+            title = f"Share of the gradient that {what} in FP8"
+            figures[title] = new_figure(lines, {"rangemode": "tozero"}, 180, showlegend=len(blocks) <= 12)
     for key, title in (
         ("drift/attention_logit", "Largest attention logit"),
         ("drift/update_size", "Update size"),

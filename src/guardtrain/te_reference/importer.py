@@ -15,6 +15,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+import torch
+
 from guardtrain.errors import InputError
 from guardtrain.files import atomic, cache_dir
 from guardtrain.te_reference import standins
@@ -41,7 +43,8 @@ def install() -> None:
     """Make Transformer Engine run on the CPU, with plain PyTorch kernels, for the rest of this process.
 
     Call it before anything imports TE. It takes no arguments, and a second call does nothing. Leave it out on
-    a GPU.
+    a GPU. Where there is none, `.cuda()` then leaves a tensor on the CPU. To build a model that names the device
+    "cuda" too, do that in `with te_reference.cuda_on_cpu():`.
 
     Example:
         from guardtrain import te_reference
@@ -68,6 +71,8 @@ def install() -> None:
         )
     sys.modules["transformer_engine_torch"] = standins.extension()
     sys.meta_path.insert(0, _Finder())
+    if not torch.cuda.is_available():
+        torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor  # type: ignore[method-assign]
 
 
 def reveal_te() -> None:

@@ -101,8 +101,8 @@ def _copy_tokenizer(name: str, folder: Path) -> None:
 
 def _write_ours(config: RunConfig, weights: dict[str, Tensor], folder: Path) -> None:
     model = config.model
-    if model.backend == "te" and model.te_kwargs:
-        say(f"The run had model.te_kwargs={model.te_kwargs}. The export is a plain model with its weights.")
+    if model.backend == "te" and (given := model.te_kwargs | model.te_last_kwargs):
+        say(f"The run had model.te_kwargs={given}. The export is a plain model with its weights.")
     (folder / "config.json").write_text(json.dumps(to_hf_config(model, config.data.seq_len), indent=2))
     save_file(to_hf(to_native(weights), model), folder / "model.safetensors", metadata={"format": "pt"})
 

@@ -109,7 +109,9 @@ def _reference_options(config: RunConfig, reference: str | Spec, model: Training
     if config.model.own_key and reference == "native":
         return {}  # the user's own code, uncompiled, which is the probe's default
     backend = "te" if reference == "te" else "native"
-    trusted = config.model.model_copy(update={"backend": backend, "te_kwargs": {}, "fp8": None})
+    trusted = config.model.model_copy(
+        update={"backend": backend, "te_kwargs": {}, "te_last_kwargs": {}, "fp8": None}
+    )
     layer_of = {block: index for index, block in enumerate(model.named_blocks().values())}
     are_both_ours = not config.model.own_key and isinstance(reference, str)
 

@@ -16,6 +16,7 @@ of weights. The `BlockConfig` holds the settings, so two configs give the differ
     biases.py            step 3: finds the biases, and what the config leaves unexplained
     differences.py       compares two surveys, and gives the TE argument that ends each difference
     rope_differences.py  the same for RoPE
+    trial.py             tries those arguments on a layer of its own
     contrast.py          puts each difference into words
 """
 

@@ -101,16 +101,11 @@ def _candidates(block: SlottedBlock, sizes: dict[str, int]) -> list[Candidate]:
 
 
 def sort_qk_norms(block: SlottedBlock, config: BlockConfig) -> None:
-    """Find which gain is the queries', whether the norm comes before RoPE, and whether it sums or averages."""
+    """Find which gain is the queries', and whether the norm comes before RoPE."""
     layout, norm = block.layout, config.norms.get("qk")
     if norm is None:
         return
     if not norm.is_centred and "query_gain" not in layout.slots:  # a rotation makes no difference to this one
-        configs = [
-            replace(config, norms=config.norms | {"qk": replace(norm, summed=n)})
-            for n in (1, config.wiring.head_size)
-        ]
-        config.norms = min(configs, key=lambda each: float(residual(block, each, ATTENTION).norm())).norms
         return
     as_found, options = dict(layout.slots), []
     is_pair = "key_gain" in as_found

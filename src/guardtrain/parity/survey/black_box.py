@@ -6,18 +6,19 @@ Shape suffixes: T tokens, D model width.
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from guardtrain.errors import cause_of
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import Arrange
 from guardtrain.parity.capture import Call, Results, map_tensors
-from guardtrain.parity.cutting import Cut
+from guardtrain.parity.cutting import Cut, indices_in
 from guardtrain.parity.modes import Dropout, WithoutDropout
-from guardtrain.parity.rerun import REFUSALS, rerun
+from guardtrain.parity.rerun import Refusal, rerun
 
 _SHORT = 8
 _POOL = 100_003
@@ -38,6 +39,25 @@ class PassResult:
     dropouts: list[Dropout]
 
 
+class _Completed(nn.Module):
+    """Makes a block of one `branch`, with a plain one in the place of the other."""
+
+    def __init__(self, branch: nn.Module, stand_in: str, width: int) -> None:
+        super().__init__()
+        self.branch, self._has_attention = branch, stand_in == "attention"
+        shapes = [(12 if self._has_attention else 4, width), (width, 4)]
+        self.stand_in = nn.ParameterList(torch.empty(shape, device="meta") for shape in shapes)
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        first, last = self.stand_in
+        if self._has_attention:
+            query, key, value = F.linear(x, first).chunk(3, -1)
+            mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+            x = x + F.linear(mixed, last)
+        x = x + floats(self.branch(x, *args, **kwargs))[0]
+        return x if self._has_attention else x + F.linear(F.silu(F.linear(x, first)), last)
+
+
 class BlackBox:
     """A block that can be run on any weights and tokens. Every pass is in fp32, uncompiled and without dropout.
 
@@ -54,13 +74,20 @@ class BlackBox:
         call: Call,
         device: torch.device,
         longest: int,
+        stand_in: str | None = None,
     ) -> None:
+        """A module that is only an MLP needs a `stand_in` for `attention`, and the other way round."""
         first = next(iter(floats(call.inputs)), None)
         if first is None or first.ndim != 3 or first.shape[2] < 8:
             raise Unrecognised("its input is not a batch of sequences that are at least 8 wide")
+        module, self._prefix = (
+            (_Completed(module, stand_in, first.shape[2]), "branch.") if stand_in else (module, "")
+        )
         self._module, self._arrange, self._buffers, self._call = module, arrange, buffers, call
         self.device, self.width = device, first.shape[2]
-        self.shapes = {plain_name(name): weight.shape for name, weight in module.named_parameters()}
+        self.shapes = {
+            plain_name(n).removeprefix(self._prefix): w.shape for n, w in module.named_parameters()
+        }
         order = torch.randperm(self.width, generator=torch.Generator().manual_seed(0)).to(device)
         size = self.width // 4 * 2
         self.input_half, self.gradient_half = order[:size], order[size : 2 * size]
@@ -133,7 +160,11 @@ class BlackBox:
         with torch.compiler.set_stance("force_eager"), dropout:
             results = rerun(
                 self._module,
-                {**self._buffers, **weights},
+                {
+                    prefix + n: t
+                    for n, t in {**self._buffers, **weights}.items()
+                    for prefix in {"", self._prefix}
+                },
                 call,
                 dtype=torch.float32,
                 device=self.device,
@@ -143,7 +174,8 @@ class BlackBox:
         if results.outputs[0].shape != x.shape:
             raise Unrecognised("its output has another shape than its input")
         dx_TD = sample(results.input_grads[0]) * self._samples
-        return PassResult(sample(results.outputs[0]), dx_TD, results.weight_grads, dropout.seen)
+        grads = {name.removeprefix(self._prefix): grad for name, grad in results.weight_grads.items()}
+        return PassResult(sample(results.outputs[0]), dx_TD, grads, dropout.seen)
 
     def _find_sequences(self, shape: torch.Size, longest: int) -> None:
         """Find the axis along which tokens see each other, and the least input that the block accepts."""
@@ -151,10 +183,12 @@ class BlackBox:
         for way in self._ways(shape):
             self.time_first, self._cut, self._samples, self.short = way
             middle = self.short // 2
+            if self._cut and not self._may_cut(replace(self._cut, tokens=self.short)):
+                continue
             try:
                 dx_TD = self.run(weights, self.tokens(0), self.at(middle, self.w)).dx_TD
-            except (Unrecognised, *REFUSALS) as error:
-                reason = str(error) if isinstance(error, Unrecognised) else f"it raises {cause_of(error)}"
+            except (Unrecognised, Refusal) as error:
+                reason = str(error) if isinstance(error, Unrecognised) else f"it raises {error}"
                 reason += " on 8 tokens, and the example is too short to do with fewer" * (max(shape[:2]) < 4)
                 continue
             if self.at(middle, 0 * self.w, dx_TD).any():
@@ -166,6 +200,12 @@ class BlackBox:
                 )
                 return
         raise Unrecognised(reason)
+
+    def _may_cut(self, cut: Cut) -> bool:
+        """Indices are cut only as [batch, length], and only if they stay within the sequence."""
+        return cut.is_safe_for(self._call.inputs) and (
+            not self.time_first or not indices_in(self._call.inputs)
+        )
 
     @staticmethod
     def _ways(shape: torch.Size) -> Iterator[tuple[bool, Cut | None, int, int]]:

@@ -36,6 +36,8 @@ class Wiring:
     shares_norm: bool = False
     """Whether the MLP reads the attention's norm."""
     is_parallel: bool = False
+    normed_after: set[str] = field(default_factory=set)
+    """The branches whose output goes through a norm before it is added."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Rope:
     angles: Tensor
     """By how much each pair of channels turns from one position to the next."""
     is_rotation: bool
-    """False if the two channels of a pair turn by different angles."""
+    """False if the angles were laid out for the other pairing."""
     base: float | None
     stretch: float
     """The factor by which positions are interpolated."""
@@ -129,6 +131,9 @@ class BlockConfig:
     rope: Rope | None = None
     qk_norm_before_rope: bool | None = None
     """None if it makes no difference."""
+    logit_scale: float = 1.0
+    """In units of the usual scale, which is one over the root of a head's size."""
+    logit_cap: float | None = None
 
     def describes(self, branch: str) -> bool:
         """Whether every setting of `attention` or `mlp` is one that can be written down."""
@@ -150,7 +155,11 @@ def run_config(config: BlockConfig, weights: Mapping[str, Tensor], x_TD: Tensor)
     wiring = config.wiring
     first = _norm(config, weights, "attention", x_TD)
     stream = first if "attention" in wiring.on_stream else x_TD
-    attended = _attention(config, weights, first) if "out" in weights else 0 * x_TD
+
+    def added(branch: str, y_TD: Tensor) -> Tensor:
+        return F.rms_norm(y_TD, y_TD.shape[-1:], eps=1e-6) if branch in wiring.normed_after else y_TD
+
+    attended = added("attention", _attention(config, weights, first)) if "out" in weights else 0 * x_TD
     if not wiring.is_parallel:
         stream = stream + attended
     second = first if wiring.shares_norm else _norm(config, weights, "mlp", stream)
@@ -158,7 +167,7 @@ def run_config(config: BlockConfig, weights: Mapping[str, Tensor], x_TD: Tensor)
     if wiring.is_parallel:
         stream = stream + attended
     if "down" in weights:
-        stream = stream + _mlp(config, weights, second)
+        stream = stream + added("mlp", _mlp(config, weights, second))
     return _norm(config, weights, "output", stream)
 
 
@@ -201,7 +210,8 @@ def _attention(config: BlockConfig, weights: Mapping[str, Tensor], x_TD: Tensor)
     query, key, value = (heads(slot).transpose(0, 1) for slot in ("query", "key", "value"))
     key, value = (each.repeat_interleave(len(query) // len(key), 0) for each in (key, value))
     is_seen = Mask.band(config.mask.reach or (-1, 0), len(x_TD)).to(x_TD.device)
-    logits = (query @ key.mT * size**-0.5).masked_fill(~is_seen, -torch.inf)
+    logits, cap = query @ key.mT * (config.logit_scale * size**-0.5), config.logit_cap
+    logits = (cap * (logits / cap).tanh() if cap else logits).masked_fill(~is_seen, -torch.inf)
     return _linear(weights, "out", (logits.softmax(-1) @ value).transpose(0, 1).flatten(1))
 
 

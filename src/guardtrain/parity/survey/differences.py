@@ -10,7 +10,7 @@ from guardtrain.parity.survey.config import STREAM_SITES, Mask
 from guardtrain.parity.survey.contrast import NO_ARGUMENT, Contrast, Difference, Side
 from guardtrain.parity.survey.rope_differences import compare_ropes
 
-_TE_ACTIVATIONS = {
+TE_ACTIVATIONS = {
     "SiLU": ("silu", "swiglu"),
     "tanh GELU": ("gelu", "geglu"),
     "quick GELU": ("qgelu", "qgeglu"),
@@ -23,7 +23,9 @@ _TE_ACTIVATIONS = {
 def differences(first: Side, second: Side) -> list[Difference]:
     contrast = Contrast(first, second)
     inside = (
-        [_qk_norm, compare_ropes] if first.config.sees_first_token and second.config.sees_first_token else []
+        [_qk_norm, compare_ropes, _logits]
+        if first.config.sees_first_token and second.config.sees_first_token
+        else []
     )
     for compare in (_shapes, _placement, _norms, _activation, _biases, _mask, *inside, _dropouts):
         compare(contrast)
@@ -41,7 +43,7 @@ def _shapes(contrast: Contrast) -> None:
     def heads(slot: str) -> Callable[[Side], int]:
         return lambda side: side.size(slot) // side.config.wiring.head_size
 
-    width = max(goal.survey.layout.shapes[goal.survey.layout.names("out")[0]].numel() // goal.size("out"), 1)
+    width = goal.survey.layout.width
     other_heads = contrast.argument("num_attention_heads", "The number of heads is", heads("query"))
     if not other_heads or any(side.size("key") != side.size("query") for side in contrast.sides):
         contrast.argument("num_gqa_groups", "The number of key and value heads is", heads("key"))
@@ -54,14 +56,26 @@ def _shapes(contrast: Contrast) -> None:
 
 def _placement(contrast: Contrast) -> None:
     goal = contrast.goal.config
-    has_both = goal.norms.keys() >= {"attention", "output"}
-    contrast.compare(
-        "output_layernorm",
-        "A norm at the block's end is",
-        lambda side: "present" if "output" in side.config.norms else "absent",
-        None if has_both else {"output_layernorm": "output" in goal.norms},
-        slots=("attention_", "output_"),
-    )
+
+    def places(side: Side) -> str:
+        norms, wiring = side.config.norms, side.config.wiring
+        has = {
+            "before attention": "attention" in norms,
+            "after attention": "attention" in wiring.normed_after,
+            "before the MLP": "mlp" in norms or wiring.shares_norm,
+            "after the MLP": "mlp" in wiring.normed_after,
+            "at the block's end": "output" in norms,
+        }
+        return ", ".join(place for place in has if has[place]) or "nowhere"
+
+    by_flag = {"before attention, before the MLP": False, "before the MLP, at the block's end": True}
+    flag, moves = by_flag.get(places(contrast.goal)), "moves the first norm to the end, and adds none"
+    if flag is not None:
+        advice = f"Set output_layernorm={flag}. When true, it {moves}"
+    else:
+        advice = f"TE's output_layernorm {moves}, so put that norm after the layer" * ("output" in goal.norms)
+    fix = None if flag is None else {"output_layernorm": flag}
+    contrast.compare("output_layernorm", "Norms come", places, fix, advice, ("attention_", "output_", "mlp_"))
     starts = {True: "a norm's output", False: "a norm's input"}
     contrast.compare(
         "apply_residual_connection_post_layernorm",
@@ -95,7 +109,7 @@ def _norms(contrast: Contrast) -> None:
         fix = None if isinstance(value(contrast.goal), _Several) else {name: value(contrast.goal)}
         contrast.compare(name, subject, value, fix, **more)
 
-    if not all(side.config.norms.keys() - {"qk"} for side in contrast.sides):
+    if not all(side.config.norms.keys() & {*STREAM_SITES} for side in contrast.sides):
         return
     shifts = tuple(f"{site}_shift" for site in STREAM_SITES)
     argument(
@@ -121,9 +135,9 @@ def _activation(contrast: Contrast) -> None:
         return f"{'gated ' * bool(side.size('gate'))}{side.config.activation or 'unknown function'}"
 
     goal, is_gated = contrast.goal.config.activation or "", bool(contrast.goal.size("gate"))
-    name, advice = _TE_ACTIVATIONS.get(goal, (None, None))[is_gated], ""
+    name, advice = TE_ACTIVATIONS.get(goal, (None, None))[is_gated], ""
     if goal == "exact GELU":
-        nearest = _TE_ACTIVATIONS["tanh GELU"][is_gated]
+        nearest = TE_ACTIVATIONS["tanh GELU"][is_gated]
         advice = (
             f"TE has no exact GELU. Its activation={nearest!r} is within 0.0005 of it, and equals "
             "torch's gelu with approximate='tanh'"
@@ -170,6 +184,22 @@ def _mask(contrast: Contrast) -> None:
     )
     if is_said and (te.is_inverted or goal.is_inverted):
         contrast.found[-1] = Difference("mask", f"{contrast.found[-1].text.partition('. ')[0]}. {polarity}")
+
+
+def _logits(contrast: Contrast) -> None:
+    te, goal = contrast.te.config, contrast.goal.config
+    if abs((factor := goal.logit_scale / te.logit_scale) - 1) > 0.03:
+        contrast.compare(
+            "attention_scale",
+            "The scale of attention's logits is",
+            lambda side: f"{side.config.logit_scale * side.config.wiring.head_size**-0.5:.3g}",
+            advice=f"{NO_ARGUMENT}, but multiplying its queries by {factor:.3g} has the same effect",
+        )
+    if "qk" not in te.norms.keys() | goal.norms.keys():
+        fix = {"softcap": goal.logit_cap or 0.0}
+        contrast.compare(
+            "softcap", "The soft cap on attention's logits is", lambda s: s.config.logit_cap or "off", fix
+        )
 
 
 def _qk_norm(contrast: Contrast) -> None:

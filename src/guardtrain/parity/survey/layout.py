@@ -30,8 +30,8 @@ class Piece:
 
 
 class Layout:
-    def __init__(self, shapes: Mapping[str, torch.Size]) -> None:
-        self.shapes = dict(shapes)
+    def __init__(self, shapes: Mapping[str, torch.Size], width: int) -> None:
+        self.shapes, self.width = dict(shapes), width
         self.axes: dict[str, int] = {}
         """For each matrix, the axis that is as long as the model is wide. All its other axes count lines."""
         self.gain_zeros: dict[str, float] = {}

@@ -8,6 +8,7 @@ the output.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -40,15 +41,17 @@ def read_config(block: SlottedBlock, wiring: Wiring, training: bool) -> BlockCon
     for site in STREAM_SITES:
         may_lack_gain = site != "output" and not wiring.on_stream and not wiring.shares_norm
         is_read = may_lack_gain or f"{site}_gain" in block.layout.slots
-        if is_read and (norm := _norm(partial(_norm_response, block, wiring, site), block.box.u.sign())):
+        if is_read and (norm := read_norm(partial(_norm_response, block, wiring, site), block.box.u.sign())):
             config.norms[site] = norm
     config.activation = _activation(block, config)
     config.sees_first_token = bool(_rotated_key(block, torch.ones(wiring.head_size).cumsum(0)).any())
     if config.sees_first_token:
         span = block.layout.size("key_gain") or wiring.head_size
-        if norm := _norm(partial(_rotated_key, block), 1 - 2.0 * (torch.arange(span) % 2)):
+        if norm := read_norm(partial(_rotated_key, block), 1 - 2.0 * (torch.arange(span) % 2)):
             config.norms["qk"] = norm
         config.rope = _rope(block, wiring.head_size, is_centred=bool(norm and norm.is_centred))
+        if not config.rope or config.rope.is_rotation:
+            _read_logits(block, config)
     return config
 
 
@@ -90,7 +93,7 @@ def _dropouts(block: SlottedBlock, training: bool) -> Dropouts:
     )
 
 
-def _norm(response: Callable[[Tensor], Tensor], token: Tensor) -> Norm | None:
+def read_norm(response: Callable[[Tensor], Tensor], token: Tensor) -> Norm | None:
     """The norm, if there is one, behind a `response` that is linear in its output. `token` is made of 1, -1 and 0.
 
     A norm gives the same for a large input at any scale. A tiny input reveals its epsilon, and an added
@@ -173,6 +176,49 @@ def _rotated_key(block: SlottedBlock, key: Tensor, position: int = 1) -> Tensor:
     return (grad[: len(key)] @ box.w).cpu().double()
 
 
+def _read_logits(block: SlottedBlock, config: BlockConfig) -> None:
+    """Measure the scale and the cap of attention's logits, by the odds that the second token gives the first."""
+    box, layout, size, norm = block.box, block.layout, config.wiring.head_size, config.norms.get("qk")
+    x_TD = box.at(0, box.u, box.same(box.w)) * (_LARGE if "attention" in config.norms else 1)
+    gain = 1 / size if layout.size("query_gain") else 1.0
+    gains = (
+        {"query_gain": torch.full((layout.size("query_gain"),), gain, device=box.device)} if gain != 1 else {}
+    )
+
+    def last_channel(slot: str, token: Tensor, value: float) -> Tensor:
+        """RoPE turns that one least."""
+        return block.projection(token, value * (torch.arange(layout.size(slot)) % size == size - 1))
+
+    def log_odds(first: float, others: float) -> float:
+        key = last_channel("key", box.u, first) + last_channel("key", box.w, others)
+        value = torch.cat([block.projection(box.u), block.projection(box.w)])
+        query, dy_TD = last_channel("query", box.w, 1.0), box.at(1, box.u)
+        shares = block.gradient("out", x_TD, dy_TD, query=query, key=key, value=value, **gains)[:2] @ box.u
+        return float((shares[0] / shares[1]).log())
+
+    turn = math.cos(config.rope.angles[-1]) if config.rope and 2 * len(config.rope.angles) == size else 1.0
+    scale = (log_odds(1, 0) - log_odds(0, 0)) / (turn * (gain * size if norm else 1)) * size**0.5
+    if not 0 < scale < math.inf:
+        return
+    if (
+        norm and not gains and not norm.is_centred and scale < size**-0.5
+    ):  # it divides by a sum, and not a mean
+        config.norms["qk"], scale = replace(norm, summed=size), scale * size
+    config.logit_scale = 1.0 if abs(scale - 1) < 0.03 else scale
+    if norm:  # under which no logit gets large enough for a cap
+        return
+
+    def cap_at(logit: float) -> float:
+        """A cap flattens the logits by the square of the hyperbolic secant, whatever RoPE adds to the others'."""
+        unit = size**0.5 / (scale * turn)
+        slope = (log_odds((logit + 1) * unit, logit * unit) - log_odds((logit - 1) * unit, logit * unit)) / 2
+        return logit / math.atanh(math.sqrt(1 - slope)) if 0.01 < slope < 0.95 else math.inf
+
+    caps = [cap for cap in map(cap_at, (64, 32, 16, 8, 4)) if cap < math.inf]
+    if len(caps) > 1 and abs(caps[1] / caps[0] - 1) < 0.1:
+        config.logit_cap = roundest(caps[0], 0.03)
+
+
 def _rope(block: SlottedBlock, size: int, is_centred: bool) -> Rope | None:
     """Measure RoPE by how it rotates a key: which channels it pairs, and by what angle it turns each pair.
 
@@ -196,7 +242,8 @@ def _rope(block: SlottedBlock, size: int, is_centred: bool) -> Rope | None:
     angles, lengths = torch.atan2(sin, cos), torch.hypot(sin, cos)
     if is_interleaved and not is_centred:
         angles = angles[: int(angles.nonzero().max()) + 1]
-    is_rotation = bool(lengths.min() > 0.97 * lengths.max())
+    # A table for the other pairing gives each pair two angles, or each angle to two pairs.
+    is_rotation = bool(lengths.min() > 0.97 * lengths.max() and not (angles[1:] > 0.995 * angles[0]).any())
     late = _rotated_key(block, key, block.box.long - 1)
     is_late = bool(late.any()) and not is_centred
     late_angles = torch.atan2(-late[second] * signs, late[first] * signs) if is_late else None

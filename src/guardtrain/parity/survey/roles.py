@@ -14,11 +14,12 @@ from guardtrain.parity.survey.layout import ATTENTION, MLP, Layout, SlottedBlock
 
 FAINT = 2.0**-30
 """With its last matrix at this scale, a branch does not change the block's output, and still has gradients."""
+_BRANCHES = {"attention": ATTENTION, "mlp": MLP}
 
 
 def find_roles(box: BlackBox) -> tuple[SlottedBlock, Wiring]:
     """Find the matrices and the gains. Biases are left to `biases.place_biases`."""
-    block = SlottedBlock(box, Layout(box.shapes))
+    block = SlottedBlock(box, Layout(box.shapes, box.width))
     block.layout.gain_zeros = _find_gains(box)
     readers, writers = _readers_and_writers(block)
     attention, mlp = _split_branches(block, readers, writers)
@@ -183,6 +184,16 @@ def _split_mlp(block: SlottedBlock, lines: dict[str, Tensor]) -> None:
         layout.slots["gate"], layout.slots["up"] = layout.slots["up"], layout.slots["gate"]
 
 
+def _ignores_its_size(block: SlottedBlock, branch: tuple[str, ...]) -> bool:
+    """Whether a branch adds as much when its last matrix is smaller, which shows a norm on its output."""
+    x_TD, weights, last = block.box.tokens(0), block.random(*branch), branch[-1]
+    off, small, large = (
+        block.run(x_TD, x_TD, **weights | {last: factor * weights[last]}).y_TD
+        for factor in (0, 2.0**-4, 2.0**-2)
+    )
+    return bool((large - off).norm() < 2 * (small - off).norm())
+
+
 def _place_gains(block: SlottedBlock, head_size: int) -> Wiring:
     """Find what each norm feeds. With half of its gain at zero, those channels are alike in whatever it feeds."""
     box, layout, wiring = block.box, block.layout, Wiring(head_size)
@@ -200,6 +211,7 @@ def _place_gains(block: SlottedBlock, head_size: int) -> Wiring:
         weights[name].view(-1)[channels] = layout.gain_zeros[name]
         return box.run(weights, x_TD, dy_TD)
 
+    wiring.normed_after = {name for name, slots in _BRANCHES.items() if _ignores_its_size(block, slots)}
     for name in layout.gain_zeros:
         fed = {}
         if layout.shapes[name].numel() == box.width:
@@ -214,6 +226,10 @@ def _place_gains(block: SlottedBlock, head_size: int) -> Wiring:
             grads = with_zero_gain(name, slice(None)).grads
             is_inside = layout.read(grads, "value").any() and not layout.read(grads, "query").any()
             sites = ["query", "key"] if is_inside else []  # which is which is left to `biases.sort_qk_norms`
+            ended = [
+                each for each in wiring.normed_after if not layout.read(grads, _BRANCHES[each][-1]).any()
+            ]
+            sites += [f"after_{each}" for each in ended]
         if site := next((site for site in sites if f"{site}_gain" not in layout.slots), None):
             layout.assign(f"{site}_gain", _all_lines(block, [name]))
             if "output" in fed:

@@ -1,11 +1,16 @@
 """How the RoPE of two blocks differs, and which argument of TE's table would end that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from guardtrain.parity.survey.config import Rope
 from guardtrain.parity.survey.contrast import Contrast, Difference, Side, spell
 
+TABLE_ARGUMENTS = (
+    *("rotary_base", "rotary_percent", "interleaved", "seq_len_interpolation_factor"),
+    *("pretrained_max_position_embeddings", "rotary_pos_emb"),
+)
+"""The fixes that are no arguments of the layer. The last stands for having no table at all."""
 _TABLE = "RotaryPositionEmbedding"
 _SCALED = f". TE's {_TABLE} cannot scale frequencies, so build rotary_pos_emb from the model's own inv_freq"
 
@@ -14,7 +19,7 @@ def compare_ropes(contrast: Contrast) -> None:
     te, goal = contrast.te.config.rope, contrast.goal.config.rope
     size = contrast.goal.config.wiring.head_size
     if te is None or goal is None:
-        fix = {"rotary_pos_emb": None} if goal is None else dict(_table_arguments(goal, size))
+        fix = {"rotary_pos_emb": None} if goal is None else table_arguments(goal, size)
         advice = "Call the layer without rotary_pos_emb"
         if goal:
             advice = f"Call the layer with rotary_pos_emb={_TABLE}({size}, {spell(fix)})(length)"
@@ -51,10 +56,7 @@ def compare_ropes(contrast: Contrast) -> None:
     if te.base and goal.base and abs(te.base / goal.base - 1) > error:
         compare("rotary_base", "RoPE's base is", lambda r: f"{r.base:,.10g}", goal.base)
     if abs(te.stretch / goal.stretch - 1) > error:
-        # TE's table stretches by this factor only as long as it is no longer than the two multiplied.
-        length = contrast.goal.config.mask.rows.shape[1]
-        fix = {"seq_len_interpolation_factor": goal.stretch, "pretrained_max_position_embeddings": length}
-        fix = dict.fromkeys(fix) if goal.stretch == 1 else fix
+        fix = _stretching(goal)
         contrast.compare(
             "seq_len_interpolation_factor",
             "RoPE divides positions by",
@@ -79,12 +81,19 @@ def compare_ropes(contrast: Contrast) -> None:
         contrast.found.append(Difference("rope_precision", text))
 
 
-def _table_arguments(rope: Rope, head_size: int) -> Iterator[tuple[str, Any]]:
-    yield "rotary_base", rope.base or 10000.0
+def table_arguments(rope: Rope, head_size: int) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"rotary_base": rope.base or 10000.0}
     if 2 * len(rope.angles) != head_size:
-        yield "rotary_percent", 2 * len(rope.angles) / head_size
+        arguments["rotary_percent"] = 2 * len(rope.angles) / head_size
     if rope.is_interleaved:
-        yield "interleaved", True
+        arguments["interleaved"] = True
+    return arguments | (_stretching(rope) if rope.stretch != 1 else {})
+
+
+def _stretching(rope: Rope) -> dict[str, Any]:
+    """TE's table stretches by this factor only as long as it is no longer than the two multiplied."""
+    arguments = {"seq_len_interpolation_factor": rope.stretch, "pretrained_max_position_embeddings": 2**20}
+    return dict.fromkeys(arguments) if rope.stretch == 1 else arguments
 
 
 def _rope_in_words(rope: Rope | None) -> str:

@@ -6,8 +6,15 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 _NOT_FOR_OWN_CODE: dict[str | None, tuple[str, ...]] = {
-    "block": ("te_kwargs",),
-    "module": ("te_kwargs", "pretrained", "fp8", "loss_chunk_tokens", "activation_checkpointing"),
+    "block": ("te_kwargs", "te_last_kwargs"),
+    "module": (
+        "te_kwargs",
+        "te_last_kwargs",
+        "pretrained",
+        "fp8",
+        "loss_chunk_tokens",
+        "activation_checkpointing",
+    ),
 }
 """The settings that would have no effect on a user's own block or module, and so are refused with one."""
 
@@ -55,6 +62,7 @@ class ModelConfig(Section):
     activation_checkpointing: bool = False
     fp8: Literal["current", "delayed", "block"] | None = None
     te_kwargs: dict[str, Any] = {}
+    te_last_kwargs: dict[str, Any] = {}
     block: dict[str, Any] = {"_target_": None}
     module: dict[str, Any] = {"_target_": None}
     check: bool = True
@@ -75,8 +83,10 @@ class ModelConfig(Section):
 
     def of_layer(self, index: int) -> Self:
         """The settings as one block sees them."""
-        is_full = index in self.full_attention_layers
-        return self.model_copy(update={"sliding_window": None}) if is_full else self
+        changes: dict[str, Any] = {"sliding_window": None} if index in self.full_attention_layers else {}
+        return self.model_copy(
+            update=changes | ({} if index == self.n_layers - 1 else {"te_last_kwargs": {}})
+        )
 
     def architecture(self) -> dict[str, Any]:
         """The settings that decide which weights exist and their shapes."""

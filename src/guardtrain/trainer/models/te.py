@@ -33,6 +33,7 @@ _HARMLESS = {
     "sequence_parallel",
     "set_parallel_mode",
 }
+_EFFECTS = {"output_layernorm": ", which moves the first norm to the end"}
 _SYNONYMS: dict[str, list[Any]] = {
     "window_size": [(-1, 0), (-1, -1)],
     "self_attn_mask_type": ["causal_bottom_right"],
@@ -66,17 +67,16 @@ def llama_arguments(config: ModelConfig) -> dict[str, Any]:
 
 class TEBlock(te.TransformerLayer):
     def __init__(self, config: ModelConfig) -> None:
-        for name in config.te_kwargs.keys() - _DEFAULTS.keys():
-            raise InputError(
-                f"model.te_kwargs.{name} is no argument of TE's layer. {choices(name, _DEFAULTS)}"
-            )
-        overrides = {k: tuple(v) if isinstance(v, list) else v for k, v in config.te_kwargs.items()}
+        given = config.te_kwargs | config.te_last_kwargs
+        for name in given.keys() - _DEFAULTS.keys():
+            raise InputError(f"{_key(config, name)} is no argument of TE's layer. {choices(name, _DEFAULTS)}")
+        overrides = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
         # TE defers allocation only for the string "meta".
         arguments = llama_arguments(config) | overrides | {"device": torch.get_default_device().type}
         try:
             super().__init__(**arguments)
         except (AssertionError, KeyError, TypeError, ValueError) as error:
-            raise InputError(f"TE refuses model.te_kwargs={config.te_kwargs}: {error}") from None
+            raise InputError(f"TE refuses model.te_kwargs={given}: {error}") from None
         if config.qkv_bias:
             # TE has one switch for all biases, so this projection comes from a layer that has them.
             name = "qkv" if self.output_layernorm else "layernorm_qkv"
@@ -106,13 +106,17 @@ class TEBlock(te.TransformerLayer):
         if not built["fuse_qkv_params"]:
             inert.add("qkv_weight_interleaved")
         return [
-            f"Set model.te_kwargs.{name}={_spell(wanted[name])} (not {_spell(value)})"
+            f"Set {_key(self.config, name)}={_spell(wanted[name])} (not {_spell(value)}{_EFFECTS.get(name, '')})"
             for name, value in built.items()
             if value != wanted[name]
             and (wanted[name] != _DEFAULTS[name] or value not in _SYNONYMS.get(name, []))
             and name not in _HARMLESS | inert
             and not name.startswith(_HARMLESS_PREFIXES)
         ]
+
+
+def _key(config: ModelConfig, name: str) -> str:
+    return f"model.{'te_last_kwargs' if name in config.te_last_kwargs else 'te_kwargs'}.{name}"
 
 
 def _spell(value: Any) -> str:

@@ -1,0 +1,111 @@
+"""What FP8 does to a pass: the rounding of the recipe that ran, and what its scales have cost the gradients.
+
+The rounding is modelled with the best scale for each tensor. So a scale that is stuck or stale is no part of the
+noise, and stands out from it.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from guardtrain.numerics.norms import floats
+
+_DTYPES = {448: torch.float8_e4m3fn, 57344: torch.float8_e5m2}
+"""By their largest value, which is how TE's formats name them."""
+_FITS = 2.0**-8, 1.5
+"""A scale fits a tensor if it takes the largest value to between these shares of the format's largest."""
+
+
+@dataclass(frozen=True)
+class Fp8Format:
+    """By default, TE's hybrid format with one scale for each tensor."""
+
+    forward: torch.dtype = torch.float8_e4m3fn
+    backward: torch.dtype = torch.float8_e5m2
+    block: int | None = None
+    """So many values along a product's sum share a scale."""
+
+    def round(self, x: Tensor, is_gradient: bool, dim: int = -1) -> Tensor:
+        dtype = self.backward if is_gradient else self.forward
+        scale, largest = self.best_scale(x, dtype, dim), torch.finfo(dtype).max
+        return ((x * scale).clamp_(-largest, largest).to(dtype).float() / scale).to(x.dtype)
+
+    def best_scale(self, x: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
+        sizes = x.abs().movedim(dim, -1)
+        if self.block:
+            blocks = F.pad(sizes, (0, -x.shape[dim] % self.block)).unflatten(-1, (-1, self.block))
+            amax = blocks.amax(-1).repeat_interleave(self.block, -1)[..., : x.shape[dim]].movedim(-1, dim)
+        else:
+            amax = sizes.amax(tuple(range(x.ndim)), keepdim=True)
+        return torch.finfo(dtype).max / amax.float().clamp_min(1e-30)
+
+
+def format_of(recipe: Any) -> Fp8Format | None:
+    """None for a recipe of TE's whose rounding is not modelled, such as NVFP4, or with attention in FP8."""
+    block = 128 if recipe.float8_block_scaling() else 32 if recipe.mxfp8() else None
+    if not (block or recipe.float8_per_tensor_scaling()) or recipe.fp8_dpa or recipe.fp8_mha:
+        return None
+    return Fp8Format(
+        _DTYPES[recipe.fp8_format.value.max_fwd], _DTYPES[recipe.fp8_format.value.max_bwd], block
+    )
+
+
+class Misfit(NamedTuple):
+    """A delayed scale that was far from what its tensor needed."""
+
+    layer: str
+    direction: str
+    slot: int
+
+
+@dataclass
+class Fp8Pass:
+    """The FP8 layers of one recorded call."""
+
+    recipe: str
+    format: Fp8Format | None
+    shares: list[Tensor] = field(default_factory=list)
+    """For each layer, the shares of its output's gradient that became zero and that were clipped."""
+    _delayed: list[tuple[str, str, Any, Tensor]] = field(default_factory=list)
+
+    def add(self, name: str, layer: nn.Module, output: Any) -> None:
+        """Call it after the layer's forward pass. TE replaces the scales once they have been used."""
+        meta, scale = vars(layer)["fp8_meta"], None
+        for direction, key in (("forward", "scaling_fwd"), ("backward", "scaling_bwd")):
+            if meta["recipe"].delayed():
+                self._delayed.append((name, direction, meta[key], scales := meta[key].scale.clone()))
+                scale = scales[
+                    -2
+                ]  # each product has two, and the last one's first is for the output's gradient
+        if self.format and (y := floats(output)[0]).requires_grad:
+            y.register_hook(partial(self._count, self.format, scale))
+
+    def _count(self, format: Fp8Format, scale: Tensor | None, grad: Tensor | None) -> None:
+        if grad is None or not grad.numel():
+            return
+        info = torch.finfo(format.backward)
+        sizes = grad.detach().abs().float() * (
+            format.best_scale(grad, format.backward) if scale is None else scale
+        )
+        zeros, lost = (sizes == 0).sum(), (sizes <= info.smallest_normal * info.eps / 2).sum()
+        clipped = (sizes > info.max * (1 + info.eps / 2)).sum()
+        self.shares.append(torch.stack([lost - zeros, clipped]) / (sizes.numel() - zeros).clamp_min(1))
+
+    def worst_shares(self) -> list[float]:
+        return torch.stack(self.shares).amax(0).tolist() if self.shares else []
+
+    def misfits(self) -> set[Misfit]:
+        found = set()
+        for name, direction, state, used in self._delayed if self.format else ():
+            largest = torch.finfo(getattr(self.format, direction)).max
+            # Once TE has updated a scale, only the new one tells how large the tensor was.
+            amax = state.amax_history[0].where(state.amax_history[0] > 0, largest / state.scale)
+            reach = (amax * used / largest).tolist()
+            found |= {
+                Misfit(name, direction, slot) for slot, r in enumerate(reach) if not _FITS[0] < r < _FITS[1]
+            }
+        return found
