@@ -18,7 +18,7 @@ from typing import Literal
 import torch
 
 from guardtrain.parity.capture import Call
-from guardtrain.parity.fp8 import Fp8Format
+from guardtrain.parity.fp8 import Fp8Format, Misfit
 from guardtrain.parity.measure import SUSPECT, ErrorMeter, Measured, by_direction
 from guardtrain.parity.pair import Pair, Settings
 from guardtrain.parity.survey.contrast import Difference
@@ -120,7 +120,9 @@ class Comparison:
     def _by_values(self, thorough: bool, known: Mapping[str, float] | None) -> Verdict:
         meter, cache, fp8 = self._meter, self._pair.cache, self._fp8
         is_modelled, is_careful = not fp8 or fp8.format is not None, thorough or cache.is_random
-        excused, cache.excused = cache.excused, set()
+        misfits = fp8.misfits() if fp8 else {}
+        excused, cache.excused = cache.excused, {*misfits}
+        meter.excused_scales = {each: reach for each, reach in misfits.items() if each not in excused}
 
         def is_suspect(measured: Measured) -> bool:
             least, sizes = SUSPECT * self._settings.threshold, by_direction(measured.ratios)
@@ -146,7 +148,7 @@ class Comparison:
             return verdict
         is_new_dropout = known is None and meter.rates["live"] != meter.rates["reference"]
         if thorough or is_new_dropout or is_suspect(measured):
-            self._find_cause(verdict, measured.ratios, excused)
+            self._find_cause(verdict, measured.ratios, sorted(misfits.keys() - meter.excused_scales.keys()))
         return verdict
 
     def _blame_replay(self, verdict: Verdict, measured: Measured, excused: set[object]) -> bool:
@@ -175,7 +177,7 @@ class Comparison:
             self._place(verdict, measured.replayed, clear)
         return True
 
-    def _find_cause(self, verdict: Verdict, ratios: dict[str, float], excused: set[object]) -> None:
+    def _find_cause(self, verdict: Verdict, ratios: dict[str, float], stuck: list[Misfit]) -> None:
         """Compare again in fp32. If the two differ, fill in the verdict's cause and place."""
         meter = self._meter
         in_fp32 = meter.again(torch.float32)
@@ -197,21 +199,13 @@ class Comparison:
             self._place(verdict, ratios, _CLEAR * verdict.threshold)
             verdict.part = self._faulty_part(None)
         elif verdict.ratio > verdict.threshold:
-            self._blame_fp8(verdict, ratios, excused)
+            self._blame_fp8(verdict, ratios, stuck)
 
-    def _blame_fp8(self, verdict: Verdict, ratios: dict[str, float], excused: set[object]) -> None:
-        """A delayed scale does not fit its first tensor, nor one that has outgrown it. But then it must follow."""
-        assert self._fp8
-        misfits = self._fp8.misfits()
-        if by_direction(ratios)["forward"] > verdict.threshold:
-            misfits = {each for each in misfits if each.direction == "forward"}
-        self._pair.cache.excused |= misfits
-        stuck = sorted(misfits & excused)
-        if misfits and not stuck:
-            verdict.sizes = {}
-            return
+    def _blame_fp8(self, verdict: Verdict, ratios: dict[str, float], stuck: list[Misfit]) -> None:
         verdict.cause, verdict.is_explained = "precision", True
         self._place(verdict, ratios, verdict.threshold)
+        stuck = [each for each in stuck if each.direction == verdict.direction] or stuck
+        verdict.direction = stuck[0].direction if stuck else verdict.direction
         lost = [
             f"{s:.0%} of a gradient {what}"
             for s, what in zip(verdict.fp8_shares, ("underflows", "saturates"), strict=False)

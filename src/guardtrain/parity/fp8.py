@@ -1,12 +1,14 @@
 """What FP8 does to a pass: the rounding of the recipe that ran, and what its scales have cost the gradients.
 
-The rounding is modelled with the best scale for each tensor. So a scale that is stuck or stale is no part of the
-noise, and stands out from it.
+The rounding is modelled with the best scale for each tensor. A delayed scale cannot fit its first tensor, nor one
+that has outgrown it, so what that costs is noise too. But then it must follow. One that is stuck or stale is no part
+of the noise, and stands out from it.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,9 +16,11 @@ from torch import Tensor, nn
 
 from guardtrain.numerics.norms import floats
 
+Direction = Literal["forward", "backward"]
+_SCALES: dict[Direction, str] = {"forward": "scaling_fwd", "backward": "scaling_bwd"}
 _DTYPES = {448: torch.float8_e4m3fn, 57344: torch.float8_e5m2}
 """By their largest value, which is how TE's formats name them."""
-_FITS = 2.0**-8, 1.5
+_FITS = 2.0**-8, 1.0
 """A scale fits a tensor if it takes the largest value to between these shares of the format's largest."""
 
 
@@ -28,10 +32,12 @@ class Fp8Format:
     backward: torch.dtype = torch.float8_e5m2
     block: int | None = None
     """So many values along a product's sum share a scale."""
+    reaches: tuple[float, float] = 1.0, 1.0
+    """Forward and backward, the share of the format's largest value to which a scale takes its tensor's largest."""
 
     def round(self, x: Tensor, is_gradient: bool, dim: int = -1) -> Tensor:
         dtype = self.backward if is_gradient else self.forward
-        scale, largest = self.best_scale(x, dtype, dim), torch.finfo(dtype).max
+        scale, largest = self.best_scale(x, dtype, dim) * self.reaches[is_gradient], torch.finfo(dtype).max
         return ((x * scale).clamp_(-largest, largest).to(dtype).float() / scale).to(x.dtype)
 
     def best_scale(self, x: Tensor, dtype: torch.dtype, dim: int = -1) -> Tensor:
@@ -58,8 +64,10 @@ class Misfit(NamedTuple):
     """A delayed scale that was far from what its tensor needed."""
 
     layer: str
-    direction: str
+    direction: Direction
     slot: int
+    too_high: float
+    """The scale, if it was. A tensor may outgrow its scale twice in a row, but not the same scale."""
 
 
 @dataclass
@@ -70,12 +78,12 @@ class Fp8Pass:
     format: Fp8Format | None
     shares: list[Tensor] = field(default_factory=list)
     """For each layer, the shares of its output's gradient that became zero and that were clipped."""
-    _delayed: list[tuple[str, str, Any, Tensor]] = field(default_factory=list)
+    _delayed: list[tuple[str, Direction, Any, Tensor]] = field(default_factory=list)
 
     def add(self, name: str, layer: nn.Module, output: Any) -> None:
         """Call it after the layer's forward pass. TE replaces the scales once they have been used."""
         meta, scale = vars(layer)["fp8_meta"], None
-        for direction, key in (("forward", "scaling_fwd"), ("backward", "scaling_bwd")):
+        for direction, key in _SCALES.items():
             if meta["recipe"].delayed():
                 self._delayed.append((name, direction, meta[key], scales := meta[key].scale.clone()))
                 scale = scales[
@@ -98,14 +106,24 @@ class Fp8Pass:
     def worst_shares(self) -> list[float]:
         return torch.stack(self.shares).amax(0).tolist() if self.shares else []
 
-    def misfits(self) -> set[Misfit]:
-        found = set()
+    def misfits(self) -> dict[Misfit, float]:
+        """Each with the share of the format's largest value that its tensor reached."""
+        found = {}
         for name, direction, state, used in self._delayed if self.format else ():
             largest = torch.finfo(getattr(self.format, direction)).max
             # Once TE has updated a scale, only the new one tells how large the tensor was.
             amax = state.amax_history[0].where(state.amax_history[0] > 0, largest / state.scale)
-            reach = (amax * used / largest).tolist()
-            found |= {
-                Misfit(name, direction, slot) for slot, r in enumerate(reach) if not _FITS[0] < r < _FITS[1]
-            }
+            for slot, (reach, scale) in enumerate(torch.stack([amax * used / largest, used], 1).tolist()):
+                if not _FITS[0] < reach < _FITS[1] + 1e-3:
+                    found[Misfit(name, direction, slot, scale * (reach > 1))] = reach
         return found
+
+    def other_draws(self, misfits: Mapping[Misfit, float]) -> list[Fp8Format]:
+        """Tokens that are alike round alike, so one scale's noise may be small by luck. These are other scales."""
+        forward, backward = (
+            [1.0, *(reach for each, reach in misfits.items() if each.direction == direction)]
+            for direction in ("forward", "backward")
+        )
+        extremes = [(max(forward), max(backward)), (min(forward), min(backward))]
+        draws = dict.fromkeys([(0.6, 0.6), (0.7, 0.7), (0.85, 0.85), *extremes])
+        return [replace(self.format, reaches=reaches) for reaches in draws if self.format]

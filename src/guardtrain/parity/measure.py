@@ -22,7 +22,7 @@ from guardtrain.numerics.blocks import is_compiled
 from guardtrain.numerics.norms import ABSURD, floats, magnitude, norms
 from guardtrain.parity.capture import Call, Results, map_tensors
 from guardtrain.parity.cutting import Footprint, Plan, part_of
-from guardtrain.parity.fp8 import Fp8Format
+from guardtrain.parity.fp8 import Fp8Format, Misfit
 from guardtrain.parity.modes import FlippedKinks, RoundedMatmuls, WithoutDropout
 from guardtrain.parity.noise import noise_ratio, nudged
 from guardtrain.parity.pair import Named, Pair, Settings, WeightMap
@@ -68,6 +68,8 @@ class ErrorMeter:
         self.rates: dict[str, set[float]] = {"live": set(), "reference": set()}
         """The dropout rates that each side would have applied."""
         self.notes: list[str] = []
+        self.excused_scales: dict[Misfit, float] = {}
+        """FP8 scales whose misfit counts as noise."""
         self.in_eval_mode = self._is_careful = False
         self.reruns_eagerly = kernels.uses_cuda_graphs() and is_compiled(pair.live)
         modules = [*pair.live.modules(), *pair.reference.modules()]
@@ -113,15 +115,12 @@ class ErrorMeter:
 
         def measure(plan: Plan) -> Measured:
             measured = self._measure_with(plan, call, dtype, is_recorded, False)
-            sizes, is_fp8 = by_direction(measured.ratios), isinstance(self.matmul(dtype), Fp8Format)
-            may_be_kinks = (
-                sizes["forward"] <= SUSPECT * self._settings.threshold < sizes["backward"] < math.inf
-            )
-            return (
-                self._measure_with(plan, call, dtype, is_recorded, True)
-                if may_be_kinks and not is_fp8
-                else measured
-            )
+            sizes, suspect = by_direction(measured.ratios), SUSPECT * self._settings.threshold
+            if call.fp8 and dtype is None:
+                may_be_noise = suspect / 2 < max(sizes.values()) < math.inf
+            else:
+                may_be_noise = sizes["forward"] <= suspect < sizes["backward"] < math.inf
+            return self._measure_with(plan, call, dtype, is_recorded, True) if may_be_noise else measured
 
         footprint = Footprint(call, dtype, self._settings.memory_budget)
         *smaller, whole = dict.fromkeys([footprint.plan(), footprint.plan(may_split=False)])
@@ -133,7 +132,7 @@ class ErrorMeter:
         return measure(whole)
 
     def _measure_with(
-        self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool, with_kinks: bool
+        self, plan: Plan, call: Call, dtype: torch.dtype | None, is_recorded: bool, with_rare_noise: bool
     ) -> Measured:
         """Measure each part of the call that the plan has, and keep each tensor's worst ratio.
 
@@ -151,7 +150,7 @@ class ErrorMeter:
             low = self._run_reference_first(part) if is_recorded else self._run("reference", part, dtype)
             live = self._live_results(part) if uses_record else self._run("live", part, dtype)
             other, is_higher = self._run_for_noise(part, dtype, plan.higher)
-            kinks = self._kinks(part, dtype, low) if with_kinks else {}
+            rare = self._rare_noise(part, dtype, low) if with_rare_noise else {}
             is_replayed = uses_record and self._is_careful and not call.fp8
             record, replayed = (self._named(part.results), self._replay(part)) if is_replayed else ({}, {})
             yield "reference", "", magnitude(low, self._device)
@@ -161,7 +160,7 @@ class ErrorMeter:
                 yield "gradients", side, norms(gradients, self._device).norm()
             for name in names:
                 expected, noise = other[name] if is_higher else low[name], low[name] - other[name]
-                noise = noise.abs_().add_(kinks[name]) if name in kinks else noise
+                noise = noise.abs_().add_(rare[name]) if name in rare else noise
                 if noise.shape == shapes.get(
                     name
                 ):  # such as the input's gradient, which is a sum over the parts
@@ -191,8 +190,17 @@ class ErrorMeter:
         excess = worst["gradients"].get("live", 0) / (worst["gradients"].get("reference") or math.inf)
         return Measured(worst["ratios"], *are_sound, worst["replayed"], excess)
 
-    def _kinks(self, call: Call, dtype: torch.dtype | None, low: Named) -> Named:
-        """How far rounding could move each result by flipping ReLUs, on whichever side shows its own to torch."""
+    def _rare_noise(self, call: Call, dtype: torch.dtype | None, low: Named) -> Named:
+        """How far rounding could move each result, where one pass does not show it.
+
+        In FP8 that is by other scales. Otherwise it is by flipping ReLUs, on whichever side shows its own to torch.
+        """
+        if call.fp8 and dtype is None:
+            worst = {name: torch.zeros_like(tensor) for name, tensor in low.items()}
+            for format in call.fp8.other_draws(self.excused_scales):
+                for name, tensor in self._run("reference", call, None, format).items():
+                    worst[name] = worst[name].maximum((tensor - low[name]).abs())
+            return {name: tensor / 2 for name, tensor in worst.items()}  # since it is the worst of several
         for side in ("reference", "live"):
             flips = FlippedKinks(self._eps(dtype))
             flipped = self._run(side, call, dtype, flips=flips)
@@ -207,12 +215,19 @@ class ErrorMeter:
     def _ratio(
         self, name: str, live: Tensor, reference: Tensor, noise: Tensor, dtype: torch.dtype | None
     ) -> Tensor:
-        dtype = dtype or self.call.dtype
+        matmul, dtype = self.matmul(dtype), dtype or self.call.dtype
         is_activation = name.startswith(("output", "gradient of input"))
-        at_once = max(self._settings.memory_budget // 100, 2**18)
-        ratio = noise_ratio(live, reference, noise, torch.finfo(dtype).eps, is_activation, at_once)
-        is_exact = dtype == torch.float32 and self.matmul(dtype) is None
-        return ratio / self._pair.rope_allowance if is_exact else ratio
+        at_once, eps = max(self._settings.memory_budget // 100, 2**18), torch.finfo(dtype).eps
+        if isinstance(matmul, Fp8Format):
+            # Its threshold is lower, and only a whole tensor's noise is steady enough for that. A gradient's noise
+            # is a single draw, which may be far below what the format allows.
+            eps = eps if is_activation else torch.finfo(matmul.backward).eps
+            ratio = noise_ratio(live, reference, noise, eps, is_activation, at_once, slack=4)
+            return ratio / 2 if name.startswith("gradient of input") else ratio
+        # In 16 bits, two attentions round at other places, and the small gradients of some queries show that most.
+        slack = 2 if dtype.itemsize == 2 and not is_activation else 1
+        ratio = noise_ratio(live, reference, noise, eps, is_activation, at_once, slack)
+        return ratio / self._pair.rope_allowance if dtype == torch.float32 and matmul is None else ratio
 
     def _is_separable(self, plan: Plan) -> bool:
         """Whether each row of the largest weight makes one column of the output by itself, as in a plain head.
@@ -254,7 +269,7 @@ class ErrorMeter:
         """A second result of the reference, and whether it is in a higher precision or from a nudged input."""
         if higher:
             with suppress(Refusal):
-                return self._run("reference", call, higher, is_rounded=False), True
+                return self._run("reference", call, higher, matmul=None), True
         eps = self._eps(dtype)
         first = floats(call.inputs)[:1]  # later inputs may be masks
 
@@ -263,7 +278,7 @@ class ErrorMeter:
 
         inputs = map_tensors(lambda t: nudge(t) if any(t is each for each in first) else t, call.inputs)
         call = replace(call, inputs=inputs, output_grads=map_tensors(nudge, call.output_grads))
-        return self._run("reference", call, dtype, is_rounded=False), False
+        return self._run("reference", call, dtype, matmul=None), False
 
     def _replay(self, call: Call) -> Named:
         """Rerun the live module with the random numbers of its recorded forward pass, and with others in backward.
@@ -291,13 +306,13 @@ class ErrorMeter:
         side: str,
         call: Call,
         dtype: torch.dtype | None,
-        is_rounded: bool = True,
+        matmul: Fp8Format | Literal["usual"] | None = "usual",
         flips: AbstractContextManager[object] | None = None,
     ) -> Named:
         """One more pass of the live module or the reference, with dropout off."""
         pair, ours = self._pair, side == "live"
-        matmul = self.matmul(dtype) if is_rounded and not ours else None
-        dropout, rounding = WithoutDropout(), RoundedMatmuls(matmul) if matmul else None
+        format = self.matmul(dtype) if matmul == "usual" else matmul
+        dropout, rounding = WithoutDropout(), RoundedMatmuls(format) if format and not ours else None
 
         def prepare(copy: nn.Module) -> None:
             if self.in_eval_mode or not ours:

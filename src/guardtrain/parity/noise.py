@@ -30,13 +30,19 @@ def nudged(tensor: Tensor, eps: float) -> Tensor:
 
 
 def noise_ratio(
-    subject: Tensor, reference: Tensor, noise: Tensor, eps: float, is_activation: bool, at_once: int = 2**22
+    subject: Tensor,
+    reference: Tensor,
+    noise: Tensor,
+    eps: float,
+    is_activation: bool,
+    at_once: int = 2**22,
+    slack: float = 1,
 ) -> Tensor:
     """How far `subject` is from `reference`, where about 1 is the level of `noise`.
 
     The noise of an element is modelled from its row and its column. A few huge channels or tokens
     therefore excuse errors only in themselves. The result is the worst of the whole tensor, any row,
-    any column and any element, so that no average hides a local error.
+    any column and any element, so that no average hides a local error. `slack` divides the last three.
 
     It works on about `at_once` elements at a time, and never waits for the device.
     """
@@ -78,7 +84,7 @@ def noise_ratio(
         return error.masked_fill_((theirs * 0 + level * 0).isnan(), 0)
 
     by_row, by_column, largest = _sums(blocks, excess)
-    per_line, per_element = _ALLOWANCES[is_activation]
+    per_line, per_element = (slack * each for each in _ALLOWANCES[is_activation])
     worst = [by_row.sum() / (rows * columns), largest / per_element**2]
     worst += [
         line.max() / (n * per_line**2) for line, n in ((by_row, columns), (by_column, rows)) if n >= ENOUGH
