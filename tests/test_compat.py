@@ -142,6 +142,7 @@ SOURCES = {
     "torch.distributed.fsdp._fully_shard._fsdp_param_group": "_init_mp_dtypes _unsharded_param",
     "transformers.configuration_utils": "_attn_implementation_internal",
     "transformer_engine.pytorch.attention.dot_product_attention.dot_product_attention": "_attention_backends",
+    "transformer_engine.pytorch.quantization": "_enabled",
     "deepspeed.utils.groups": "_get_expert_parallel_rank",
     "torch.distributed.algorithms.join": "_join_config",
     "torch.nn.parallel.distributed": "_module_parameters",

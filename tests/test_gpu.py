@@ -1,10 +1,12 @@
 """What only a GPU can show. Each runs in a fresh process, since other tests load TE for the CPU."""
 
 import importlib.util
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from guardtrain import Fault, attach, default_guards
 from tests.support.cli import events, guardtrain, summary
 
 pytestmark = pytest.mark.gpu
@@ -64,13 +66,39 @@ def test_a_rate_that_is_too_high_is_lowered(recipe, tmp_path):
     )
 
 
+@pytest.mark.parametrize("strategy", ["fsdp", "single"])
+def test_blocks_that_replay_cuda_graphs_are_probed(strategy, tmp_path):
+    job = ("compile.blocks=true", "compile.mode=reduce-overhead", "guards.probe.every_n_steps=5")
+    guardtrain("recipe=native_llama", *JOB, *job, f"trainer.strategy={strategy}", f"output_dir={tmp_path}")
+    assert events(tmp_path) == [] and summary(tmp_path)["probed"]["blocks.0"] == {"checked": 6, "missed": 0}
+
+
+def test_a_step_in_a_cuda_graph_is_left_alone_and_is_not_called_healthy(tmp_path):
+    def train(guarding):
+        torch.manual_seed(0)
+        model, x = torch.nn.Linear(32, 1).cuda(), torch.randn(64, 32, device="cuda")
+        optimizer, graph = torch.optim.AdamW(model.parameters(), capturable=True), torch.cuda.CUDAGraph()
+        with guarding(model, optimizer, output_dir=tmp_path):
+            for context in (torch.cuda.stream(torch.cuda.Stream()), torch.cuda.graph(graph)):
+                torch.cuda.synchronize()
+                optimizer.zero_grad()
+                with context:
+                    model(x).square().mean().backward()
+                    optimizer.step()
+            for _ in range(5):
+                graph.replay()
+        return model.weight
+
+    assert torch.equal(train(lambda *_, **__: nullcontext()), train(attach))
+    assert "CUDA graph" in summary(tmp_path)["watch_failures"][0] and summary(tmp_path)["health"] != "healthy"
+
+
 def test_default_dropout_is_a_divergence(tmp_path):
     guardtrain("recipe=te_llama", *JOB, "++model.te_kwargs.hidden_dropout=0.1", f"output_dir={tmp_path}")
     assert summary(tmp_path)["first_divergence_step"] == 0
 
 
 def test_recovery_is_exact_with_dropout_on_the_device():
-    from guardtrain import Fault, default_guards
     from tests.support.toy import LeaveOut, Toy, assert_same, fit
 
     planted = [

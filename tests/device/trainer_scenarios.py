@@ -101,9 +101,8 @@ def test_the_memory_plan_is_near_the_peak(run, size):
 
 @pytest.mark.parametrize("own", ["model.block._target_={}.Attention", "model.module._target_={}.Shared"])
 def test_own_code_with_muon_moves_to_the_device_and_resumes(run, own, tmp_path, monkeypatch):
-    shard = (
-        parallel.shard
-    )  # FSDP moves weights by setting `.data`, which works for CUDA and not for this device
+    # FSDP moves weights by setting `.data`, which works for CUDA and not for this device.
+    shard = parallel.shard
     monkeypatch.setattr(parallel, "shard", lambda model, *others: shard(model.to("sim"), *others))
     job = (own.format("tests.support.own"), "optimizer=muon", "trainer.max_steps=4", "trainer.precision=fp32")
     run(*job, f"output_dir={tmp_path}", "trainer.stop_after_step=1")

@@ -189,9 +189,8 @@ def test_a_run_that_skips_every_step_halts():
     outcome = fit(Tagger(), default_guards(), data, max_steps=100)
     assert "budget" in str(outcome.halt) and outcome.trainer.global_step < 40
     assert {(event["action"], event["cause"]) for event in outcome.events[:-1]} == {("skip", "batch")}
-    assert (
-        len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6
-    )  # the rate limit, and the halt
+    # The rate limit, and the halt.
+    assert len(list((outcome.trainer.callbacks[1].recorder.folder.incidents).iterdir())) == 6
 
 
 def test_meta_device_init_misses_a_norm():

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from guardtrain import check_parity, te_reference
 
@@ -76,8 +78,8 @@ def test_what_only_the_last_layer_has_is_named_there(build, tokens):
     starts = [
         "In every layer: Dropout",
         "In blocks.2: Norms come",
-        "The final norm is absent",
         "In the final norm and",
+        "The final norm is absent",
     ]
     assert len(result.differences) == 4 and all(map(str.startswith, result.differences, starts)), result
     assert result.fixes == {"hidden_dropout": 0.0} and not result.layers["blocks.2"].fixes["output_layernorm"]
@@ -87,7 +89,7 @@ def test_what_only_the_last_layer_has_is_named_there(build, tokens):
     ("mistake", "mine", "words"),
     [
         ({"eps": 1e-6}, {}, "The final norm's epsilon is 1e-06 in the TE model and 1e-05 in yours"),
-        ({"scale": 8.0}, {}, "the output of the embedding is 0.125 times as large in your model"),
+        ({"scale": 8.0}, {}, "The output of the embedding is 0.125 times as large in your model"),
         ({}, {"tie_word_embeddings": True}, "The head is a weight of its own in the TE model and tied"),
         ({"count": 2}, {}, "The TE model runs 2 layers and yours 3"),
     ],
@@ -95,3 +97,48 @@ def test_what_only_the_last_layer_has_is_named_there(build, tokens):
 def test_what_lies_around_the_layers(build, tokens, mistake, mine, words):
     result = check_parity(build(**mistake), llama(**mine), tokens)
     assert len(result.differences) == 1 and words in result.differences[0] and result.matters, result
+
+
+def chained(blocks, x):
+    return blocks[1](blocks[0](x))
+
+
+class Wired(nn.Module):
+    """It returns only its loss. Its two tables have one shape, and are declared in the given `order`."""
+
+    def __init__(self, te, wiring=chained, order=("words", "places"), eps=1e-5):
+        super().__init__()
+        self.tables = nn.ModuleDict({name: nn.Embedding(VOCABULARY, WIDTH) for name in order})
+        plain = {
+            "hidden_dropout": 0.0,
+            "attention_dropout": 0.0,
+            "attn_input_format": "bshd",
+            "device": "cpu",
+        }
+        self.blocks = nn.ModuleList(te.TransformerLayer(WIDTH, 48, 2, **plain) for _ in range(2))
+        self.norm, self.head, self.wiring = nn.LayerNorm(WIDTH, eps), nn.Linear(WIDTH, VOCABULARY), wiring
+
+    def forward(self, tokens):
+        x = self.tables.words(tokens) + self.tables.places(torch.arange(tokens.shape[1]))
+        return F.cross_entropy(self.head(self.norm(self.wiring(self.blocks, x))).mT, tokens)
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"order": ("places", "words")}, None),
+        ({"wiring": lambda b, x: b[1](checkpoint(b[0], x, use_reentrant=True))}, None),
+        ({"eps": 1e-3}, "The output of the final norm and head differs"),
+        ({"wiring": lambda b, x: b[1](x + b[0](x))}, "The input of layer 1 differs"),
+        ({"wiring": lambda b, x: b[1](b[0](b[0](x)))}, "runs 2 layers in 3 calls"),
+        ({"wiring": lambda b, x: b[1](b[0](x).detach())}, "Look for a detach"),
+        (
+            {"wiring": lambda b, x: b[1](F.dropout(b[0](x), 0.2, b.training))},
+            "dropout is [0.2] in the TE model",
+        ),
+    ],
+)
+def test_how_the_layers_are_wired(te, tokens, change, words):
+    result = check_parity(Wired(te, **change), Wired(te), tokens)
+    assert [words in each for each in result.differences] == [True] * bool(words), result

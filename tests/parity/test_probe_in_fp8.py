@@ -18,7 +18,7 @@ SETTINGS, WIDTH = LLAMA | {"kv_channels": 16, "ffn_hidden_size": 96}, 64
 def train(te, tmp_path):
     from transformer_engine.common import recipe
 
-    def train(name, before_step=lambda layer, step: 1, probed=True, **options):
+    def train(name, before_step=lambda layer, step: 1, probed=True, theirs=SETTINGS, **options):
         """`before_step` returns a factor on the loss."""
         torch.manual_seed(0)
         model, chosen = torch.nn.Sequential(te_layer(te, SETTINGS, WIDTH)), getattr(recipe, name)(**options)
@@ -28,7 +28,7 @@ def train(te, tmp_path):
             with te.autocast(recipe=chosen):
                 return (model(batch[0]) - batch[0].roll(1, -1)).square().mean() * batch[1]
 
-        probe = DivergenceProbe("0", lambda live: Block(SETTINGS, width=WIDTH), every_n_steps=1)
+        probe = DivergenceProbe("0", lambda live: Block(theirs, width=WIDTH), every_n_steps=1)
         folder = tmp_path / str(probed)
         with GuardedLoop(model, optimizer, loss_fn, folder, guards=[probe] * probed) as loop:
             for step in range(6):
@@ -66,9 +66,18 @@ def test_a_scale_that_sticks_is_named(train, key, scale, phase, words):
         return 1
 
     (event,), *_ = train("DelayedScaling", stick)
-    assert (event["step"], event["phase"], event["cause"]) == (4, phase, "precision") and words in event[
-        "message"
-    ]
+    assert (event["step"], event["phase"], event["cause"]) == (4, phase, "precision")
+    assert words in event["message"]
+
+
+def test_a_known_difference_hides_no_stuck_scale(train):
+    def stick(layer, step):
+        if step >= 3:
+            layer.layernorm_mlp.fp8_meta["scaling_bwd"].scale.fill_(1)
+        return 1
+
+    events = train("DelayedScaling", stick, theirs=SETTINGS | {"layernorm_epsilon": 1e-3})[0]
+    assert [(e["step"], e["cause"]) for e in events] == [(0, "implementation"), (4, "precision")]
 
 
 def test_a_recipe_that_is_not_modelled_is_not_checked(train, tmp_path, monkeypatch):

@@ -68,9 +68,8 @@ def test_a_lower_rate_is_a_factor_on_the_schedule(loop):
             optimizer = torch.optim.AdamW(model.parameters(), 3e-3 / 2)
             return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.97)
 
-    skip = partial(
-        Fault, target="batch", step=4, until=4, lasting=True
-    )  # it leaves from inside `optimizer.step`
+    # It leaves from inside `optimizer.step`.
+    skip = partial(Fault, target="batch", step=4, until=4, lasting=True)
     lowered = Run(guards(skip(), start_with=["rate:0.5"])).under(loop)
     toy.assert_same(lowered, Halved([skip(), *default_guards()]).under(loop))
     assert acted(lowered) == [(4, "skip")]

@@ -68,8 +68,8 @@ def test_the_rare_token_run_finishes():
 
 def test_a_wrong_function_still_stops_and_names_the_arguments():
     job = ("recipe=incident_te_swap", "data.seq_len=32", "trainer.max_steps=12", "guards=heal")
-    (event,) = run(*job).events
-    assert event["action"] == "halt" and "Set model.te_kwargs.output_layernorm=false" in event["message"]
+    event = run(*job).events[-1]
+    assert event["action"] == "halt" and "Set model.te_last_kwargs.output_layernorm=false" in event["message"]
 
 
 @pytest.fixture

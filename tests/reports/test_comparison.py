@@ -184,18 +184,16 @@ def test_the_mean_over_seeds_never_hides_one_that_failed(tmp_path, capsys):
         "degraded",
     ]
     (pair,) = result["partings"]
-    assert (pair["loss_change"], pair["loss_change_error"]) == pytest.approx(
-        (-0.5, 0.9)
-    )  # seed by seed, -1.4 and 0.4
+    # Seed by seed, -1.4 and 0.4.
+    assert (pair["loss_change"], pair["loss_change_error"]) == pytest.approx((-0.5, 0.9))
     (plot,) = result["plots"]
     assert plot["log"] and [(p["x"], p["mean"]) for p in plot["series"][0]["points"]] == [
         (0.001, 2.5),
         (0.1, 2),
     ]
     assert "2.0 ± 1.4 2 of 5" in console and "rate:0.25" in console and "against optimizer.lr" in console
-    assert (
-        console.count("1 degraded, 1 halted, 1 crashed, 1 non-finite") == 3
-    )  # the group, the plot, the pair
+    # The group, the plot, the pair.
+    assert console.count("1 degraded, 1 halted, 1 crashed, 1 non-finite") == 3
 
 
 def test_groups_with_other_seeds_are_not_paired_seed_by_seed(tmp_path):

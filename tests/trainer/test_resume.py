@@ -136,9 +136,8 @@ def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(harm, whol
 def test_a_full_disk_costs_no_earlier_checkpoint_and_unsaved_weights_are_no_success(tmp_path):
     run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=19")
     launcher = start(tmp_path)
-    resource.prlimit(
-        launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000)
-    )  # writes fail, as on a full disk
+    # Writes fail, as on a full disk.
+    resource.prlimit(launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
     output, _ = launcher.communicate(timeout=120)
     assert "last weights could not be saved" in output and launcher.returncode == 1
     assert summary(tmp_path)["status"] == "crashed"

@@ -39,10 +39,14 @@ def is_in_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_capturing() -> bool:
+    """Whether kernels are going into a CUDA graph, whose replays run no Python."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def is_being_traced() -> bool:
     """Whether tensors are being recorded for later, and must not be read or copied."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return torch.jit.is_tracing() or is_in_torch_func() or is_capturing
+    return torch.jit.is_tracing() or is_in_torch_func() or is_capturing()
 
 
 @contextmanager

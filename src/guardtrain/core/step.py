@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import calls, pytorch
 from guardtrain.core import ranks
 from guardtrain.core.detection import first_beyond, locate
 from guardtrain.core.events import build_event
@@ -33,6 +33,7 @@ from guardtrain.core.policy import Decision, Policy
 from guardtrain.core.recorder import Recorder
 from guardtrain.core.snapshots import SnapshotPlan, Snapshots
 from guardtrain.core.state import State
+from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook
 from guardtrain.records.event import Event
@@ -197,7 +198,10 @@ class Engine:
 
     def on_update(self, optimizer: Optimizer, *_: Any) -> None:
         """One of the optimizers has taken its step. Its own hook calls this, if it has hooks."""
-        if self._awaits_update:
+        if calls.is_capturing():
+            reason = "its replays run no Python. Take the optimizer's step outside the graph"
+            self.run.shield.report("Watching the updates in a CUDA graph", InputError(reason))
+        elif self._awaits_update:
             self._state_after = None
             if self._updates.may_be_last(optimizer):
                 self.after_update()

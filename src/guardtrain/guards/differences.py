@@ -43,7 +43,11 @@ class Differences:
             now = [verdict.sizes.get(precision + each, 0) for each in ("forward", "backward")]
             return max(now[0] / forward, now[1] / max(forward, backward))
 
-        has_grown = growth("") > _MUCH_LARGER or (
+        # FP8's noise leaves no room for much larger, and its threshold is lower.
+        enough = (
+            min(_MUCH_LARGER, verdict.threshold / 2) if verdict.ratio > verdict.threshold else _MUCH_LARGER
+        )
+        has_grown = growth("") > enough or (
             growth("fp32 ") > _MUCH_LARGER and (counts_fp32 or growth("") > 3)
         )
         return has_grown or bool({each.setting for each in verdict.differences} - set(self.settings[name]))

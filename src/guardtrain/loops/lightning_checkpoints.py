@@ -50,9 +50,8 @@ class LightningCheckpoints:
             for optimizer in optimizers:
                 stack.enter_context(loading_state_only(optimizer, latest.groups.get(optimizer)))
             checkpoint = strategy.load_checkpoint(latest.path)
-            if (
-                "current_model_state" in checkpoint
-            ):  # `WeightAveraging` has put its average in the model's place
+            if "current_model_state" in checkpoint:
+                # `WeightAveraging` has put its average in the model's place.
                 checkpoint["state_dict"] = checkpoint["current_model_state"]
             strategy.load_model_state_dict(checkpoint, strict=False)
             if all(optimizer in latest.groups for optimizer in optimizers):

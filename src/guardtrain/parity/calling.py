@@ -33,6 +33,11 @@ def comes_from(package: str, value: object) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for kind in type(value).__mro__)
 
 
+def is_written_in(module: nn.Module, *packages: str) -> bool:
+    """Whether its `forward` is, which a subclass may have replaced."""
+    return str(type(module).forward.__module__).startswith(packages)
+
+
 def te_layers_in(module: nn.Module) -> list[nn.Module]:
     return [each for each in module.modules() if comes_from("transformer_engine.pytorch.transformer", each)]
 
@@ -97,9 +102,7 @@ class Caller:
             args = args[: sum(kind <= Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)]
         named = {name: value for name, value in kwargs.items() if name in parameters}
         is_bare = len(args) == 1 and named.keys() <= {"attention_mask"} <= parameters.keys()
-        if is_bare and type(module).forward.__module__.startswith(
-            ("transformers.models", "transformers_modules")
-        ):
+        if is_bare and is_written_in(module, "transformers.models", "transformers_modules"):
             self._model = self._model or _model_around(module)
         if is_bare and self._model:
             more_args, more_kwargs = self._from_its_model(args[0])

@@ -13,7 +13,7 @@ from guardtrain.errors import InputError
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.numerics.norms import all_sound
-from guardtrain.parity.calling import Arguments, is_te_layer, te_layers_in
+from guardtrain.parity.calling import Arguments, is_te_layer, is_written_in, te_layers_in
 from guardtrain.parity.layers import Layers
 from guardtrain.parity.models import compare_models
 from guardtrain.parity.modes import MatmulFormat
@@ -69,7 +69,8 @@ def check_parity(
         te_kwargs: Keyword arguments for the layer's `forward`, such as `rotary_pos_emb`.
         block_kwargs: Keyword arguments for the block's `forward`.
         mapping: A dict from the layer's parameter names to the block's, or a function that rearranges a dict
-            of tensors. It is needed only if the weights cannot be paired by experiment.
+            of tensors. It is needed only if the weights cannot be paired by experiment. With tokens as the input, it
+            has the names within one layer.
         matmul: "tf32" or "fp8", to allow for the rounding of such matrix products where they are not
             detected.
 
@@ -91,7 +92,7 @@ def check_parity(
     """
     x: Any
     x, *rest = example_input if isinstance(example_input, tuple | list) and example_input else [example_input]
-    is_model = _check_arguments(te_layer, my_block, x)
+    is_model = _check_arguments(te_layer, my_block, x) and not (mapping and x.is_floating_point())
     settings = Settings(THRESHOLD, _MEMORY_BUDGET, as_weight_map(mapping), matmul=matmul)
     first = next(te_layer.parameters(), x)
     with (
@@ -101,21 +102,15 @@ def check_parity(
         counting_fp8() as asked_for_fp8,
     ):
         # With as many samples as tokens, nothing would tell which way round a model holds them.
-        is_square = (
-            is_model
-            and not rest
-            and not te_kwargs
-            and not block_kwargs
-            and x.shape[:1] == x.shape[1:2] != (1,)
-        )
-        hidden = (
-            x[:-1]
-            if is_square
-            else x.detach().to(first.device, first.dtype if x.is_floating_point() else None)
-        )
+        is_square = is_model and x.shape[:1] == x.shape[1:2] != (1,) and not te_kwargs and not block_kwargs
+        if is_square and all(
+            isinstance(each, Tensor) and each.dtype == x.dtype and each.shape == x.shape for each in rest
+        ):
+            x, *rest = (each[:-1] for each in (x, *rest))
+        hidden = x.detach().to(first.device, first.dtype if x.is_floating_point() else None)
         rest = [hidden if each is x else each for each in rest]
         # A block's other positional arguments mean nothing to TE's own `forward`.
-        is_tes_own = type(unwrapped(te_layer)).forward.__module__.startswith("transformer_engine")
+        is_tes_own = is_written_in(unwrapped(te_layer), "transformer_engine")
         others: dict[str, Arguments] = {
             "live": ((*[hidden] * is_model, *([] if is_tes_own else rest)), dict(te_kwargs or {})),
             "reference": ((*[hidden] * is_model, *rest), dict(block_kwargs or {})),

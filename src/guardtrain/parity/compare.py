@@ -27,7 +27,7 @@ _PART_NAMES = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp
 _CLEAR = 0.5
 """Above this share of the threshold, an error is large enough to be placed, and to be missed in a replay."""
 _FP8 = 0.25
-"""The threshold's share in FP8. That noise is so large that a gradient of zeros is only about 12 times it."""
+"""The threshold's share in FP8. That noise is so large that a gradient of zeros is only about 6 times it."""
 AMPLIFIED_ROUNDING = "They agree in fp32, so this is amplified rounding"
 _RECOMPUTED = (
     "Its recomputation for backward differs from its first pass, so its gradients belong to another function. "
@@ -188,7 +188,9 @@ class Comparison:
             ours, theirs = (sorted(meter.rates[side]) or "off" for side in ("live", "reference"))
             here, there = self._pair.places
             verdict.notes.append(DropoutNote(f"Dropout is {ours} {here} and {theirs} {there}"))
-        if verdict.fp32_ratio > self._threshold(torch.float32):
+        if stuck and verdict.ratio > verdict.threshold:
+            self._blame_fp8(verdict, ratios, stuck)
+        elif verdict.fp32_ratio > self._threshold(torch.float32):
             verdict.cause = "implementation"
             self._place(verdict, in_fp32, _CLEAR * self._threshold(torch.float32))
             verdict.part = self._faulty_part(torch.float32)

@@ -22,6 +22,9 @@ _DTYPES = {448: torch.float8_e4m3fn, 57344: torch.float8_e5m2}
 """By their largest value, which is how TE's formats name them."""
 _FITS = 2.0**-8, 1.0
 """A scale fits a tensor if it takes the largest value to between these shares of the format's largest."""
+_HALFWAY = (17 / 28, 9 / 14), (21 / 28, 11 / 14), (25 / 28, 13 / 14)
+"""Such shares that lie halfway between two values of E4M3 and of E5M2. The best scale keeps a tensor's largest value
+exact, and these round it by the most."""
 
 
 @dataclass(frozen=True)
@@ -86,9 +89,8 @@ class Fp8Pass:
         for direction, key in _SCALES.items():
             if meta["recipe"].delayed():
                 self._delayed.append((name, direction, meta[key], scales := meta[key].scale.clone()))
-                scale = scales[
-                    -2
-                ]  # each product has two, and the last one's first is for the output's gradient
+                # Each product has two, and the last one's first is for the output's gradient.
+                scale = scales[-2]
         if self.format and (y := floats(output)[0]).requires_grad:
             y.register_hook(partial(self._count, self.format, scale))
 
@@ -118,12 +120,16 @@ class Fp8Pass:
                     found[Misfit(name, direction, slot, scale * (reach > 1))] = reach
         return found
 
-    def other_draws(self, misfits: Mapping[Misfit, float]) -> list[Fp8Format]:
-        """Tokens that are alike round alike, so one scale's noise may be small by luck. These are other scales."""
+    def other_draws(self, misfits: Mapping[Misfit, float]) -> dict[Fp8Format, float]:
+        """Other scales than the best, each with a factor on the error that it causes.
+
+        One scale's noise may be small by luck, since tokens that are alike round alike. A scale that is too high is
+        modelled for all tensors at once, and so only roughly.
+        """
         forward, backward = (
             [1.0, *(reach for each, reach in misfits.items() if each.direction == direction)]
             for direction in ("forward", "backward")
         )
-        extremes = [(max(forward), max(backward)), (min(forward), min(backward))]
-        draws = dict.fromkeys([(0.6, 0.6), (0.7, 0.7), (0.85, 0.85), *extremes])
-        return [replace(self.format, reaches=reaches) for reaches in draws if self.format]
+        extremes = {(max(forward), max(backward)), (min(forward), min(backward))} - {(1.0, 1.0)}
+        draws = dict.fromkeys(_HALFWAY, 1.0) | {each: min(max(1, *each), 2) for each in sorted(extremes)}
+        return {replace(self.format, reaches=each): factor for each, factor in draws.items() if self.format}

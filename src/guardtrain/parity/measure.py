@@ -150,7 +150,7 @@ class ErrorMeter:
             low = self._run_reference_first(part) if is_recorded else self._run("reference", part, dtype)
             live = self._live_results(part) if uses_record else self._run("live", part, dtype)
             other, is_higher = self._run_for_noise(part, dtype, plan.higher)
-            rare = self._rare_noise(part, dtype, low) if with_rare_noise else {}
+            rare = self._with_rare_noise(part, dtype, low, other) if with_rare_noise else {}
             is_replayed = uses_record and self._is_careful and not call.fp8
             record, replayed = (self._named(part.results), self._replay(part)) if is_replayed else ({}, {})
             yield "reference", "", magnitude(low, self._device)
@@ -159,11 +159,10 @@ class ErrorMeter:
                 gradients = [results[n] for n in names if n.startswith("gradient") and n not in shapes]
                 yield "gradients", side, norms(gradients, self._device).norm()
             for name in names:
-                expected, noise = other[name] if is_higher else low[name], low[name] - other[name]
-                noise = noise.abs_().add_(rare[name]) if name in rare else noise
-                if noise.shape == shapes.get(
-                    name
-                ):  # such as the input's gradient, which is a sum over the parts
+                expected = other[name] if is_higher else low[name]
+                noise = rare[name] if name in rare else low[name] - other[name]
+                # Such as the input's gradient, which is a sum over the parts.
+                if noise.shape == shapes.get(name):
                     _, so_far, its_noise = sums.get(name, (0, 0, 0))
                     sums[name] = [live[name], so_far + expected.to(noise.dtype), its_noise + noise]
                     continue
@@ -190,24 +189,24 @@ class ErrorMeter:
         excess = worst["gradients"].get("live", 0) / (worst["gradients"].get("reference") or math.inf)
         return Measured(worst["ratios"], *are_sound, worst["replayed"], excess)
 
-    def _rare_noise(self, call: Call, dtype: torch.dtype | None, low: Named) -> Named:
-        """How far rounding could move each result, where one pass does not show it.
+    def _with_rare_noise(self, call: Call, dtype: torch.dtype | None, low: Named, other: Named) -> Named:
+        """How far rounding could move each result, counting what one pass does not show.
 
         In FP8 that is by other scales. Otherwise it is by flipping ReLUs, on whichever side shows its own to torch.
         """
+        noise = {name: (low[name] - other[name]).abs() for name in low.keys() & other.keys()}
         if call.fp8 and dtype is None:
-            worst = {name: torch.zeros_like(tensor) for name, tensor in low.items()}
-            for format in call.fp8.other_draws(self.excused_scales):
-                for name, tensor in self._run("reference", call, None, format).items():
-                    worst[name] = worst[name].maximum((tensor - low[name]).abs())
-            return {name: tensor / 2 for name, tensor in worst.items()}  # since it is the worst of several
+            for format, allowance in call.fp8.other_draws(self.excused_scales).items():
+                drawn = self._run("reference", call, None, format)
+                noise = {n: t.maximum(allowance * (drawn[n] - other[n]).abs()) for n, t in noise.items()}
+            return noise
         for side in ("reference", "live"):
             flips = FlippedKinks(self._eps(dtype))
             flipped = self._run(side, call, dtype, flips=flips)
             if flips.has_seen_one:
                 plain = low if side == "reference" else self._run(side, call, dtype, flips=nullcontext())
-                return {name: (t - plain[name]).abs().to(self._device) for name, t in flipped.items()}
-        return {}
+                return {n: t + (flipped[n] - plain[n]).abs().to(t) for n, t in noise.items() if n in flipped}
+        return noise
 
     def _eps(self, dtype: torch.dtype | None) -> float:
         return 2.0**-10 if self.matmul(dtype) == "tf32" else torch.finfo(dtype or self.call.dtype).eps
@@ -223,7 +222,8 @@ class ErrorMeter:
             # is a single draw, which may be far below what the format allows.
             eps = eps if is_activation else torch.finfo(matmul.backward).eps
             ratio = noise_ratio(live, reference, noise, eps, is_activation, at_once, slack=4)
-            return ratio / 2 if name.startswith("gradient of input") else ratio
+            # These are sums whose terms may all but cancel, which leaves their rounding errors.
+            return ratio / 2 if name.startswith("gradient of input") or reference.ndim == 1 else ratio
         # In 16 bits, two attentions round at other places, and the small gradients of some queries show that most.
         slack = 2 if dtype.itemsize == 2 and not is_activation else 1
         ratio = noise_ratio(live, reference, noise, eps, is_activation, at_once, slack)

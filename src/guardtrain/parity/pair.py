@@ -12,7 +12,15 @@ from guardtrain.errors import cause_of
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import floats
-from guardtrain.parity.calling import Arguments, Arrange, Caller, as_given, for_other_layer, is_te_layer
+from guardtrain.parity.calling import (
+    Arguments,
+    Arrange,
+    Caller,
+    as_given,
+    for_other_layer,
+    is_te_layer,
+    is_written_in,
+)
 from guardtrain.parity.capture import Call
 from guardtrain.parity.cutting import Footprint
 from guardtrain.parity.modes import MatmulFormat
@@ -263,7 +271,14 @@ class Pair:
             {(name, w.shape) for name, w in each.items()} for each in (given, weights_of(self.reference))
         ]
         odd = sorted({name for name, _ in shapes[0] ^ shapes[1]})
-        return f"{problem}: {', '.join(odd[:8])}{' and more' * (len(odd) > 8)}" if odd else None
+        if odd:
+            return f"{problem}: {', '.join(odd[:8])}{' and more' * (len(odd) > 8)}"
+        # TE has layouts of its own, so names that match by chance say nothing where there is more than one matrix.
+        are_te = {is_written_in(side, "transformer_engine") for side in (self.live, self.reference)}
+        is_chance = (
+            len(are_te) == 2 and not self._settings.mapping and sum(w.ndim > 1 for w in given.values()) > 1
+        )
+        return problem if is_chance else None
 
     def _survey(self) -> bool:
         """Survey both sides, at most once in a step. Returns whether both were recognised as transformer blocks."""

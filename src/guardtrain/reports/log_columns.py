@@ -66,9 +66,8 @@ def role(name: str) -> Role | None:
     if said & {"loss", "losses"}:
         if not said & VALIDATION_WORDS:
             return "loss"
-        return (
-            None if "step" in said else "validation"
-        )  # Lightning's `val_loss_step` counts validation batches
+        # Lightning's `val_loss_step` counts validation batches.
+        return None if "step" in said else "validation"
     if said - _FILLERS - {"step", "optim", "optimizer", "l", "2"} in _NORMS or said - _FILLERS in _NORMS:
         return "norm"
     if said - _FILLERS == {"epoch"}:

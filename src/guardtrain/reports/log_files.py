@@ -239,10 +239,8 @@ def _read_events(table: Table) -> None:
         )
         unread, step = file.stat().st_size, 0
         for record in RawEventFileLoader(str(file)).Load():
-            event, unread = (
-                Event.FromString(record),
-                unread - len(record) - 16,
-            )  # for its length and two checksums
+            unread -= len(record) + 16  # with its length and two checksums
+            event = Event.FromString(record)
             for value in event.summary.value:
                 if table.column(name := prefix + value.tag):
                     step = event.step

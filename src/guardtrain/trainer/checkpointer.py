@@ -162,9 +162,8 @@ class Checkpointer(Callback):
             and guards.probe.get("enabled")
             and not self._config.probed(trainer.strategy.root_device.type)
         ):
-            self._health.close_if(
-                lambda key: topic_of(key) == DIVERGENCE
-            )  # it trains on the reference itself now
+            # It trains on the reference itself now.
+            self._health.close_if(lambda key: topic_of(key) == DIVERGENCE)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         every = self._config.checkpoint.every_n_steps

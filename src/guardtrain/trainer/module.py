@@ -71,13 +71,19 @@ class TrainingModule(LightningModule):
             key = f"{self.run.seed}/{self.global_step}/{self.global_rank}"
             rng.seed(key, self.device, only_torch=not self.run.model.own_key)
 
+    def _losses(self, batch: Tensor) -> Tensor:
+        if self.run.compile.mode in ("reduce-overhead", "max-autotune"):
+            # Or torch takes each compiled block for a new pass, and frees what the block before has returned.
+            torch.compiler.cudagraph_mark_step_begin()
+        return self(batch[:, :-1], batch[:, 1:])
+
     def training_step(self, batch: Tensor, batch_idx: int) -> Tensor:
-        losses_BT = self(batch[:, :-1], batch[:, 1:])
+        losses_BT = self._losses(batch)
         self.token_losses.setdefault(batch_idx % self.run.trainer.accumulate_grad_batches, losses_BT.detach())
         return losses_BT.mean()
 
     def validation_step(self, batch: Tensor, batch_idx: int) -> None:
-        loss = self(batch[:, :-1], batch[:, 1:]).mean()
+        loss = self._losses(batch).mean()
         for name, value in validation_values(self.run, batch_idx, loss).items():
             self.log(name, value, batch_size=len(batch), sync_dist=True)
 

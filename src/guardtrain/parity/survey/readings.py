@@ -200,9 +200,8 @@ def _read_logits(block: SlottedBlock, config: BlockConfig) -> None:
     scale = (log_odds(1, 0) - log_odds(0, 0)) / (turn * (gain * size if norm else 1)) * size**0.5
     if not 0 < scale < math.inf:
         return
-    if (
-        norm and not gains and not norm.is_centred and scale < size**-0.5
-    ):  # it divides by a sum, and not a mean
+    if norm and not gains and not norm.is_centred and scale < size**-0.5:
+        # It divides by a sum, and not a mean.
         config.norms["qk"], scale = replace(norm, summed=size), scale * size
     config.logit_scale = 1.0 if abs(scale - 1) < 0.03 else scale
     if norm:  # under which no logit gets large enough for a cap

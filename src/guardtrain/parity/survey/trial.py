@@ -35,9 +35,8 @@ def tried(
         known = {each.setting for each in found}
         failed = {each.setting for each in left} & known
         found = [_withdrawn(each, "does not end it") if each.setting in failed else each for each in found]
-        is_read = (
-            te.config.sees_first_token and "attn_input_format" not in known
-        )  # or its arguments were guessed
+        # Otherwise its arguments were guessed.
+        is_read = te.config.sees_first_token and "attn_input_format" not in known
         if not (hidden := [each for each in left if each.fix and each.setting not in known and is_read]):
             break
         found += hidden
@@ -67,9 +66,8 @@ def _arguments_of(side: Side, goal: Side) -> dict[str, Any]:
     config, layout = side.config, side.survey.layout
     size, site = config.wiring.head_size, next((each for each in STREAM_SITES if each in config.norms), "mlp")
     reach, qk = config.mask.reach or (-1, 0), config.norms.get("qk")
-    rope = (
-        config.rope if not config.rope or config.rope.is_rotation else goal.config.rope
-    )  # or it cannot be read
+    # Angles that are no rotation cannot be read.
+    rope = config.rope if not config.rope or config.rope.is_rotation else goal.config.rope
     return {
         "hidden_size": layout.width,
         "ffn_hidden_size": side.size("down"),
@@ -102,9 +100,8 @@ class _Layer(nn.Module):
     def __init__(self, arguments: dict[str, Any], fixes: dict[str, Any]) -> None:
         super().__init__()
         te, arguments = sys.modules["transformer_engine.pytorch"], arguments | fixes
-        if (
-            "num_attention_heads" in fixes and "kv_channels" not in fixes
-        ):  # as when they are left to their defaults
+        if "num_attention_heads" in fixes and "kv_channels" not in fixes:
+            # As when they are left to their defaults.
             arguments["kv_channels"] = arguments["hidden_size"] // arguments["num_attention_heads"]
         if "num_attention_heads" in fixes and "num_gqa_groups" not in fixes:
             arguments["num_gqa_groups"] = arguments["num_attention_heads"]

@@ -96,9 +96,8 @@ def _bare_dtype(path: Path, sample: np.ndarray, vocab_size: int) -> np.dtype:
         if len(sample) < 4 * wide.itemsize or len(sample) % wide.itemsize:
             continue
         high, low = (int(half.max()) for half in np.divmod(sample.view(wide), 2**16))
-        if (high == 0 < low) or (
-            high < 16 and low >= 256
-        ):  # a small alphabet has small numbers in both halves
+        if (high == 0 < low) or (high < 16 and low >= 256):
+            # A small alphabet has small numbers in both halves.
             if vocab_size <= 2**16:
                 raise InputError(
                     f"{path} seems to hold {8 * wide.itemsize}-bit tokens: read as 16-bit ones, every second is zero "

@@ -74,7 +74,7 @@ def random_weights(config: ModelConfig, seed: int) -> Source:
         generator = torch.Generator().manual_seed(int.from_bytes(digest[:7]))
         joins_residual = name.endswith(("attention.out.weight", "mlp.down.weight"))
         std = config.init_std / math.sqrt(2 * config.n_layers) if joins_residual else config.init_std
-        return torch.randn(shape, generator=generator) * std
+        return torch.randn(shape, generator=generator, device="cpu") * std
 
     return source
 
