@@ -75,8 +75,10 @@ def fabric_parts():
 # What has the names, as an import path or a function that makes one, and the names.
 HOMES = {
     "torch": "_C _dynamo _inductor _foreach_norm _foreach_copy_ _foreach_mul_",
-    "torch:_C": "_functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
+    "torch:_C": "_autograd _functorch _current_autograd_node _current_graph_task_id _will_engine_execute_node "
     "_len_torch_dispatch_stack _are_functorch_transforms_active _is_fwd_grad_enabled _FunctionBase",
+    "torch:_C._autograd": "_get_current_graph_task_keep_graph",
+    "torch.nn.modules.module": "_global_forward_hooks",
     "torch.autograd.function": "_SingleLevelFunction",
     "torch.utils.data.dataloader": "_BaseDataLoaderIter",
     lambda: iter(torch.utils.data.DataLoader([0])): "_num_workers",

@@ -131,6 +131,16 @@ def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    return bool(module._forward_hooks or nn.modules.module._global_forward_hooks)
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running may run again, with `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def persistent_buffer_names(module: nn.Module) -> set[str]:
     return module._buffers.keys() - module._non_persistent_buffers_set
 

@@ -3,16 +3,17 @@
 import copy
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from guardtrain.compat import pytorch
 from guardtrain.core import optimizers
@@ -20,7 +21,7 @@ from guardtrain.core.averages import Key, Moments, averages_in
 from guardtrain.core.state import Part, State
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
-from guardtrain.numerics.norms import ABSURD, floats, is_alike, is_asynchronous, is_dense, peak
+from guardtrain.numerics.norms import ABSURD, checksums, floats, is_alike, is_asynchronous, is_dense, peak
 from guardtrain.numerics.shards import local, reshard
 
 _Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
@@ -44,7 +45,7 @@ def _sharding(tensor: Any) -> Any:
     return tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
 
 
-def _host_bytes(tensor: Tensor, is_pinned: bool) -> int:
+def host_bytes(tensor: Tensor, is_pinned: bool) -> int:
     size = tensor.numel() * tensor.element_size()  # a sparse weight has no `nbytes`
     return pinned_bytes(size) if is_pinned else size
 
@@ -61,9 +62,11 @@ class Contents(NamedTuple):
     layouts: dict[Optimizer, _Layout]
     averages: dict[Key, int]
     """The place of each in `tensors`."""
+    shared: dict[int, Tensor]
+    """By place, the copies that all snapshots share."""
 
     @classmethod
-    def of(cls, state: State, with_averages: bool = True) -> Self:
+    def of(cls, state: State, shared: dict[int, Tensor] | None = None) -> Self:
         tensors = [local(parameter) for parameter in state.model.parameters.values()]
 
         def layout(value: Any) -> Any:
@@ -86,15 +89,45 @@ class Contents(NamedTuple):
             )
             for optimizer in state.all_optimizers
         }
-        averages = averages_in(state.callbacks() if with_averages else [], state)
+        averages = averages_in(state.callbacks(), state)
         places = {key: place for place, key in enumerate(averages, len(tensors))}
-        return cls(
-            [*tensors, *averages.values(), *(s.value for s in state.buffers.saved.values())], layouts, places
-        )
+        buffers = [saved.value for saved in state.buffers.saved.values()]
+        return cls([*tensors, *averages.values(), *buffers], layouts, places, shared or {})
 
-    @property
-    def host_bytes(self) -> int:
-        return sum(_host_bytes(t, not t.is_cpu and is_asynchronous(t.device)) for t in self.tensors)
+    def host_bytes(self, without: Collection[int]) -> int:
+        own = [tensor for place, tensor in enumerate(self.tensors) if place not in without]
+        return sum(host_bytes(t, not t.is_cpu and is_asynchronous(t.device)) for t in own)
+
+
+class Frozen:
+    """One copy of each weight that does not change, for all snapshots.
+
+    A weight without a gradient may still change, as a teacher's does. Once its checksum has, each snapshot copies it.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._seen = WeakIdKeyDictionary()
+        """For each weight, its first checksum and its copy. Either may be None."""
+
+    def find(self) -> dict[int, Tensor]:
+        """Those that are as they were at first, by their place among the weights."""
+        weights = {i: w for i, w in enumerate(self._state.model.parameters.values()) if not w.requires_grad}
+        found = {}
+        for (place, weight), now in zip(
+            weights.items(), checksums(map(local, weights.values())), strict=True
+        ):
+            if self._seen.setdefault(weight, [now, None])[0] != now:
+                self._seen[weight] = [None, None]
+            elif now is not None:
+                found[place] = weight
+        return found
+
+    def copy_of(self, weight: Tensor) -> Tensor:
+        entry = self._seen[weight]
+        if entry[1] is None:
+            entry[1] = local(weight).detach().to("cpu", copy=True)
+        return entry[1]
 
 
 class Snapshot:
@@ -103,23 +136,26 @@ class Snapshot:
     def __init__(self, state: State) -> None:
         self._state = state
         self._host: list[Tensor] = []
+        self._spare: list[Tensor] = []
         self._parameters: list[Tensor] = []
         self._layouts: dict[Optimizer, _Layout] = {}
         self._saved_buffers: dict[str, Saved] = {}
         self._averages: dict[Key, int] = {}
         self._moments: Moments | None = None
+        self._shared: Collection[int] = ()
+        self.readers: list[Future[None]] = []
+        """Threads that write it to disk. It is not changed before they are done."""
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self._host
-
-    def bytes_held(self) -> int:
-        return sum(_host_bytes(tensor, tensor.is_pinned()) for tensor in self._host)
+        return [*self._host, *self._spare]
 
     def reserve(self, contents: Contents) -> None:
-        """Allocate an empty slot, and touch its pages so that the memory is really there."""
+        """Allocate what the next copy will need, and touch its pages so that the memory is really there."""
         if not self._parameters:
-            self._allocate(contents.tensors)
+            self._host = self._memory_for(contents)
+        elif len(contents.tensors) > len(self._host):
+            self._spare = self._memory_for(contents)
 
     @torch.no_grad()
     def take(self, contents: Contents) -> None:
@@ -128,12 +164,17 @@ class Snapshot:
         On a GPU the copies are queued on the current stream: the host does not wait, and the update
         that follows cannot overtake them.
         """
-        tensors, self._layouts, self._averages = contents
+        wait(self.readers)
+        tensors, self._layouts, self._averages, shared = contents
         copies = {key: tensors[place] for key, place in self._averages.items()}
         self._moments = Moments(self._state, copies) if copies else None
         self._parameters = list(self._state.model.parameters.values())
-        self._allocate(tensors)
-        pytorch.foreach_copy(self._host, tensors, is_asynchronous(self._state.device))
+        self._saved_buffers = {}
+        self._host, self._spare = self._memory_for(contents), []
+        own = [place for place in range(len(tensors)) if place not in shared]
+        pytorch.foreach_copy(
+            [self._host[i] for i in own], [tensors[i] for i in own], is_asynchronous(self._state.device)
+        )
         saved = self._state.buffers.saved
         values = self._host[len(self._host) - len(saved) :]
         self._saved_buffers = {n: Saved(v, s.source) for (n, s), v in zip(saved.items(), values, strict=True)}
@@ -214,6 +255,7 @@ class Snapshot:
                 live.copy_(host)
                 host.copy_(now)
 
+        wait(self.readers)
         swap(pairs)
         state.buffers.saved = self._saved_buffers if everything else buffers
         try:
@@ -223,8 +265,11 @@ class Snapshot:
             swap(pairs[::-1])  # in case two weights share their memory
 
     def export(self) -> dict[str, Any]:
-        """The live state, not copied, in containers that another process can load without running code."""
-        state, (tensors, layouts, _) = self._state, Contents.of(self._state, with_averages=False)
+        """In containers that another process can load without running code. Without a copy, it is the live state."""
+        state = self._state
+        tensors, layouts, averages = (
+            (self._host, self._layouts, self._averages) if self._parameters else Contents.of(state)[:3]
+        )
 
         def encode(value: Any) -> Any:
             if id(value) in state.names:
@@ -239,7 +284,9 @@ class Snapshot:
             "weights": list(state.model.parameters),
             "buffers": list(state.buffers.saved),
             "layouts": encode(list(layouts.values())),
-            "tensors": [tensor.detach() for tensor in tensors],
+            "tensors": [
+                torch.zeros(0) if i in averages.values() else t.detach() for i, t in enumerate(tensors)
+            ],
         }
 
     def adopt(self, exported: dict[str, Any]) -> Self:
@@ -275,19 +322,21 @@ class Snapshot:
         self._saved_buffers = {n: Saved(v, weakref.ref(live[n])) for n, v in buffers if n in live}
         return self
 
-    def _allocate(self, tensors: list[Tensor]) -> None:
+    def _memory_for(self, contents: Contents) -> list[Tensor]:
         """An optimizer's state may grow, as rare weights get their first gradient. The memory that fits is kept."""
-        if len(tensors) != len(self._host) or not all(map(is_alike, tensors, self._host)):
-            fitting = [
-                host if is_alike(host, t) else None for host, t in zip(self._host, tensors, strict=False)
-            ]
-            self._host, self._saved_buffers = [], {}
-            self._host = [
-                torch.zeros_like(t, device="cpu", pin_memory=is_asynchronous(t.device))
-                if host is None
-                else host
-                for t, host in zip_longest(tensors, fitting)
-            ]
+        old = [
+            None if place in self._shared else host for place, host in enumerate(self._spare or self._host)
+        ]
+        self._shared = {*contents.shared}
+
+        def memory(place: int, tensor: Tensor) -> Tensor:
+            if place in contents.shared:
+                return contents.shared[place]
+            if place < len(old) and (host := old[place]) is not None and is_alike(host, tensor):
+                return host
+            return torch.zeros_like(tensor, device="cpu", pin_memory=is_asynchronous(tensor.device))
+
+        return [memory(*each) for each in enumerate(contents.tensors)]
 
     def _fill(self, layout: Any, live: Any) -> Any:
         """The saved state, written into the live tensors wherever they still exist."""

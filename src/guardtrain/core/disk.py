@@ -1,20 +1,26 @@
 """Snapshots on disk, which reach further back than the two in memory and take none of it.
 
-They are written from the live tensors and read through a memory map. They outlast a kill, so that a resumed run
-can go back as far as the run that was killed.
+A thread writes them from a copy in memory while training goes on, and they are read through a memory map. A tensor
+that several ranks hold is written by one of them, if they see the same folder. The files outlast a kill, so that a
+resumed run can go back as far as the run that was killed.
 """
 
+import os
 import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from guardtrain.core.copies import Snapshot
+from guardtrain.core.copies import Contents, Snapshot
 from guardtrain.core.state import State
-from guardtrain.files import atomic
+from guardtrain.files import atomic, write_text
 from guardtrain.numerics import shards
+from guardtrain.numerics.norms import checksums
 from guardtrain.shield import Shield
 
 _NEWEST = 2
@@ -37,18 +43,20 @@ class DiskPlan:
 
 @dataclass
 class Disk:
-    """All ranks call its methods together, and each keeps its own shards."""
+    """All ranks call its methods together."""
 
     plan: DiskPlan
     state: State
     folder: Path
     shield: Shield
     steps: list[int] = field(default_factory=list)
+    _writing: Future[None] | None = None
+    """That of the last of the `steps`."""
 
     def open(self, step: int) -> None:
         """Take over what this run had written before it was stopped at `step`, and delete the rest."""
         # A script may end its process group before we close.
-        self._rank = f"rank-{shards.rank()}-of-{shards.world_size()}"
+        self._rank, self._ranks = shards.rank(), shards.world_size()
         self.plan.key = shards.gather(self.plan.key or uuid.uuid4().hex[:12])[0]
         mine = set()
         with self.shield("Reading the snapshots on disk"):
@@ -63,7 +71,21 @@ class Disk:
                     mine.add(int(number))
         self.steps = sorted(set.intersection(*shards.gather(mine)))
         self._generation = self.state.generation
-        self._has_failed = False
+        self._has_failed, self._neighbours = False, self._ranks_in_folder()
+
+    def _ranks_in_folder(self) -> list[int]:
+        """Those whose files this rank sees. Machines may each have a folder of this name."""
+        if self._ranks == 1:
+            return [0]
+        marks = [self.folder / f"{self.plan.key}.{rank}.here" for rank in range(self._ranks)]
+        with self.shield("Writing a snapshot to disk"):
+            write_text(marks[self._rank], "")
+        shards.gather(None)
+        seen = shards.gather([rank for rank, mark in enumerate(marks) if os.path.exists(mark)])
+        with suppress(OSError):
+            marks[self._rank].unlink()
+        mine = seen[self._rank]
+        return mine if self._rank in mine and all(seen[rank] == mine for rank in mine) else [self._rank]
 
     def is_due(self, step: int) -> bool:
         if self._generation != self.state.generation:
@@ -71,27 +93,61 @@ class Disk:
         is_first = not self.steps and not self._has_failed
         return step not in self.steps and (step % self.plan.every_n_steps == 0 or is_first)
 
-    def keep(self, step: int) -> None:
-        """Write the state if that is due. It must have just measured healthy."""
+    def keep(self, step: int, copy: Snapshot | None) -> None:
+        """Begin to write the state, which must have just measured healthy. Without a `copy`, wait for the end too."""
+        self.settle()
         if self._generation != self.state.generation:  # the older ones lack a part of today's state
             self._generation = self.state.generation
             self._keep_only([])
-        if not self.is_due(step):
-            return
-        is_written = False
-        with self.shield("Writing a snapshot to disk"):
-            with atomic(self._path(step)) as scratch:
-                torch.save(Snapshot(self.state).export(), scratch)
-            is_written = True
-        written, for_resume = zip(*shards.gather((is_written, self.plan.held_for_resume)), strict=True)
-        self._has_failed = not all(written)
+        writers = self._writers()
+        if self.state.device.type != "cpu":
+            torch.accelerator.synchronize(self.state.device)  # the copy may only be queued
+        thread = ThreadPoolExecutor(1)
+        self._writing = thread.submit(self._write, step, (copy or Snapshot(self.state)).export(), writers)
+        thread.shutdown(wait=False)
+        self._marks = self.plan.held, self.plan.held_for_resume
         self.steps.append(step)
+        if copy:
+            copy.readers = [self._writing]
+        else:
+            self.settle()
+
+    def _writers(self) -> dict[int, int]:
+        """By its place, the other rank that writes each of this rank's tensors. Replicas share the work."""
+        if self._ranks == 1:
+            return {}
+        sums, writers = shards.gather(checksums(Contents.of(self.state).tensors)), {}
+        for place, mine in enumerate(sums[self._rank]):
+            holders = [rank for rank in self._neighbours if mine and sums[rank][place : place + 1] == [mine]]
+            if holders and (writer := holders[place % len(holders)]) != self._rank:
+                writers[place] = writer
+        return writers
+
+    def _write(self, step: int, exported: dict[str, Any], writers: dict[int, int]) -> None:
+        exported["tensors"] = [writers.get(place, tensor) for place, tensor in enumerate(exported["tensors"])]
+        with atomic(self._path(step)) as scratch:
+            torch.save(exported, scratch)
+
+    def _wait(self) -> bool:
+        """Whether this rank's file is whole."""
+        writing, self._writing = self._writing, None
+        with self.shield("Writing a snapshot to disk"):
+            return writing is not None and writing.result() is None
+        return False
+
+    def settle(self) -> None:
+        """Wait until all ranks have written the last snapshot, and delete those that it replaces."""
+        if not self._writing:
+            return
+        written, for_resume = zip(*shards.gather((self._wait(), self._marks[1])), strict=True)
+        self._has_failed = not all(written)
         steps = self.steps[:-1] if self._has_failed else self.steps
-        kept = [*_before(steps, self.plan.held), *_before(steps, *for_resume)]
+        kept = [*_before(steps, self._marks[0]), *_before(steps, *for_resume)]
         self._keep_only([*kept, *steps[-_NEWEST:]])
 
     def readable(self) -> list[int]:
         """The steps whose files all ranks can load. The others are deleted."""
+        self.settle()
         mine = set()
         for step in self.steps:
             with self.shield("Reading a snapshot from disk"):
@@ -101,15 +157,24 @@ class Disk:
         return self.steps
 
     def load(self, step: int) -> Snapshot:
-        exported = torch.load(self._path(step), "cpu", weights_only=True, mmap=True)
-        return Snapshot(self.state).adopt(exported)
+        @cache
+        def file_of(rank: int) -> dict[str, Any]:
+            return torch.load(self._path(step, rank), "cpu", weights_only=True, mmap=True)
+
+        mine = file_of(self._rank)
+        tensors = [
+            file_of(t)["tensors"][i] if isinstance(t, int) else t for i, t in enumerate(mine["tensors"])
+        ]
+        return Snapshot(self.state).adopt(mine | {"tensors": tensors})
 
     def forget_after(self, step: int) -> None:
+        self.settle()
         self._keep_only([kept for kept in self.steps if kept <= step])
 
-    def close(self) -> None:
-        """Call this when the run has come to its end. It does not talk to other ranks."""
-        if not self.plan.outlasts_run:
+    def close(self, is_over: bool) -> None:
+        """It does not talk to other ranks. The files stay unless the run `is_over`, for a resume."""
+        self._wait()
+        if is_over and not self.plan.outlasts_run:
             self._keep_only([])
             with suppress(OSError):  # the last rank to get here finds it empty
                 self.folder.rmdir()
@@ -120,8 +185,11 @@ class Disk:
                 self._path(step).unlink(missing_ok=True)
         self.steps = sorted(set(steps))
 
-    def _path(self, step: int) -> Path:
-        return self.folder / f"{step}.{self.plan.key}.{self._rank}.pt"
+    def _path(self, step: int, rank: int | None = None) -> Path:
+        return (
+            self.folder
+            / f"{step}.{self.plan.key}.rank-{self._rank if rank is None else rank}-of-{self._ranks}.pt"
+        )
 
 
 def _before(steps: list[int], *marks: int | None) -> list[int]:

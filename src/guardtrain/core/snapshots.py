@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from guardtrain.core.averages import Key, OutOfReach, averages_in
-from guardtrain.core.copies import Contents, Snapshot
+from guardtrain.core.copies import Contents, Frozen, Snapshot, host_bytes
 from guardtrain.core.disk import Disk, DiskPlan
 from guardtrain.core.loop import Loop
 from guardtrain.core.recorder import Recorder
@@ -33,6 +33,7 @@ class Snapshots:
         self._plan, self._loop, self._state, self._recorder = plan, loop, state, recorder
         self._slots = [Snapshot(state) for _ in range(_SLOTS)]
         self._taken: dict[int, Snapshot] = {}
+        self._frozen = Frozen(state)
         self.disk_plan: DiskPlan | None = None
         """A guard that wants snapshots on disk sets this as it is attached."""
         self._disk: Disk | None = None
@@ -57,9 +58,10 @@ class Snapshots:
     def release(self, is_over: bool) -> None:
         """It does not talk to other ranks. The files stay unless the run `is_over`, for a resume."""
         self.out_of_reach.look(None)
-        if self._disk and is_over:
-            self._disk.close()
+        if self._disk:
+            self._disk.close(is_over)
         self._slots, self._taken, self._disk, self._start_of_step = [], {}, None, None
+        self._frozen = Frozen(self._state)
 
     def _own_tensors(self) -> list[Tensor]:
         averages = averages_in(self._loop.callbacks(), self._state)
@@ -74,8 +76,14 @@ class Snapshots:
             snapshot.after_step()
         self.out_of_reach.look(step)
 
+    def finish_writing(self) -> None:
+        """Before a checkpoint, so that a run that resumes from it finds the same files."""
+        if self._disk:
+            self._disk.settle()
+
     def bytes_held(self) -> int:
-        return sum(slot.bytes_held() for slot in self._slots)
+        tensors = {id(tensor): tensor for slot in self._slots for tensor in slot.tensors}
+        return sum(host_bytes(tensor, tensor.is_pinned()) for tensor in tensors.values())
 
     # Saving
 
@@ -90,16 +98,17 @@ class Snapshots:
         """Save the state wherever that is due. It must have just measured sound."""
         if self._has_moved:
             return
-        if self._disk:
-            self._disk.keep(step)
-        if self._is_due_in_memory(step):
+        disk = self._disk if self._disk and self._disk.is_due(step) else None
+        if self._is_due_in_memory(step) or (disk and self._slots):
             self._copy(step)
+        if disk:
+            disk.keep(step, self._taken.get(step))
 
     def _copy(self, step: int) -> None:
         if self._generation != self._state.generation:  # the older ones lack a part of today's state
             self._generation, self._taken = self._state.generation, {}
-        contents = Contents.of(self._state)
-        self._fit_budget(contents.host_bytes)
+        frozen = self._frozen.find()
+        self._fit_budget(*self._room(frozen))
         self._next = step + self._plan.every_n_steps
         if not self._slots:
             return
@@ -108,19 +117,28 @@ class Snapshots:
         staying = (held or others)[-1:] if len(self._slots) > 1 else []
         self._taken = {kept: self._taken[kept] for kept in staying}
         self._taken[step] = next(slot for slot in self._slots if slot not in self._taken.values())
-        self._taken[step].take(contents)
+        self._taken[step].take(self._contents(frozen))
 
     def reserve(self) -> None:
         """The optimizer's state exists only after the first update. Claim its memory then, and not hours later."""
         if not self._is_reserved and self._state.parts("optimizer"):
             self._is_reserved = True
-            contents = Contents.of(self._state)
-            if contents.host_bytes * len(self._slots) <= self._budget:
+            frozen = self._frozen.find()
+            if self._room(frozen)[0] >= len(self._slots):
                 for slot in self._slots:
-                    slot.reserve(contents)
+                    slot.reserve(self._contents(frozen))
 
-    def _fit_budget(self, needed: int) -> None:
-        room, needed = min(shards.gather((min(self._budget / max(needed, 1), _SLOTS), needed)))
+    def _contents(self, frozen: dict[int, Tensor]) -> Contents:
+        return Contents.of(self._state, {place: self._frozen.copy_of(each) for place, each in frozen.items()})
+
+    def _room(self, frozen: dict[int, Tensor]) -> tuple[float, int]:
+        """How many snapshots fit in the budget, and the bytes of the first."""
+        once = sum(host_bytes(shards.local(weight), is_pinned=False) for weight in frozen.values())
+        each = Contents.of(self._state).host_bytes(without=frozen)
+        return min(max(self._budget - once, 0) / max(each, 1), _SLOTS), once + each
+
+    def _fit_budget(self, room: float, needed: int) -> None:
+        room, needed = min(shards.gather((room, needed)))
         if room >= len(self._slots):
             return
         self._slots, self._taken = self._slots[: int(room)], {}

@@ -256,6 +256,8 @@ class Engine:
         is_mid_step = self.is_in_step and self._state_after is None
         if self._acts and not is_mid_step and not self.halt.is_asked:
             self.after_update(is_before_save=True)
+            assert self._snapshots
+            self._snapshots.finish_writing()
 
     def after_validation(self, metrics: Mapping[str, float]) -> None:
         metrics = shards.gather(metrics)[0]  # a metric that is not synced differs between the ranks

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from operator import attrgetter
 from typing import Any
 
@@ -153,3 +154,28 @@ def indices_along(mask: Tensor, dim: int) -> list[int]:
 
 def spell(value: float) -> str:
     return "NaN" if math.isnan(value) else f"{value:.3g}"
+
+
+def checksums(tensors: Iterable[Tensor]) -> list[tuple[object, ...] | None]:
+    """For each, a value that changes with its bits, or None if they are not plain 8-byte words in a row.
+
+    It reads each tensor once, where it is, and then waits for the device.
+    """
+    found: list[tuple[object, ...] | None] = []
+    sums: dict[int, Tensor] = {}
+    for place, tensor in enumerate(tensors):
+        found.append(None)
+        if (
+            type(tensor.detach()) is Tensor
+            and is_dense(tensor)
+            and tensor.is_contiguous()
+            and not tensor.is_meta
+        ):
+            with suppress(RuntimeError):
+                sums[place] = tensor.detach().view(-1).view(torch.int64).sum()
+                found[place] = tuple(tensor.shape), str(tensor.dtype)
+    device = next((each.device for each in sums.values() if not each.is_cpu), None)
+    values = torch.stack([each.to(device or each.device) for each in sums.values()]).tolist() if sums else []
+    for place, value in zip(sums, values, strict=True):
+        found[place] = found[place], value
+    return found

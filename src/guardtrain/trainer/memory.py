@@ -12,6 +12,7 @@ from typing import Any
 from guardtrain.errors import InputError
 from guardtrain.hardware import pinned_bytes
 from guardtrain.trainer.config import RunConfig, Spec
+from guardtrain.trainer.models.loss import slab_rows
 from guardtrain.trainer.models.sizes import Weights
 
 _FP32, _TOKEN = 4, 8
@@ -120,8 +121,10 @@ def _sum_up(config: RunConfig, room: Room, weights: Weights, reduces_once: bool)
     # The guards keep the batches of this step and the last.
     batches = _TOKEN * tokens * (1 + config.guards.enabled * 2 * trainer.accumulate_grad_batches)
     one_block = tokens * _block_activations(config, model.backend, item, on_gpu)
-    # The log-probabilities, their gradient and that of the logits.
-    logits = min(tokens, model.loss_chunk_tokens or tokens) * 3 * _FP32 * model.vocab_size
+    # The logits, and fp32 copies of a slab of them. Those of a user's own loss are of all rows.
+    rows = min(tokens, model.loss_chunk_tokens or tokens)
+    slab = rows if model.own_key == "module" else min(rows, slab_rows(model.vocab_size, not on_gpu))
+    logits = (rows * item + slab * 2 * _FP32) * model.vocab_size
     if model.activation_checkpointing:
         activations = model.n_layers * tokens * item * model.dim + max(one_block, logits)
     else:

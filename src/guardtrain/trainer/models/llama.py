@@ -8,12 +8,13 @@ from contextlib import nullcontext
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from guardtrain.compat import pytorch
 from guardtrain.trainer.models.config import ModelConfig
-from guardtrain.trainer.models.layers import Linear, RMSNorm, at_least_fp32
+from guardtrain.trainer.models.layers import Linear, RMSNorm
+from guardtrain.trainer.models.loss import capped, token_losses
 from guardtrain.trainer.models.native import NativeBlock
 
 _recompute = partial(checkpoint, use_reentrant=False)
@@ -40,18 +41,15 @@ class Head(nn.Module):
 
     def forward(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
         if targets is None:
-            return self._logits(x)
+            return capped(self.out(self.norm(x)), self.cap)
         if self.chunked and torch.is_grad_enabled():
             return _recompute(self._losses, x, targets)  # or every chunk's logits would wait for backward
         return self._losses(x, targets)
 
-    def _logits(self, x: Tensor) -> Tensor:
-        logits = at_least_fp32(self.out(self.norm(x)))
-        return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
-
     def _losses(self, x: Tensor, targets: Tensor) -> Tensor:
-        logits_NV = self._logits(x).flatten(0, -2)
-        return F.cross_entropy(logits_NV, targets.flatten(), reduction="none").view_as(targets)
+        logits_NV = self.out(self.norm(x)).flatten(0, -2)
+        is_ours_alone = not pytorch.has_forward_hooks(self.out)
+        return token_losses(logits_NV, targets.flatten(), self.cap, is_ours_alone).view_as(targets)
 
 
 class Llama(nn.Module):
