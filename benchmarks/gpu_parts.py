@@ -23,6 +23,7 @@ from guardtrain.numerics import shards
 from guardtrain.reports.run import Run
 from guardtrain.trainer.device import room
 from guardtrain.trainer.memory import plan_memory
+from guardtrain.trainer.models.sizes import flops_per_token
 from guardtrain.trainer.run import quieten
 
 ROW_MARK = "row: "
@@ -132,12 +133,9 @@ def speed(backend: str, setting: Setting) -> Iterator[Row]:
         f"{seconds['guarded'] / seconds['plain']:.3f}",
     ]
     config = job_for(*job).config
-    model, length = config.model, config.data.seq_len
-    attention = length * model.qkv_sizes[0]  # causal, and so counted as half
-    block = model.dim * (sum(model.qkv_sizes) + model.qkv_sizes[0] + 3 * model.ffn_dim) + attention
-    flops_per_token = 6 * (model.n_layers * block + model.dim * model.vocab_size)
+    length = config.data.seq_len
     tokens = config.data.batch_size * length * stretch * rounds / seconds["guarded"]
-    utilisation = tokens * flops_per_token / (RANKS * setting.peak_tflops * 1e12)
+    utilisation = tokens * flops_per_token(config.model, length) / (RANKS * setting.peak_tflops * 1e12)
     yield [f"Tokens per second, {backend}", f"{tokens:,.0f} (MFU {utilisation:.1%})"]
     if setting.device == "cuda":
         yield [

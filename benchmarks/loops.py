@@ -19,6 +19,7 @@ from guardtrain.trainer.loader import loaders_for
 from guardtrain.trainer.models.te_loading import load_te
 from guardtrain.trainer.module import LlamaModule
 
+_REAL_WORDS = "model.vocab_size=49152", "model.tie_embeddings=true", "trainer.precision=bf16"
 SIZES = {
     "1M": (),
     "25M": (
@@ -26,6 +27,22 @@ SIZES = {
         "model.n_layers=8",
         "model.n_heads=8",
         "model.n_kv_heads=4",
+        "model.ffn_dim=1536",
+    ),
+    "28M": (
+        *_REAL_WORDS,
+        "model.dim=384",
+        "model.n_layers=6",
+        "model.n_heads=6",
+        "model.n_kv_heads=2",
+        "model.ffn_dim=1024",
+    ),
+    "135M": (
+        *_REAL_WORDS,
+        "model.dim=576",
+        "model.n_layers=30",
+        "model.n_heads=9",
+        "model.n_kv_heads=3",
         "model.ffn_dim=1536",
     ),
 }

@@ -4,20 +4,15 @@ import argparse
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from itertools import cycle
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
-import torch
-import torch.nn.functional as F
 
 import guardtrain
-from benchmarks.harness import job_for
-from benchmarks.loops import SIZES, text_batches, trainer_step
-from benchmarks.timing import Step, alternate, measure_and_exit, ratio, seconds
+from benchmarks.loops import SIZES, trainer_step
+from benchmarks.timing import alternate, measure_and_exit, ratio, seconds
 from guardtrain.loops.lightning import Supervisor
-from guardtrain.trainer.models.hf_config import to_hf_config
 
 Row = list[object]
 
@@ -56,7 +51,7 @@ def scaling() -> Iterator[Row]:
 
 
 def rollback() -> Iterator[Row]:
-    for size in SIZES:
+    for size in ("1M", "25M"):
         recovery = guardtrain.Recovery(snapshot_every_n_steps=2)
         supervisor = Supervisor()
         step = trainer_step([supervisor, *guardtrain.default_guards(recovery)], *SIZES[size])
@@ -88,73 +83,6 @@ def probe() -> Iterator[Row]:
         "A probed TE step over an unprobed one, 1M",
         f"{probed:.1f}, so {(probed - 1) / 200:.1%} more time at one probe in 200 steps",
     ]
-
-
-def peer_step(model: torch.nn.Module, logits: Callable[[torch.Tensor], torch.Tensor]) -> Step:
-    """A plain loop with the same fused optimizer and clipping."""
-    optimizer = torch.optim.AdamW(model.parameters(), 3e-4, fused=True)
-    batches = cycle(text_batches())
-
-    def step() -> None:
-        batch = next(batches)
-        F.cross_entropy(logits(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def peers(size: str = "1M") -> Iterator[Row]:
-    """Needs `pip install --no-deps litgpt`."""
-    import litgpt
-    import transformers
-
-    config = job_for(*SIZES[size]).config.model
-    shape = {
-        "n_layer": config.n_layers,
-        "n_head": config.n_heads,
-        "n_embd": config.dim,
-        "n_query_groups": config.n_kv_heads,
-    }
-    loops = {}
-    for mode, wrap in (("eager", lambda model: model), ("compiled", torch.compile)):
-        hf = wrap(transformers.LlamaForCausalLM(transformers.LlamaConfig(**to_hf_config(config, 128))))
-        lit = wrap(
-            litgpt.GPT(
-                litgpt.Config.from_name(
-                    "Llama-3.2-1B",
-                    **shape,
-                    head_size=config.head_size,
-                    intermediate_size=config.ffn_dim,
-                    padded_vocab_size=256,
-                    block_size=128,
-                )
-            )
-        )
-        loops[f"transformers {mode}"] = peer_step(
-            hf, lambda tokens, hf=hf: hf(tokens, use_cache=False).logits
-        )  # type: ignore[misc]
-        loops[f"litgpt {mode}"] = peer_step(lit, lit)
-    compiled = (*SIZES[size], "compile.blocks=true", "compile.head=true")
-    # name: the guards, the settings, and the peers' mode to compare with
-    ours = {
-        "eager fp32": (None, SIZES[size], "eager"),
-        "compiled fp32": (None, compiled, "compiled"),
-        "compiled bf16": (None, (*compiled, "trainer.precision=bf16"), "eager"),
-        "eager fp32 without guards": ([], SIZES[size], "eager"),
-        "compiled fp32 without guards": ([], compiled, "compiled"),
-    }
-    loops |= {name: trainer_step(callbacks, *settings) for name, (callbacks, settings, _) in ours.items()}
-    times = alternate(loops, 300)
-    for name, (_, _, mode) in ours.items():
-        speeds = {
-            peer: ratio(times[f"{peer} {mode}"], times[name], 20) for peer in ("transformers", "litgpt")
-        }
-        yield [
-            f"Tokens per second, {name}, over {mode} fp32 peers, {size}",
-            ", ".join(f"{v:.2f} {k}" for k, v in speeds.items()),
-        ]
 
 
 def bf16() -> Iterator[Row]:
@@ -199,9 +127,7 @@ def start() -> Iterator[Row]:
     yield ["`--help`", f"{statistics.median(times):.2f} s"]
 
 
-MEASURES: dict[str, Any] = {
-    f.__name__: f for f in (remedies, scaling, rollback, probe, peers, bf16, loss, start)
-}
+MEASURES: dict[str, Any] = {f.__name__: f for f in (remedies, scaling, rollback, probe, bf16, loss, start)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -6,16 +6,33 @@ GPUs are looked for without torch, because the case that matters is the one in w
 import os
 import re
 import subprocess
+import sys
 import warnings
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
+
+if TYPE_CHECKING:
+    import torch
 
 _ROOT = Path("/")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _OLDEST_DRIVERS = {"12": 525, "13": 580}  # by CUDA's major version
+_TFLOPS = {
+    "GB200": 2500,
+    "B200": 2250,
+    "H200 NVL": 835,
+    "H100 NVL": 835,
+    "H100 PCIe": 756,
+    "H200": 989,
+    "H100": 989,
+    "A100": 312,
+    "L40S": 362,
+}
+"""By the first part of a GPU's name that matches."""
 _CGROUP_NAMES = {
     "": ("memory.max", "memory.current", "(?:in)?active_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
@@ -104,6 +121,25 @@ def _blame_driver(cuda: str | None, complaint: str) -> str:
 def first_sentence(message: object) -> str:
     """The cause of one of torch's failures, without the lines of general advice that follow it."""
     return str(message).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+
+
+def peak_flops(device: "torch.device") -> float | None:
+    """In dense bf16, from NVIDIA's data sheets. None for a device that is not listed."""
+    import torch
+
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((tflops * 1e12 for part, tflops in _TFLOPS.items() if part in name), None)
+
+
+def peak_bytes(device: "torch.device") -> int:
+    """The most that tensors have taken on a GPU so far, or else the most that this process has held."""
+    import resource
+
+    import torch
+
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def host_bytes(ranks: int) -> int:

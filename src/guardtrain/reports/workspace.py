@@ -35,6 +35,8 @@ def build(entity: str, project: str) -> Any:
             plot("Gradient norm by block", metric_regex="^grad_norm/(?!total$)", log_y=True),
             plot("Learning rate", "train/lr"),
             plot("Tokens per second", "train/tokens_per_second"),
+            plot("Model FLOPs utilisation", "train/mfu"),
+            plot("Peak memory, GB", "train/peak_memory_gb"),
             plot("Largest attention logit", "drift/attention_logit", log_y=True),
         ],
         "Guard events": [

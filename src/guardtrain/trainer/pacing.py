@@ -12,11 +12,13 @@ from lightning.pytorch import LightningModule, Trainer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from guardtrain.core.measurement import Measurement
+from guardtrain.hardware import peak_bytes, peak_flops
 from guardtrain.loops.callbacks import Guard
 from guardtrain.numerics import shards
 from guardtrain.records.console import say
 from guardtrain.signals import STOP_SIGNALS
 from guardtrain.trainer.config import RunConfig
+from guardtrain.trainer.models.sizes import flops_per_token
 
 
 class Stopper(Guard):
@@ -55,6 +57,7 @@ class ProgressView(Guard):
 
     def __init__(self, config: RunConfig) -> None:
         self._total, self._tokens = config.trainer.max_steps, config.data.batch_size * config.data.seq_len
+        self._flops = None if config.model.own_key else flops_per_token(config.model, config.data.seq_len)
         self._validation_loss: float | None = None
         self.speeds: deque[float] = deque(maxlen=1000)
 
@@ -62,7 +65,7 @@ class ProgressView(Guard):
     def attached(self) -> Iterator[None]:
         columns = BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}")
         self._has_bar = shards.rank() == 0 and rich.get_console().is_terminal
-        self._clock = time.perf_counter()
+        self._clock, self._peak_flops = time.perf_counter(), peak_flops(self.run.device)
         with Progress(*columns, transient=True, refresh_per_second=4, disable=not self._has_bar) as self._bar:
             self._task = self._bar.add_task("", total=self._total, completed=self.run.step())
             yield
@@ -71,7 +74,15 @@ class ProgressView(Guard):
         before, self._clock = self._clock, time.perf_counter()
         speed, step = self._tokens / (self._clock - before), measurement.step
         self.speeds.append(speed)
-        self.run.log({"train/tokens_per_second": speed})
+        self.run.log(
+            {"train/tokens_per_second": speed, "train/peak_memory_gb": peak_bytes(self.run.device) / 1e9}
+        )
+        if self._flops:
+            flops = speed * self._flops / shards.world_size()
+            self.run.log(
+                {"train/tflops": flops / 1e12}
+                | ({"train/mfu": flops / self._peak_flops} if self._peak_flops else {})
+            )
         text = f"loss {measurement.loss:.3f}"
         if self._validation_loss is not None:
             text += f"  val {self._validation_loss:.3f}"

@@ -47,3 +47,12 @@ class Weights:
         in_blocks = {weight for block in blocks for weight in block.parameters()}
         sizes = Counter(weight.numel() for weight in model.parameters())
         return cls(sizes, max(each, key=sum, default=[]), sum(weight.numel() for weight in in_blocks))
+
+
+def flops_per_token(model: ModelConfig, length: int) -> int:
+    """Of the matrix products, forward and backward. Recomputation and what the mask hides do not count."""
+    queries = model.qkv_sizes[0]
+    block = model.dim * (sum(model.qkv_sizes) + queries + 3 * model.ffn_dim)
+    reach = min(model.sliding_window or length, length)
+    attention = queries * (2 * reach - reach**2 // length)
+    return 6 * (model.n_layers * (block + attention) + model.dim * model.vocab_size)
