@@ -1,5 +1,6 @@
 """The parts of `benchmarks.gpu`, which runs each as `python -m benchmarks.gpu_parts NAME DEVICE TFLOPS`."""
 
+import gc
 import importlib.util
 import json
 import os
@@ -18,12 +19,14 @@ import torch
 from benchmarks.harness import TINY, job_for, run
 from benchmarks.loops import RANKS, trainer_step
 from benchmarks.speed import Row
-from benchmarks.timing import Step, alternate
+from benchmarks.timing import Step, alternate, seconds
 from guardtrain.numerics import shards
 from guardtrain.reports.run import Run
 from guardtrain.trainer.device import room
 from guardtrain.trainer.memory import plan_memory
+from guardtrain.trainer.models.hf_config import to_hf_config
 from guardtrain.trainer.models.sizes import flops_per_token
+from guardtrain.trainer.models.te_loading import load_te
 from guardtrain.trainer.run import quieten
 
 ROW_MARK = "row: "
@@ -126,15 +129,15 @@ def speed(backend: str, setting: Setting) -> Iterator[Row]:
     )
     plain, guarded = trainer_step([], *job), trainer_step(None, *job)
     stretches = {"plain": partial(repeat, plain, stretch), "guarded": partial(repeat, guarded, stretch)}
-    seconds = {name: sum(times) for name, times in alternate(stretches, rounds, warmup=1).items()}
+    spent = {name: sum(times) for name, times in alternate(stretches, rounds, warmup=1).items()}
     which = "the default guards" + " and the probe" * (backend == "te")
     yield [
         f"Step time with {which}, {backend}, {RANKS} ranks",
-        f"{seconds['guarded'] / seconds['plain']:.3f}",
+        f"{spent['guarded'] / spent['plain']:.3f}",
     ]
     config = job_for(*job).config
     length = config.data.seq_len
-    tokens = config.data.batch_size * length * stretch * rounds / seconds["guarded"]
+    tokens = config.data.batch_size * length * stretch * rounds / spent["guarded"]
     utilisation = tokens * flops_per_token(config.model, length) / (RANKS * setting.peak_tflops * 1e12)
     yield [f"Tokens per second, {backend}", f"{tokens:,.0f} (MFU {utilisation:.1%})"]
     if setting.device == "cuda":
@@ -142,6 +145,61 @@ def speed(backend: str, setting: Setting) -> Iterator[Row]:
             f"Host syncs that the guards add to a step, {backend}",
             host_syncs(guarded) - host_syncs(plain),
         ]
+
+
+def one_billion(setting: Setting) -> Iterator[Row]:
+    """`te_llama_1b` on one GPU with its guards, and the same model in transformers, each on 8 x 2,048 tokens a step.
+
+    Both have fp32 weights, bf16 arithmetic, clipping and fused AdamW. Our 200 steps hold ten snapshots and a probe.
+    """
+    import transformers
+
+    job = (
+        "recipe=te_llama_1b",
+        "data.tokenizer=bytes",
+        "data.val_fraction=0.1",
+        "trainer.accumulate_grad_batches=1",
+    )
+    job += ("trainer.precision=bf16", "trainer.strategy=fsdp", f"trainer.accelerator={setting.device}")
+    config = job_for(*job, "data.batch_size=8").config
+    length = config.data.seq_len
+    load_te(setting.device)
+
+    def measure(step: Step, count: int) -> tuple[list[float], float]:
+        torch.cuda.reset_peak_memory_stats()
+        repeat(step, 3)
+        return [seconds(step) for _ in range(count)], torch.cuda.max_memory_allocated() / 1e9
+
+    def in_transformers() -> Step:
+        with torch.device(setting.device):
+            model = transformers.LlamaForCausalLM(
+                transformers.LlamaConfig(**to_hf_config(config.model, length))
+            )
+        optimizer = torch.optim.AdamW(model.parameters(), 4e-4, fused=True)
+
+        def step() -> None:
+            batch = torch.randint(256, (8, length), device=setting.device)
+            with torch.autocast(setting.device, torch.bfloat16):
+                loss = model(batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return step
+
+    theirs, their_peak = measure(in_transformers(), 20)
+    gc.collect()
+    ours, peak = measure(trainer_step(None, *job), 200)
+    usual, speed = np.median(ours), 8 * length / np.mean(ours)
+    utilisation = speed * flops_per_token(config.model, length) / (setting.peak_tflops * 1e12)
+    yield ["Tokens per second, `te_llama_1b`", f"{speed:,.0f} (MFU {utilisation:.1%})"]
+    yield ["Over transformers", f"{np.mean(theirs) / np.mean(ours):.2f}"]
+    yield ["Peak memory, and that of transformers", f"{peak:.1f} GB, {their_peak:.1f} GB"]
+    yield [
+        "A usual step, one with a snapshot, and the probed one",
+        ", ".join(f"{t:.3f} s" for t in (usual, np.median(ours[17::20]), ours[197])),
+    ]
 
 
 Part = Callable[[Setting], Iterator[Row]]
@@ -157,7 +215,9 @@ TIMED_PARTS: dict[str, Part] = {"native": partial(speed, "native"), "te": partia
 if __name__ == "__main__":
     quieten()
     part, device, tflops = sys.argv[1:4]
-    for row in (UNTIMED_PARTS | TIMED_PARTS)[part](Setting(device, float(tflops), "--quick" in sys.argv)):
+    for row in (UNTIMED_PARTS | TIMED_PARTS | {"1b": one_billion})[part](
+        Setting(device, float(tflops), "--quick" in sys.argv)
+    ):
         if os.environ.get("RANK", "0") == "0":
             print(f"\n{ROW_MARK}{json.dumps(row)}", flush=True)
     shards.wait_for_all()

@@ -9,7 +9,6 @@ model:
   ffn_dim: 8192
   rope_base: 500000.0
   tie_embeddings: true
-  loss_chunk_tokens: 4096
 data:
   tokenizer: HuggingFaceTB/SmolLM2-135M
   seq_len: 2048

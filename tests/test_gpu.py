@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from guardtrain import Fault, attach, default_guards
+from guardtrain import Fault, GuardedLoop, Recovery, attach, default_guards
 from tests.support.cli import events, guardtrain, summary
 
 pytestmark = pytest.mark.gpu
@@ -113,3 +113,25 @@ def test_recovery_is_exact_with_dropout_on_the_device():
 
 def test_doctor():
     assert "FAILED" not in guardtrain("doctor", "--device", "cuda").stdout
+
+
+def test_a_snapshot_that_the_update_could_overtake_holds_the_state_before_it(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096) for _ in range(4))).cuda()
+    model[0].requires_grad_(False)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    guards = default_guards(
+        Recovery(snapshot_every_n_steps=3), Fault(target="weight", where="3.weight", step=7)
+    )
+
+    def state():
+        return [t.clone() for w in model.parameters() for t in (w, *optimizer.state.get(w, {}).values())]
+
+    with GuardedLoop(model, optimizer, lambda x: model(x).square().mean(), tmp_path, guards=guards) as loop:
+        for step in range(8):
+            if step == 6:
+                kept = state()
+            if loop.forward_backward(torch.randn(2, 4096, device="cuda")).ok:
+                optimizer.step()
+    assert [(e["action"], e["restored_step"]) for e in events(tmp_path)] == [("rollback", 6)]
+    assert all(map(torch.equal, state(), kept))

@@ -143,6 +143,9 @@ class Snapshot:
         self._averages: dict[Key, int] = {}
         self._moments: Moments | None = None
         self._shared: Collection[int] = ()
+        self._stream: torch.cuda.Stream | None = None
+        self.fetched: dict[int, tuple[int, int]] = {}
+        """By place, the address and the version of each tensor that `fetch` has copied in this step."""
         self.readers: list[Future[None]] = []
         """Threads that write it to disk. It is not changed before they are done."""
 
@@ -158,11 +161,30 @@ class Snapshot:
             self._spare = self._memory_for(contents)
 
     @torch.no_grad()
+    def fetch(self, contents: Contents) -> None:
+        """Begin the next `take` early, on a stream of its own, so that the step's passes hide the copy.
+
+        It gives up what the slot holds. Only what an optimizer updates is fetched, since passes may write to the rest.
+        """
+        wait(self.readers)
+        state, tensors, hosts = self._state, contents.tensors, self._spare or self._host
+        weights = list(state.model.parameters.values())
+        updated = [place for place, weight in enumerate(weights) if weight.requires_grad]
+        updated += range(len(weights), len(tensors) - len(contents.averages) - len(state.buffers.saved))
+        self._stream = self._stream or torch.cuda.Stream(state.device)
+        self._stream.wait_stream(torch.cuda.current_stream(state.device))
+        with torch.cuda.stream(self._stream):
+            for place in (each for each in updated if each < len(hosts) and each not in self._shared):
+                tensor = tensors[place]
+                if tensor.is_cuda and tensor.device == state.device and is_alike(hosts[place], tensor):
+                    hosts[place].copy_(tensor, non_blocking=True)
+                    self.fetched[place] = tensor.data_ptr(), pytorch.version(tensor)
+
+    @torch.no_grad()
     def take(self, contents: Contents) -> None:
         """Copy the state, with the buffers as they were last saved.
 
-        On a GPU the copies are queued on the current stream: the host does not wait, and the update
-        that follows cannot overtake them.
+        On a GPU the host does not wait for the copies, and the update that follows cannot overtake them.
         """
         wait(self.readers)
         tensors, self._layouts, self._averages, shared = contents
@@ -171,7 +193,15 @@ class Snapshot:
         self._parameters = list(self._state.model.parameters.values())
         self._saved_buffers = {}
         self._host, self._spare = self._memory_for(contents), []
-        own = [place for place in range(len(tensors)) if place not in shared]
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        fetched, self.fetched = self.fetched, {}
+        own = [
+            place
+            for place, tensor in enumerate(tensors)
+            if place not in shared
+            and not (place in fetched and fetched[place] == (tensor.data_ptr(), pytorch.version(tensor)))
+        ]
         pytorch.foreach_copy(
             [self._host[i] for i in own], [tensors[i] for i in own], is_asynchronous(self._state.device)
         )

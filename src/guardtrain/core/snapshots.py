@@ -112,12 +112,15 @@ class Snapshots:
         self._next = step + self._plan.every_n_steps
         if not self._slots:
             return
+        self._taken[step] = slot = self._free_slot(step)
+        slot.take(self._contents(frozen))
+
+    def _free_slot(self, step: int) -> Snapshot:
         others = sorted(self._taken.keys() - {step})
         held = [kept for kept in others if self.held is not None and kept <= self.held]
         staying = (held or others)[-1:] if len(self._slots) > 1 else []
         self._taken = {kept: self._taken[kept] for kept in staying}
-        self._taken[step] = next(slot for slot in self._slots if slot not in self._taken.values())
-        self._taken[step].take(self._contents(frozen))
+        return next(slot for slot in self._slots if slot not in self._taken.values())
 
     def reserve(self) -> None:
         """The optimizer's state exists only after the first update. Claim its memory then, and not hours later."""
@@ -173,6 +176,7 @@ class Snapshots:
 
     def get(self, step: int) -> Snapshot | None:
         """None for a checkpoint."""
+        self._forget_fetched()
         if step in self._taken:
             return self._taken[step]
         return self._disk.load(step) if self._disk and step in self._disk.steps else None
@@ -206,10 +210,20 @@ class Snapshots:
     # Undoing one step. Its passes have changed only buffers, unless the optimizer moves the weights between two
     # evaluations, as SAM does. Once an optimizer has been seen to evaluate twice, each step's start is copied.
 
-    def begin_step(self) -> None:
+    def begin_step(self, step: int) -> None:
         self._has_moved, self._has_start = False, self._start_of_step is not None
+        self._forget_fetched()
         if self._start_of_step:
             self._start_of_step.take(Contents.of(self._state))
+        # The slot's older copy is given up before this step is known to be sound, so a newer one must stay.
+        is_next = step == self._next and step not in self._taken and self.held is None
+        if is_next and len(self._slots) > 1 and self._state.device.type == "cuda":
+            self._free_slot(step).fetch(Contents.of(self._state))
+
+    def _forget_fetched(self) -> None:
+        """Call it whenever the state is about to change in ways that tensors do not count."""
+        for slot in self._slots:
+            slot.fetched = {}
 
     def weights_may_have_moved(self) -> None:
         self._has_moved, self._start_of_step = True, self._start_of_step or Snapshot(self._state)
@@ -218,6 +232,7 @@ class Snapshots:
         return not self._has_moved or self._has_start or step in self._taken
 
     def undo(self, step: int) -> None:
+        self._forget_fetched()
         self._state.buffers.restore()
         start = self._start_of_step if self._has_start else self._taken.get(step)
         if self._has_moved and start:

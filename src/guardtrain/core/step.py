@@ -188,7 +188,7 @@ class Engine:
         self.passes.begin_step(saves_buffers=saves_buffers)
         self._updates.follow(list(self.loop.optimizers()), self.on_update)
         if self._snapshots:
-            self._snapshots.begin_step()
+            self._snapshots.begin_step(self.step)
 
     def repeat_step(self, is_repeatable: bool) -> None:
         """The optimizer evaluates the step a second time, perhaps at other weights, as SAM does."""
