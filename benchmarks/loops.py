@@ -22,13 +22,6 @@ from guardtrain.trainer.module import LlamaModule
 _REAL_WORDS = "model.vocab_size=49152", "model.tie_embeddings=true", "trainer.precision=bf16"
 SIZES = {
     "1M": (),
-    "25M": (
-        "model.dim=512",
-        "model.n_layers=8",
-        "model.n_heads=8",
-        "model.n_kv_heads=4",
-        "model.ffn_dim=1536",
-    ),
     "28M": (
         *_REAL_WORDS,
         "model.dim=384",

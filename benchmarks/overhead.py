@@ -28,6 +28,7 @@ from benchmarks.timing import Step, alternate, measure_and_exit, pause, ratio, s
 from guardtrain.records.launch import Launch
 from guardtrain.trainer.models import weights
 from guardtrain.trainer.models.llama import Llama
+from guardtrain.trainer.module import compute_dtype
 
 
 class Block(nn.Module):
@@ -155,6 +156,19 @@ def other_model(loop: Callable[[nn.Module, bool], Step], size: tuple[Any, ...], 
     return loop(GPT(*size), is_guarded)
 
 
+class LlamaLoss(nn.Module):
+    """Our Llama, for the loops that are not our trainer's."""
+
+    def __init__(self, size: str) -> None:
+        super().__init__()
+        config = job_for("recipe=native_llama", "trainer.precision=fp32", *SIZES[size]).config
+        self.llama = Llama(config.model, compute_dtype(config))
+        weights.fill(self.llama, config.model, weights.random_weights(config.model, 0))
+
+    def forward(self, batch: Tensor) -> Tensor:
+        return self.llama(batch[:, :-1], batch[:, 1:]).mean()
+
+
 def llama(size: str, is_guarded: bool) -> Step:
     layout = ("trainer.strategy=fsdp", "trainer.precision=bf16") if RANKS > 1 else ()
     return trainer_step(guardtrain.default_guards() if is_guarded else [], *SIZES[size], *layout)
@@ -163,15 +177,11 @@ def llama(size: str, is_guarded: bool) -> Step:
 def script(size: str) -> None:
     """An ordinary loop, which takes a step for each line that it reads."""
     torch.manual_seed(0)
-    if size == "gpt":
-        model: nn.Module = GPT(*_GPT)
-    else:
-        model = Llama(config := job_for("recipe=native_llama", *SIZES[size]).config.model, torch.float32)
-        weights.fill(model, config, weights.random_weights(config, 0))
+    model = GPT(*_GPT) if size == "gpt" else LlamaLoss(size)
     optimizer = adamw(model)
     for _, batch in zip(sys.stdin, cycle(text_batches())):
         optimizer.zero_grad()
-        (model(batch) if size == "gpt" else model(batch[:, :-1], batch[:, 1:]).mean()).backward()
+        model(batch).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         print(flush=True)
@@ -199,10 +209,12 @@ CASES: dict[str, Callable[[bool], Step]] = {
     "gpt-hf": partial(other_model, under_hugging_face, _GPT),
     "gpt-run": partial(under_run, "gpt"),
     "llama-run": partial(under_run, "1M"),
-    "llama-25M-run": partial(under_run, "25M"),
     "start": start_of_python,
     "llama": partial(llama, "1M"),
-    "llama-25M": partial(llama, "25M"),
+    "28M": partial(llama, "28M"),
+    "28M-plain": lambda is_guarded: in_a_plain_loop(LlamaLoss("28M"), is_guarded),
+    "28M-hf": lambda is_guarded: under_hugging_face(LlamaLoss("28M"), is_guarded),
+    "28M-run": partial(under_run, "28M"),
     "deep": partial(other_model, under_lightning, _DEEP),
     "deep-plain": partial(other_model, in_a_plain_loop, _DEEP),
     "chain": partial(other_model, under_lightning, _CHAIN),

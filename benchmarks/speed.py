@@ -4,26 +4,55 @@ import argparse
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
 import psutil
+import torch
 
 import guardtrain
+from benchmarks.harness import job_for
 from benchmarks.loops import SIZES, trainer_step
 from benchmarks.timing import alternate, measure_and_exit, ratio, seconds
 from guardtrain.loops.lightning import Supervisor
+from guardtrain.trainer.models.hf_config import to_hf_config
 
 Row = list[object]
 
 
 def remedies() -> Iterator[Row]:
-    """Each stretch of 100 steps has one snapshot on disk."""
-    loops = {"guarded": [], "healing": [guardtrain.Remedies()]}
-    steps = {name: trainer_step(guardtrain.default_guards(*own), *SIZES["1M"]) for name, own in loops.items()}
-    times = alternate(steps, 300)
-    slower = ratio(times["healing"], times["guarded"], 100)
-    yield ["Step time with `Remedies()` over the default guards, 1M", f"{slower:.3f}"]
+    """The 100 steps have one snapshot on disk."""
+    loops = {"guarded": [], "again": [], "healing": [guardtrain.Remedies()]}
+    steps = {
+        name: trainer_step(guardtrain.default_guards(*own), *SIZES["135M"]) for name, own in loops.items()
+    }
+    times = alternate(steps, 100)
+    slower, noise = (ratio(times[name], times["guarded"], 100) for name in ("healing", "again"))
+    yield ["Step time with `Remedies()` over the default guards, 135M", f"{slower:.3f} (noise {noise:.3f})"]
+
+
+def lora() -> Iterator[Row]:
+    """Adapters of rank 8 on the queries and values, as peft puts them by default."""
+    import peft
+    import transformers
+
+    shape = to_hf_config(job_for(*SIZES["135M"]).config.model, 128)
+    model = peft.get_peft_model(
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape)), peft.LoraConfig()
+    )
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad])
+    recovery = guardtrain.Recovery(snapshot_every_n_steps=1)
+    guards = guardtrain.default_guards(recovery)
+    with guardtrain.GuardedLoop(
+        model, optimizer, lambda x: model(x, labels=x).loss, tempfile.mkdtemp(), guards=guards
+    ) as loop:
+        for _ in range(4):
+            if loop.forward_backward(torch.randint(256, (1, 16))).ok:
+                optimizer.step()
+        held = recovery.bytes_held()
+    frozen = sum(weight.nbytes for weight in model.parameters() if not weight.requires_grad)
+    yield ["Host memory of the snapshots for LoRA over the frozen weights, 135M", f"{held / frozen:.3f}"]
 
 
 def scaling() -> Iterator[Row]:
@@ -51,7 +80,7 @@ def scaling() -> Iterator[Row]:
 
 
 def rollback() -> Iterator[Row]:
-    for size in ("1M", "25M"):
+    for size in ("1M", "28M"):
         recovery = guardtrain.Recovery(snapshot_every_n_steps=2)
         supervisor = Supervisor()
         step = trainer_step([supervisor, *guardtrain.default_guards(recovery)], *SIZES[size])
@@ -127,7 +156,9 @@ def start() -> Iterator[Row]:
     yield ["`--help`", f"{statistics.median(times):.2f} s"]
 
 
-MEASURES: dict[str, Any] = {f.__name__: f for f in (remedies, scaling, rollback, probe, bf16, loss, start)}
+MEASURES: dict[str, Any] = {
+    f.__name__: f for f in (remedies, lora, scaling, rollback, probe, bf16, loss, start)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

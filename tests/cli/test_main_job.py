@@ -75,7 +75,13 @@ def test_the_run_folder_and_summary(run):
     assert all(
         summary(run[0])[key] for key in ("train_loss", "val_loss", "tokens_per_second", "weights_sha256")
     )
-    assert [row["step"] for row in read_lines(run[0] / "metrics.jsonl")] == [*range(12), 12]
+    rows = read_lines(run[0] / "metrics.jsonl")
+    assert [row["step"] for row in rows] == [*range(12), 12]
+    assert (
+        0.1 < rows[0]["train/peak_memory_gb"] < 10
+        and rows[0]["train/tflops"] > 0
+        and "train/mfu" not in rows[0]
+    )
 
 
 def test_the_console_has_the_events_the_summary_and_no_warnings(run):

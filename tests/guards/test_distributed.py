@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import guardtrain
 from guardtrain import Fault, Recovery, default_guards
 from guardtrain.core import ranks
+from guardtrain.loops.callbacks import Guard
 from guardtrain.numerics.shards import full
 from guardtrain.trainer.models.te_loading import load_te
 from tests.core import test_bare_loop as bare
@@ -355,10 +356,33 @@ def one_rank_fails_in(where, root):
     dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=40))
 
 
+def replicas_write_a_snapshot_once_and_each_gets_its_own_back(root):
+    class Reader(Guard):
+        def after_passes(self, measurement, has_failed):
+            snapshots, weights = self.run.snapshots, list(self.run.state.model.parameters.values())
+            if measurement.step == 4:
+                self.then = [weight.detach().clone() for weight in weights]
+            if measurement.step == 7:
+                assert 4 in snapshots.steps(far=True)
+                stored = snapshots._disk.load(4)
+                self.is_same = all(map(torch.equal, self.then, (host for _, host in stored.weights())))
+                files = [torch.load(path)["tensors"] for path in snapshots._disk.folder.glob("4.*.pt")]
+                written = sum(t.nbytes for tensors in files for t in tensors if not isinstance(t, int))
+                self.copies = written / sum(t.nbytes for t in stored.tensors)
+
+    module, reader = Toy(optimizer="fused"), Reader()
+    module.own = torch.nn.Parameter(torch.zeros(8), requires_grad=False)
+    module.on_train_start = lambda: module.own.data.fill_(dist.get_rank())
+    guards = default_guards(guardtrain.Remedies(reach=4), Recovery(snapshot_every_n_steps=1))
+    train("ddp", root, [*guards, reader], module, max_steps=8)
+    assert reader.is_same and 1 < reader.copies < 1.1, reader.copies
+
+
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in (
         replicas_that_drift,
+        replicas_write_a_snapshot_once_and_each_gets_its_own_back,
         sharded_te_layers_need_no_mapping,
         a_frozen_model_on_one_rank_and_a_new_block_on_all,
         ranks_that_hold_different_weights,

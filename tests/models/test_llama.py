@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.harness import job_for
 from guardtrain.trainer.models import weights
 from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.models.sizes import flops_per_token
 from guardtrain.trainer.module import LlamaModule
 from tests.support.llama import TOKENS, build, gradients, relative
 
@@ -40,6 +43,20 @@ def test_chunks_and_recomputation_give_the_same_gradients(backend):
         build(ModelConfig(backend=backend, loss_chunk_tokens=50, activation_checkpointing=True, **SHAPE))
     )
     assert max(relative(lean[name], plain[name]) for name in plain) < 1e-5
+
+
+def test_the_flops_are_those_that_torch_counts_less_what_the_mask_hides():
+    config = ModelConfig(**SHAPE)
+    model, tokens = build(config), TOKENS[:, :-1]
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        model(tokens, TOKENS[:, 1:]).sum().backward()
+    hidden = 6 * config.n_layers * config.qkv_sizes[0] * tokens.shape[1]
+    assert counter.get_total_flops() / tokens.numel() == flops_per_token(config, tokens.shape[1]) + hidden
+
+
+def test_initial_weights_ignore_the_default_device():
+    with torch.device("meta"):  # as Lightning sets a GPU while a model is built
+        assert weights.random_weights(ModelConfig(), 0)("embed.weight", torch.Size([4, 4])).is_cpu
 
 
 def test_a_chunked_loss_keeps_no_logits_for_backward():
