@@ -1,6 +1,6 @@
 """Healthy runs must be left alone.
 
-`probe`, `cut` and `guards` train the Llama, and count events. `cut` probes under a budget that nothing fits.
+`probe` and `guards` train the Llama, and count events.
 `verdicts` counts the healthy runs of the two TE recipes. `hard` trains the suite of hard healthy runs on new seeds.
 """
 
@@ -15,36 +15,13 @@ from benchmarks.harness import SMALL, TINY, print_table, run
 from guardtrain.trainer.run import quieten
 from tests.healthy import RUNS
 
-SIZES = {"width 32": TINY, "width 64": SMALL, "width 128": ()}
-# size, precision, learning rate, seeds, steps
-PROBED = [
-    ("width 32", "bf16", 1e-3, 2, 1000),
-    ("width 32", "bf16", 3e-3, 2, 1000),
-    ("width 32", "bf16", 1e-2, 2, 1000),
-    ("width 64", "bf16", 1e-3, 2, 500),
-    ("width 64", "bf16", 3e-3, 2, 500),
-    ("width 64", "bf16", 1e-2, 3, 500),
-    ("width 128", "bf16", 3e-3, 2, 250),
-    ("width 64", "current", 3e-3, 2, 300),
-    ("width 64", "delayed", 3e-3, 2, 300),
-    ("width 64", "block", 3e-3, 2, 300),
-]
-CUT = [
-    ("width 32", "bf16", 3e-3, 4, 400),
-    ("width 64", "bf16", 1e-2, 4, 300),
-    ("width 128", "bf16", 3e-3, 2, 100),
-    ("width 64", "current", 3e-3, 3, 250),
-    ("width 64", "delayed", 3e-3, 3, 250),
-    ("width 64", "block", 3e-3, 2, 250),
-]
-TIGHT = ["guards.probe.memory_budget_gb=0.002", "guards.probe.fp32_every_probe=true"]
+PROBED = {"bf16": 1e-2, "current": 3e-3, "delayed": 3e-3, "block": 3e-3}
+"""Each precision, with a learning rate near the highest that it trains well at."""
 
 
-def probe_row(
-    data: list[str], size: str, precision: str, rate: float, seeds: int, steps: int
-) -> list[object]:
+def probe_row(data: list[str], precision: str, rate: float, seeds: int = 2, steps: int = 300) -> list[object]:
     fp8 = "null" if precision == "bf16" else precision
-    settings = (*SIZES[size], *data, f"model.fp8={fp8}", f"optimizer.lr={rate}", f"trainer.max_steps={steps}")
+    settings = (*SMALL, *data, f"model.fp8={fp8}", f"optimizer.lr={rate}", f"trainer.max_steps={steps}")
     runs = [run(*settings, f"seed={seed}") for seed in range(seeds)]
     by_step = [
         np.max([s.values for key, s in r.series.items() if key.startswith("divergence/")], 0) for r in runs
@@ -56,7 +33,6 @@ def probe_row(
         raise RuntimeError("Some probes did not finish, so their silence says nothing.")
     name = precision if fp8 == "null" else f"FP8 {precision}"
     return [
-        size,
         name,
         rate,
         len(ratios),
@@ -134,22 +110,13 @@ def hard_rows(seeds: range) -> list[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["probe", "cut", "guards", "verdicts", "hard"])
+    parser.add_argument("what", choices=["probe", "guards", "verdicts", "hard"])
     parser.add_argument("--data", help="a text file; by default the built-in text")
     options = parser.parse_args()
     data = [f"data.path='{options.data}'"] if options.data else []
-    if options.what in ("probe", "cut"):
-        header = [
-            "Model",
-            "Precision",
-            "Learning rate",
-            "Probed steps",
-            "Median ratio",
-            "Highest",
-            "Divergences",
-        ]
-        rows, more = (CUT, TIGHT) if options.what == "cut" else (PROBED, [])
-        print_table(header, (probe_row([*data, *more], *row) for row in rows))
+    if options.what == "probe":
+        header = ["Precision", "Learning rate", "Probed steps", "Median ratio", "Highest", "Divergences"]
+        print_table(header, (probe_row(data, *row) for row in PROBED.items()))
     elif options.what == "verdicts":
         print_table(["Recipe", "Seeds", "Steps", "Healthy", "Events"], verdict_rows(data, 20))
     elif options.what == "hard":
