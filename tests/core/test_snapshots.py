@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from guardtrain import Fault, GuardedLoop, Recovery, Remedies, default_guards
+from guardtrain.numerics.norms import checksums
 
 
 def train(model, folder, guards, steps, after_step=lambda step: None):
@@ -62,3 +63,12 @@ def test_training_goes_on_while_a_snapshot_is_written(model, tmp_path, monkeypat
     monkeypatch.setattr(torch, "save", slow_save)
     train(model, tmp_path, default_guards(Remedies(reach=5)), 11, after_step)
     assert files[:8] == [0] * 8 and files[-1] == 1
+
+
+def test_a_checksum_tells_any_change_and_refuses_what_it_cannot_read():
+    large, order = torch.randn(3, 2**20), torch.arange(4)
+    nudged = large.clone()
+    nudged[2, -1] = nudged[2, -1].nextafter(torch.tensor(9.0))
+    different = [large, nudged, large.roll(2, 0), -large, order, order.flip(0), order.view(2, 2)]
+    assert len({*checksums(different)} - {None}) == 7 and checksums([large]) == checksums([large.clone()])
+    assert checksums([large.T, large[0, 1:3], torch.ones(3), torch.ones(0), large.to_sparse()]) == [None] * 5

@@ -146,7 +146,7 @@ class Snapshot:
         self._stream: torch.cuda.Stream | None = None
         self.fetched: dict[int, tuple[int, int]] = {}
         """By place, the address and the version of each tensor that `fetch` has copied in this step."""
-        self.readers: list[Future[None]] = []
+        self.readers: list[Future[bool]] = []
         """Threads that write it to disk. It is not changed before they are done."""
 
     @property
@@ -285,7 +285,6 @@ class Snapshot:
                 live.copy_(host)
                 host.copy_(now)
 
-        wait(self.readers)
         swap(pairs)
         state.buffers.saved = self._saved_buffers if everything else buffers
         try:

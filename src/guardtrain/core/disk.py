@@ -23,6 +23,7 @@ from guardtrain.numerics import shards
 from guardtrain.numerics.norms import checksums
 from guardtrain.shield import Shield
 
+_WRITING = "Writing a snapshot to disk"
 _NEWEST = 2
 """So many are kept, so that one is always at least `every_n_steps` old."""
 
@@ -50,7 +51,7 @@ class Disk:
     folder: Path
     shield: Shield
     steps: list[int] = field(default_factory=list)
-    _writing: Future[None] | None = None
+    _writing: Future[bool] | None = None
     """That of the last of the `steps`."""
 
     def open(self, step: int) -> None:
@@ -78,7 +79,7 @@ class Disk:
         if self._ranks == 1:
             return [0]
         marks = [self.folder / f"{self.plan.key}.{rank}.here" for rank in range(self._ranks)]
-        with self.shield("Writing a snapshot to disk"):
+        with self.shield(_WRITING):
             write_text(marks[self._rank], "")
         shards.gather(None)
         seen = shards.gather([rank for rank, mark in enumerate(marks) if os.path.exists(mark)])
@@ -99,11 +100,13 @@ class Disk:
         if self._generation != self.state.generation:  # the older ones lack a part of today's state
             self._generation = self.state.generation
             self._keep_only([])
-        writers = self._writers()
+        writers, exported = self._writers(), None
+        with self.shield(_WRITING):
+            exported = (copy or Snapshot(self.state)).export()
         if self.state.device.type != "cpu":
             torch.accelerator.synchronize(self.state.device)  # the copy may only be queued
         thread = ThreadPoolExecutor(1)
-        self._writing = thread.submit(self._write, step, (copy or Snapshot(self.state)).export(), writers)
+        self._writing = thread.submit(self._write, step, exported, writers)
         thread.shutdown(wait=False)
         self._marks = self.plan.held, self.plan.held_for_resume
         self.steps.append(step)
@@ -123,16 +126,19 @@ class Disk:
                 writers[place] = writer
         return writers
 
-    def _write(self, step: int, exported: dict[str, Any], writers: dict[int, int]) -> None:
+    def _write(self, step: int, exported: dict[str, Any] | None, writers: dict[int, int]) -> bool:
+        if exported is None:
+            return False
         exported["tensors"] = [writers.get(place, tensor) for place, tensor in enumerate(exported["tensors"])]
         with atomic(self._path(step)) as scratch:
             torch.save(exported, scratch)
+        return True
 
     def _wait(self) -> bool:
         """Whether this rank's file is whole."""
         writing, self._writing = self._writing, None
-        with self.shield("Writing a snapshot to disk"):
-            return writing is not None and writing.result() is None
+        with self.shield(_WRITING):
+            return writing is not None and writing.result()
         return False
 
     def settle(self) -> None:

@@ -3,6 +3,7 @@
 Each is known by the step that it was taken before. All ranks call these methods together.
 """
 
+from concurrent.futures import wait
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -176,6 +177,7 @@ class Snapshots:
 
     def get(self, step: int) -> Snapshot | None:
         """None for a checkpoint."""
+        wait([reader for slot in self._slots for reader in slot.readers])  # it may be swapped in
         self._forget_fetched()
         if step in self._taken:
             return self._taken[step]

@@ -18,6 +18,8 @@ ABSURD = 1e12
 """No weight, gradient or activation of a working model comes near this."""
 LISTED = 8
 """How many rows, samples or positions a diagnosis lists."""
+_WORDS, _ODD = 2**20, 0x5851F42D4C957F2D
+"""A checksum takes so many words at a time, and scatters their bits by multiplying with this."""
 
 _ORDINARY = (torch.float32, torch.bfloat16, torch.float16)
 _OPAQUE_KINDS: dict[tuple[type, torch.dtype], bool] = {
@@ -156,26 +158,33 @@ def spell(value: float) -> str:
     return "NaN" if math.isnan(value) else f"{value:.3g}"
 
 
-def checksums(tensors: Iterable[Tensor]) -> list[tuple[object, ...] | None]:
-    """For each, a value that changes with its bits, or None if they are not plain 8-byte words in a row.
+def checksums(tensors: Iterable[Tensor]) -> list[object]:
+    """For each, a value that changes with its bits or their order, or None if they are not 8-byte words in a row.
 
     It reads each tensor once, where it is, and then waits for the device.
     """
-    found: list[tuple[object, ...] | None] = []
-    sums: dict[int, Tensor] = {}
+    tensors, sums, factors = (
+        [each.detach() for each in tensors],
+        dict[int, Tensor](),
+        dict[torch.device, Tensor](),
+    )
     for place, tensor in enumerate(tensors):
-        found.append(None)
-        if (
-            type(tensor.detach()) is Tensor
-            and is_dense(tensor)
-            and tensor.is_contiguous()
-            and not tensor.is_meta
-        ):
-            with suppress(RuntimeError):
-                sums[place] = tensor.detach().view(-1).view(torch.int64).sum()
-                found[place] = tuple(tensor.shape), str(tensor.dtype)
-    device = next((each.device for each in sums.values() if not each.is_cpu), None)
-    values = torch.stack([each.to(device or each.device) for each in sums.values()]).tolist() if sums else []
-    for place, value in zip(sums, values, strict=True):
-        found[place] = found[place], value
-    return found
+        if (words := _as_words(tensor)) is None:
+            continue
+        if tensor.device not in factors:
+            mixed = torch.arange(1, _WORDS + 1, device=tensor.device) * _ODD
+            factors[tensor.device] = (mixed ^ (mixed >> 29)) * _ODD | 1
+        for part in words.split(_WORDS):
+            sums[place] = sums.get(place, 0) * _ODD + (part * factors[tensor.device][: len(part)]).sum()
+    device = next((each for each in factors if each.type != "cpu"), None)
+    values = torch.stack([each.to(device) for each in sums.values()]).tolist() if sums else []
+    found = {i: (value, tensors[i].shape, tensors[i].dtype) for i, value in zip(sums, values, strict=True)}
+    return [found.get(place) for place in range(len(tensors))]
+
+
+def _as_words(tensor: Tensor) -> Tensor | None:
+    is_plain = type(tensor) is Tensor and is_dense(tensor) and not (tensor.is_meta or tensor.is_quantized)
+    with suppress(RuntimeError):
+        if is_plain and tensor.numel() and tensor.data_ptr() % 8 == 0:
+            return tensor.view(-1).view(torch.int64)
+    return None
