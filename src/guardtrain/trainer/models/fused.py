@@ -18,19 +18,19 @@ from guardtrain.compat import pytorch
 
 def swiglu(gate_up: Tensor) -> Tensor:
     """`silu(gate) * up`, from the two side by side in the last dimension."""
-    return _plain_swiglu(gate_up) if needs_plain_formula() else SwiGLU.apply(gate_up)
+    return _plain_swiglu(gate_up) if _needs_plain_formula() else SwiGLU.apply(gate_up)
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     """Over the last dimension, in fp32 or wider. Off the CPU, torch has a fused kernel of its own."""
     return (
         _plain_rms_norm(x, gain, eps)
-        if needs_plain_formula() or not x.is_cpu
+        if _needs_plain_formula() or not x.is_cpu
         else RMSNorm.apply(x, gain, eps)
     )
 
 
-def needs_plain_formula() -> bool:
+def _needs_plain_formula() -> bool:
     return torch.compiler.is_compiling() or pytorch.is_transforming()
 
 

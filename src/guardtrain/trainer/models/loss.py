@@ -15,7 +15,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from guardtrain.compat import pytorch
-from guardtrain.trainer.models.fused import needs_plain_formula
 from guardtrain.trainer.models.layers import at_least_fp32
 
 IGNORED = -100
@@ -28,9 +27,16 @@ def capped(logits: Tensor, cap: float | None) -> Tensor:
 
 def token_losses(logits_NV: Tensor, targets_N: Tensor, cap: float | None, may_overwrite: bool) -> Tensor:
     """The loss of each token, which is 0 for an `IGNORED` target. Backward `may_overwrite` the logits."""
-    if needs_plain_formula() or len(logits_NV) <= slab_rows(logits_NV.shape[1], logits_NV.is_cpu):
+    is_small = len(logits_NV) <= slab_rows(logits_NV.shape[1], logits_NV.is_cpu)
+    # A compiler for GPUs fuses the plain formula better than we can.
+    if is_small or (not logits_NV.is_cpu if torch.compiler.is_compiling() else pytorch.is_transforming()):
         return _plain(logits_NV, targets_N, cap)
-    return _InSlabs.apply(logits_NV, targets_N, cap, may_overwrite)
+    return _in_slabs(logits_NV, targets_N, cap, may_overwrite)
+
+
+@torch.compiler.disable
+def _in_slabs(*arguments: Any) -> Tensor:
+    return _InSlabs.apply(*arguments)
 
 
 def slab_rows(vocabulary: int, is_cpu: bool) -> int:
