@@ -73,6 +73,7 @@ def test_blocks_that_replay_cuda_graphs_are_probed(strategy, tmp_path):
     assert events(tmp_path) == [] and summary(tmp_path)["probed"]["blocks.0"] == {"checked": 6, "missed": 0}
 
 
+@pytest.mark.filterwarnings("ignore:.*CUDA graph")
 def test_a_step_in_a_cuda_graph_is_left_alone_and_is_not_called_healthy(tmp_path):
     def train(guarding):
         torch.manual_seed(0)
@@ -90,7 +91,7 @@ def test_a_step_in_a_cuda_graph_is_left_alone_and_is_not_called_healthy(tmp_path
         return model.weight
 
     assert torch.equal(train(lambda *_, **__: nullcontext()), train(attach))
-    assert "CUDA graph" in summary(tmp_path)["watch_failures"][0] and summary(tmp_path)["health"] != "healthy"
+    assert summary(tmp_path)["health"] == "suspect"
 
 
 def test_default_dropout_is_a_divergence(tmp_path):

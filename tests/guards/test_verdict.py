@@ -239,6 +239,16 @@ def test_a_guard_that_fails_leaves_the_run_unproven(monkeypatch, tmp_path):
     assert summary(tmp_path)["first_cause"]["topic"] == "unwatched"
 
 
+def test_an_update_that_goes_into_a_cuda_graph_leaves_the_run_unproven(monkeypatch, tmp_path):
+    monkeypatch.setattr("guardtrain.compat.calls.is_capturing", lambda: True)
+    with pytest.warns(UserWarning, match="replays of a CUDA graph are not guarded"):
+        fit(Toy(), default_guards(), root=tmp_path)
+    assert (summary(tmp_path)["health"], summary(tmp_path)["first_cause"]["topic"]) == (
+        "suspect",
+        "unwatched",
+    )
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 

@@ -33,7 +33,6 @@ from guardtrain.core.policy import Decision, Policy
 from guardtrain.core.recorder import Recorder
 from guardtrain.core.snapshots import SnapshotPlan, Snapshots
 from guardtrain.core.state import State
-from guardtrain.errors import InputError
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook
 from guardtrain.records.event import Event
@@ -199,8 +198,10 @@ class Engine:
     def on_update(self, optimizer: Optimizer, *_: Any) -> None:
         """One of the optimizers has taken its step. Its own hook calls this, if it has hooks."""
         if calls.is_capturing():
-            reason = "its replays run no Python. Take the optimizer's step outside the graph"
-            self.run.shield.report("Watching the updates in a CUDA graph", InputError(reason))
+            self.run.notice(
+                "The replays of a CUDA graph are not guarded. Take the optimizer's step outside it."
+            )
+            self.run.health.unwatched("The updates in a CUDA graph were not watched")
         elif self._awaits_update:
             self._state_after = None
             if self._updates.may_be_last(optimizer):

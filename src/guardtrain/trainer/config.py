@@ -92,6 +92,10 @@ class CompileConfig(Section):
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
     backend: str | Spec
 
+    @property
+    def asks_for_cuda_graphs(self) -> bool:
+        return (self.blocks or self.head) and self.mode in ("reduce-overhead", "max-autotune")
+
 
 class CheckpointConfig(Section):
     every_n_steps: NonNegativeInt | None

@@ -6,6 +6,7 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from guardtrain.errors import InputError
 from guardtrain.numerics import rng, shards
 from guardtrain.trainer import parallel
 from guardtrain.trainer.config import RunConfig
@@ -51,12 +52,21 @@ class TrainingModule(LightningModule):
         if self._is_placed:
             return
         self._is_placed = True
+        settings = self.run.compile
         device, blocks = self.trainer.strategy.root_device, list(self.named_blocks().values())
         if self.run.trainer.strategy == "fsdp":
             parallel.shard(self, blocks, compute_dtype(self.run), self.run, device)
             self.reduces_once = all(shards.gather(self.reduces_once))  # ranks that differed would hang
+        elif (
+            settings.asks_for_cuda_graphs
+            and device.type == "cuda"
+            and self.run.trainer.accumulate_grad_batches > 1
+        ):
+            raise InputError(
+                "CUDA graphs would overwrite the gradients of earlier micro-batches. Set trainer.strategy=fsdp, or "
+                "compile.mode=default."
+            )
         self.place(device)
-        settings = self.run.compile
         heads = [self.get_submodule("head")] if settings.head else []
         parallel.compile_parts([*(blocks if settings.blocks else ()), *heads], settings)
 
@@ -72,7 +82,7 @@ class TrainingModule(LightningModule):
             rng.seed(key, self.device, only_torch=not self.run.model.own_key)
 
     def _losses(self, batch: Tensor) -> Tensor:
-        if self.run.compile.mode in ("reduce-overhead", "max-autotune"):
+        if self.run.compile.asks_for_cuda_graphs:
             # Or torch takes each compiled block for a new pass, and frees what the block before has returned.
             torch.compiler.cudagraph_mark_step_begin()
         return self(batch[:, :-1], batch[:, 1:])
