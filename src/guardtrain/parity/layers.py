@@ -22,7 +22,7 @@ from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, Verdict
 from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.pair import Named, Pair, PairCache, Settings, weights_of
 from guardtrain.parity.rerun import Refusal, rerun
-from guardtrain.parity.result import Parity
+from guardtrain.parity.result import Parity, percent
 from guardtrain.parity.survey.contrast import Difference
 
 BF16_ROUNDING = 2.0**-8
@@ -166,7 +166,7 @@ class Layers:
         )
         return (
             not size < BF16_ROUNDING,
-            f"On this input, that changes the layer's effect by {100 * size:.2g}%, {meaning}",
+            f"On this input, that changes the layer's effect by {percent(size)}, {meaning}",
         )
 
     def _cross_attention(self) -> list[Difference]:

@@ -60,3 +60,8 @@ class Parity:
         verdict = verdict if self.was_compared else "could not be compared:"
         listed = [f"{number}. {text}." for number, text in enumerate(self.differences, 1)]
         return "\n".join([f"{sides} {verdict}", *listed, *(f"{note}." for note in self.notes)])
+
+
+def percent(share: float) -> str:
+    """To two digits, as 130% or 0.0042%."""
+    return f"{float(f'{100 * share:.2g}'):g}%"

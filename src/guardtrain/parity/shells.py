@@ -20,6 +20,7 @@ from guardtrain.parity.capture import Call, Results
 from guardtrain.parity.modes import WithoutDropout
 from guardtrain.parity.pair import Named, weights_of
 from guardtrain.parity.rerun import rerun, standalone
+from guardtrain.parity.result import percent
 from guardtrain.parity.survey.readings import read_norm
 from guardtrain.records.story import counted
 
@@ -230,7 +231,7 @@ def _gap(ours: Tensor, theirs: Tensor, tolerance: float) -> str:
     factor = (ours * theirs).sum() / ours.square().sum()
     if ours.ndim and (factor * ours - theirs).norm() < tolerance * theirs.norm():
         return f"is {factor:.4g} times as large in your model, on the same weights"
-    return f"differs by {float(f'{100 * error / theirs.norm():.2g}'):g}% on the same weights"
+    return f"differs by {percent(float(error / theirs.norm()))} on the same weights"
 
 
 def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
