@@ -75,6 +75,7 @@ class TestRunawayLogits:
         (verdict, _), cause, effect, advice, _ = sick.story()
         assert verdict == "suspect" and cause[1].startswith("Attention logits") and "QK norm" in advice[1]
         assert effect[1].endswith("which the runaway logits explain.")
+        assert all("unaway logits" in e["message"] for e in sick.events if e["kind"] == "divergence")
         assert not any("documents" in event or len(event["message"]) > 260 for event in sick.events)
 
     def test_no_checkpoint_is_healthy_that_is_newer_than_the_last_calm_sample(self, sick):

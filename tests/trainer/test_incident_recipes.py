@@ -23,11 +23,11 @@ def has_healthy_checkpoint(result):
 
 def test_te_swap():
     short = ("data.seq_len=32", "trainer.max_steps=150", "trainer.strategy=single")
-    (event,) = run("recipe=incident_te_swap", *short).events
-    assert fields(event, "step", "where", "cause", "action") == [0, "blocks.0", "implementation", "halt"]
-    assert all(
-        f"Set model.te_kwargs.{name}=" in event["message"] for name in ("hidden_dropout", "output_layernorm")
-    )
+    others, last = run("recipe=incident_te_swap", *short).events
+    assert fields(last, "step", "where", "cause", "action") == [0, "blocks.3", "implementation", "halt"]
+    assert "Set model.te_last_kwargs.output_layernorm=false" in last["message"]
+    assert others["blocks"] == ["blocks.0", "blocks.1", "blocks.2"]
+    assert "hidden_dropout" in others["message"] and "output_layernorm" not in others["message"]
     harmed = run("recipe=incident_te_swap", *short, "guards=off").last("val/loss")
     sound = run("recipe=incident_te_swap", *short, "guards=off", "model.backend=native").last("val/loss")
     assert harmed > 1.1 * sound

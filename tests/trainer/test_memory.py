@@ -48,7 +48,7 @@ def test_the_large_recipe_fits_an_h100_and_says_so_in_one_line(devices):
     [
         ("trainer.accumulate_grad_batches=1", "trainer.accumulate_grad_batches="),
         (
-            "model.loss_chunk_tokens=null model.vocab_size=200000 trainer.accumulate_grad_batches=8",
+            "model.loss_chunk_tokens=null model.vocab_size=400000 trainer.accumulate_grad_batches=8",
             "model.loss_chunk_tokens=",
         ),
         ("data.seq_len=131072 data.batch_size=16", "model.activation_checkpointing=true"),

@@ -264,19 +264,14 @@ class DivergenceProbe(Guard):
         gathered = shards.gather((mine, {name for name, count in self._unfinished.items() if count > 0}))
         by_rank = self._verdicts_of_step = [verdicts for verdicts, _ in gathered]
         unfinished = {name for _, names in gathered for name in names}
+        # A failed step's own event tells of its non-finite values.
+        is_told = incident is not None and incident.finding.is_bad_value
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
             is_checked = bool(verdicts) and name not in unfinished
-            # A failed step's own event tells of its non-finite values.
-            if (
-                incident
-                and incident.finding.is_bad_value
-                and all(v.live_is_unsound for v in verdicts.values() if v.cause)
-            ):
-                bad = {}
-            else:
-                bad = {rank: verdict for rank, verdict in verdicts.items() if verdict.cause}
+            bad = {r: v for r, v in verdicts.items() if v.cause and not (is_told and v.live_is_unsound)}
+            if bad or not is_told:
                 is_over = is_checked and incident is None and self._may_be_over(name)
                 self.memory.follow(name, step, verdicts.values(), is_over, run.health)
             if is_checked or incident is None:
@@ -450,12 +445,13 @@ class DivergenceProbe(Guard):
                 "advice": advice_for(verdict),
             },
         )
-        is_rounding = verdict.cause == "precision" and not verdict.is_explained
-        return (
-            event.noting("The runaway logits explain it.")
-            if is_rounding and LOGITS in self.run.health.findings
-            else event
-        )
+        if LOGITS not in self.run.health.findings or verdict.is_explained or verdict.differences:
+            return event
+        if verdict.cause == "precision":
+            return event.noting("The runaway logits explain it.")
+        if verdict.cause == "implementation" and verdict.part == "attention":
+            return event.noting("Runaway logits can overcome a mask of -10,000, as TE's is.")
+        return event
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)

@@ -40,7 +40,7 @@ def message_for(name: str, verdict: Verdict, others: list[str], agreed: int | No
     if others:
         sentences.append(f"So do {len(others)} other modules" if others[1:] else f"So does {others[0]}")
     if is_known:
-        sentences.append("That is new, beyond what was reported before")
+        sentences.append("That is new")
     if verdict.cause == "precision" and not verdict.is_explained:
         sentences.append(AMPLIFIED_ROUNDING)
     elif verdict.cause == "transient":
@@ -51,6 +51,6 @@ def message_for(name: str, verdict: Verdict, others: list[str], agreed: int | No
         and not (verdict.other_dropout or verdict.fp8_shares)
     ):
         sentences.append("So far that is within the run's own rounding")
-    if agreed is not None:
+    if agreed is not None and not is_known:
         sentences.append(f"They last agreed at step {agreed}")
     return ". ".join([*sentences, *(each.text for each in verdict.differences), *verdict.notes]) + "."
