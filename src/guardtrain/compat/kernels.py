@@ -16,6 +16,11 @@ from torch.overrides import TorchFunctionMode
 from guardtrain.compat.patching import replaced
 
 
+def can_use_fp8(module: nn.Module) -> bool:
+    """Whether it is one of the modules of TE that call its kernels, and keep FP8 scales."""
+    return "fp8_meta" in vars(module)
+
+
 def fp8_registry() -> dict[str, object]:
     """Where TE lists the scales of all modules that have run in FP8. One that is listed twice is updated twice."""
     te = sys.modules.get("transformer_engine.pytorch.quantization")

@@ -52,12 +52,12 @@ class DivergenceProbe(Guard):
     gradient. Their outputs and gradients are compared in units of the reference's own rounding error, so
     there is no tolerance to tune. The run itself is not changed.
 
-    That ratio is logged as the metric `divergence/<module>`. When a module differs for the first time, or by much more
-    than before, an event of the kind `divergence` names it and the tensor, with any wrong setting that was found. Its
-    `cause` is `implementation` if the two are different functions, `precision` if they agree in fp32, `transient` if
-    the error does not repeat, and `state` if the module reads something stale.
-    `probed` in `summary.json` counts the steps in which each module was really
-    checked. The run is `suspect` from then on, until the two have agreed for as long as they differed.
+    That ratio is logged as the metric `divergence/<module>`. When a module differs for the first time, or by
+    much more than before, an event of the kind `divergence` names it and the tensor, with any wrong setting that
+    was found. Its `cause` is `implementation` if the two are different functions, `precision` if they agree in
+    fp32, `transient` if the error does not repeat, and `state` if the module reads something stale. The run is
+    `suspect` from then on, until the two have agreed for as long as they differed. `probed` in `summary.json`
+    counts the steps in which each module was really checked.
 
     Example:
         probe = guardtrain.DivergenceProbe("blocks.*", lambda live: MyTrustedBlock(), every_n_steps=5)
@@ -179,12 +179,9 @@ class DivergenceProbe(Guard):
                 self._later = 1 + step // self.every_n_steps % max(self._micro_batches - 1, 1)
             self._micro_batches = micro_batch + 1
         names = list(self._live) if micro_batch in (0, self._later) else []
-        if purpose == "retry" and current.suspect:  # whose fault may be in any micro-batch
-            names = [
-                name
-                for name in self._live
-                if name == block_of(current.suspect, self._live) or (is_due and names)
-            ]
+        if purpose == "retry" and current.suspect and not (is_due and names):
+            suspect = block_of(current.suspect, self._live)  # whose fault may be in any micro-batch
+            names = [] if suspect is None else [suspect]
         with ExitStack() as stack:
             if purpose == "retry" or (purpose == "training" and is_due):
                 if current.begins_step or self._verdicts is None:
@@ -222,10 +219,8 @@ class DivergenceProbe(Guard):
         known = self.memory.levels.get(name) if self.memory.is_open(name, self.run.health) else None
         thorough = name not in self._compared_in_fp32 or self.fp32_every_probe or is_on_trial
         if worst and worst.cause:
-            thorough, known = (
-                False,
-                {key: max(size, (known or {}).get(key, 0)) for key, size in worst.sizes.items()},
-            )
+            thorough = False
+            known = {key: max(size, (known or {}).get(key, 0)) for key, size in worst.sizes.items()}
         verdict = Comparison(pair, call, self._settings).verdict(thorough, known)
         if math.isnan(verdict.ratio) and not verdict.cause:  # as if the two have no tensor in common
             if call.fp8:

@@ -7,7 +7,7 @@ from itertools import compress
 import torch
 from torch import Tensor, nn
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import kernels, pytorch
 from guardtrain.numerics.blocks import plain_name
 from guardtrain.numerics.norms import is_alike, is_opaque
 from guardtrain.numerics.shards import local
@@ -46,7 +46,7 @@ class Buffers:
         self._registries = [pytorch.own_buffers(module) for _, module in self._modules]
         self._norms = [pair for pair in self._modules if isinstance(pair[1], pytorch.NormWithStatistics)]
         self._fp8_modules = [
-            (prefix, module) for prefix, module in self._modules if "fp8_meta" in vars(module)
+            (prefix, module) for prefix, module in self._modules if kernels.can_use_fp8(module)
         ]
 
     def statistics(self) -> dict[str, Tensor]:

@@ -163,11 +163,9 @@ def checksums(tensors: Iterable[Tensor]) -> list[object]:
 
     It reads each tensor once, where it is, and then waits for the device.
     """
-    tensors, sums, factors = (
-        [each.detach() for each in tensors],
-        dict[int, Tensor](),
-        dict[torch.device, Tensor](),
-    )
+    tensors = [each.detach() for each in tensors]
+    sums: dict[int, Tensor] = {}
+    factors: dict[torch.device, Tensor] = {}
     for place, tensor in enumerate(tensors):
         if (words := _as_words(tensor)) is None:
             continue

@@ -14,7 +14,7 @@ A comparison goes through these files in this order:
     survey/     for transformer blocks, finds by experiment which setting differs
 
 `check.py` is `check_parity`, which makes up a call in place of recording one. It compares one pair in `layers.py`, and
-whole models in `models.py`, and gives a `result.py`. The others are tools:
+whole models in `models.py` and `shells.py`, and gives a `result.py`. The others are tools:
 
     rerun.py    runs a call on a copy of a module, in any precision
     calling.py  adapts a call's arguments to another module's signature

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.pytorch import tree_map_only
 from guardtrain.numerics import rng
 from guardtrain.numerics.blocks import Hook, hookable, plain_name
@@ -137,8 +137,9 @@ def capturing(
 
     with ExitStack() as hooks:
         hooks.enter_context(module.register_forward_pre_hook(Hook(shielded(before)), with_kwargs=True))
+        allowed = hookable(module)
         for name, layer in module.named_modules():
-            if "fp8_meta" in vars(layer) and layer in hookable(module):
+            if kernels.can_use_fp8(layer) and layer in allowed:
                 hook = Hook(shielded(partial(after_te_layer, plain_name(name))))
                 hooks.enter_context(layer.register_forward_hook(hook))
         hooks.enter_context(module.register_forward_hook(Hook(shielded(after))))

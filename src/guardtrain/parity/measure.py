@@ -73,7 +73,7 @@ class ErrorMeter:
         self.in_eval_mode = self._is_careful = False
         self.reruns_eagerly = kernels.uses_cuda_graphs() and is_compiled(pair.live)
         modules = [*pair.live.modules(), *pair.reference.modules()]
-        self._has_te = any("fp8_meta" in vars(module) for module in modules)
+        self._has_te = any(map(kernels.can_use_fp8, modules))
         self._has_convolution = any(isinstance(module, pytorch.Convolution) for module in modules)
 
     def recorded(self, is_careful: bool) -> Measured:

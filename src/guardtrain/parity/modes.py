@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from guardtrain.compat.kernels import can_use_fp8
 from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics.norms import floats, is_dense
 from guardtrain.parity.fp8 import Fp8Format
@@ -51,7 +52,7 @@ class RoundedMatmuls(TorchDispatchMode):
 
         for module in copy.modules():
             matrices = [weight for weight in module.parameters(recurse=False) if weight.ndim == 2]
-            if "fp8_meta" in vars(module) and matrices:
+            if can_use_fp8(module) and matrices:
                 for weight in matrices:
                     weight.data = fp8.round(weight.data, False)
                 module.register_forward_pre_hook(round_input)

@@ -152,8 +152,8 @@ class Pair:
             return [] if ours.layout.fits(theirs.layout) else self._tried(differences(*self._sides()))
         text = self._mapping_error
         # A reference that cannot even be called has not been shown to differ. Then this raises.
-        if not any(weight.is_meta for weight in weights_of(self.reference).values()):
-            own, call = weights_of(self.reference), self._call.forward_only()
+        own, call = weights_of(self.reference), self._call.forward_only()
+        if not any(weight.is_meta for weight in own.values()):
             rerun(
                 self.reference,
                 own,

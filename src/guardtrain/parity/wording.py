@@ -11,19 +11,18 @@ def advice_for(verdict: Verdict) -> str:
         return "Check the device with `guardtrain doctor`."
     if verdict.cause == "precision" and not verdict.is_explained:
         return "Lower the learning rate, or compute that module in fp32."
-    known = [
-        *(each.text for each in verdict.differences),
-        *(n for n in verdict.notes if not isinstance(n, BudgetNote)),
-    ]
-    return ". ".join(known or ["Use the reference in its place, or leave it uncompiled"]) + "."
+    return ". ".join(_named(verdict) or ["Use the reference in its place, or leave it uncompiled"]) + "."
+
+
+def _named(verdict: Verdict) -> list[str]:
+    """What is known of how the two differ."""
+    notes = [note for note in verdict.notes if not isinstance(note, BudgetNote)]
+    return [each.text for each in verdict.differences] + notes
 
 
 def kind_of(verdict: Verdict) -> tuple[object, ...]:
     """The same for modules that differ from their references in the same way."""
-    named = [
-        *(each.text for each in verdict.differences),
-        *(n for n in verdict.notes if not isinstance(n, BudgetNote)),
-    ]
+    named = _named(verdict)
     if verdict.cause == "implementation" and named:
         return tuple(named)
     return verdict.cause, verdict.direction if verdict.cause == "implementation" else None

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from guardtrain.compat import pytorch
+from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.patching import replace
 from guardtrain.compat.pytorch import tree_leaves, tree_map_only
 from guardtrain.core.findings import Experiment, Incident
@@ -299,7 +299,7 @@ def _holds_fsdp_unit(module: nn.Module) -> bool:
 
 
 def _fp8_off(module: nn.Module) -> AbstractContextManager[object]:
-    has_te = any(hasattr(part, "fp8_meta") for part in module.modules())
+    has_te = any(map(kernels.can_use_fp8, module.modules()))
     return sys.modules["transformer_engine.pytorch"].autocast(enabled=False) if has_te else nullcontext()
 
 

@@ -226,18 +226,11 @@ def run_figures(run: Run) -> dict[str, Figure]:
     if blocks := _by_block(run, "grad_norm/"):
         figures["Gradient norm by block (log10; a gap is not finite)"] = _heat_map(blocks)
     if blocks := _by_block(run, "divergence/"):
-        lines = [
-            line_trace(name, s, PALETTE[i % len(PALETTE)], len(blocks))
-            for i, (name, s) in enumerate(blocks.items())
-        ]
-        shapes = [noise_band(run)]
+        lines, shapes = _block_lines(blocks), [noise_band(run)]
         figures[DIVERGENCE] = new_figure(lines, {"type": "log"}, shapes=shapes, showlegend=len(blocks) <= 12)
     for prefix, what in (("fp8_underflow/", "underflows"), ("fp8_saturation/", "saturates")):
         if blocks := _by_block(run, prefix):
-            lines = [
-                line_trace(n, s, PALETTE[i % len(PALETTE)], len(blocks))
-                for i, (n, s) in enumerate(blocks.items())
-            ]
+            lines = _block_lines(blocks)
             title = f"Share of the gradient that {what} in FP8"
             figures[title] = new_figure(lines, {"rangemode": "tozero"}, 180, showlegend=len(blocks) <= 12)
     for key, title in (
@@ -258,6 +251,13 @@ def aligned(figures: dict[str, Figure], steps: int) -> dict[str, Figure]:
     for figure in figures.values():
         figure["layout"]["xaxis"]["range"] = [-0.01 * last, 1.01 * last]
     return figures
+
+
+def _block_lines(blocks: dict[str, Series]) -> list[dict[str, Any]]:
+    return [
+        line_trace(name, series, PALETTE[i % len(PALETTE)], len(blocks))
+        for i, (name, series) in enumerate(blocks.items())
+    ]
 
 
 def _heat_map(blocks: dict[str, Series]) -> Figure:

@@ -65,11 +65,8 @@ def find_stuck(curve: Curve) -> list[Span]:
     if len(values) < STILL:
         return []
     if np.ptp(values) <= curves.FLAT * abs(values[0]) * (len(values) > curves.WARMUP):
-        return [
-            Span(
-                "stuck", curve.name, int(steps[0]), int(steps[0]), int(steps[-1]), float(values[0]), 0, np.nan
-            )
-        ]
+        first, last = int(steps[0]), int(steps[-1])
+        return [Span("stuck", curve.name, first, first, last, float(values[0]), 0, np.nan)]
     starts = np.flatnonzero(np.diff(values)) + 1
     ends, last_digit, found = np.append(starts[1:], len(values)), np.diff(np.unique(values)).min(), []
     is_long = ends - starts >= np.where(ends == len(values), STILL, curves.WARMUP)
@@ -77,24 +74,9 @@ def find_stuck(curve: Curve) -> list[Span]:
         before = curves.Recent(curves.WARMUP, values[max(start - curves.WARMUP, 0) : start].tolist())
         has_died = before.median and abs(values[start - 1]) > curves.SOLVED**2 * abs(values[0])
         if before.noise > curves.SPREADS * last_digit if values[start] else has_died:
-            first, last, back_at = (
-                int(steps[start]),
-                int(steps[end - 1]),
-                next(iter(steps[end:][:1].tolist()), None),
-            )
-            found.append(
-                Span(
-                    "stuck",
-                    curve.name,
-                    first,
-                    first,
-                    last,
-                    float(values[start]),
-                    first,
-                    before.median,
-                    back_at,
-                )
-            )
+            first, last, value = int(steps[start]), int(steps[end - 1]), float(values[start])
+            back_at = int(steps[end]) if end < len(steps) else None
+            found.append(Span("stuck", curve.name, first, first, last, value, first, before.median, back_at))
     return found
 
 

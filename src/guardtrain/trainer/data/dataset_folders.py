@@ -98,12 +98,11 @@ def _once(files: list[Path]) -> list[Path]:
         with open_bytes(file) as raw:
             return sum(map(len, iter(partial(raw.read, 2**20), b"")))
 
-    files = list(dict.fromkeys(files))
-    counts, twins = Counter(map(_content, files)), dict[tuple[Path, bytes], list[Path]]()
-    for file in files:
-        twins.setdefault((_content(file), start(file) if counts[_content(file)] > 1 else b""), []).append(
-            file
-        )
+    contents = {file: _content(file) for file in files}
+    counts = Counter(contents.values())
+    twins: dict[tuple[Path, bytes], list[Path]] = {}
+    for file, content in contents.items():
+        twins.setdefault((content, start(file) if counts[content] > 1 else b""), []).append(file)
     kept = [max(each, key=length) if each[1:] else each[0] for each in twins.values()]
     if copies := sorted(set(files) - set(kept)):
         say(f"Leaving out {copies[0]}{' and others' * (len(copies) > 1)}, as a copy of a file that is read.")

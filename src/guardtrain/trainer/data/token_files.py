@@ -43,7 +43,8 @@ def read_tokens(path: Path, setting: str | None, vocab_size: int, scratch: Path)
                 f"{path} holds {array.dtype} values in the shape {array.shape}. Save tokens as integers, in one or "
                 "two dimensions."
             )
-        width, at_once = math.prod(array.shape[1:]), max(_TOKENS // max(math.prod(array.shape[1:]), 1), 1)
+        width = math.prod(array.shape[1:])
+        at_once = max(_TOKENS // max(width, 1), 1)
         for first_row in range(0, len(array) if array.size else 0, at_once):
             # They are read, since a map would keep its pages in memory. In Fortran's order, that is column by column.
             rows, first = min(at_once, len(array) - first_row), first_row * width
