@@ -121,3 +121,10 @@ def test_a_run_in_wandbs_shared_mode_gets_its_rows(runs, tmp_path):
         for step in range(3):
             view.metrics({"train/loss": 1.0}, step)
     assert steps(runs["both"]) == [0, 1, 2]
+
+
+def test_mfu_is_the_share_of_a_known_devices_peak(monkeypatch):
+    monkeypatch.setattr("guardtrain.trainer.pacing.peak_flops", lambda device: 4e12)
+    series = run(*JOB).series
+    assert len(series["train/mfu"].values) == 6
+    assert series["train/mfu"].values == pytest.approx(series["train/tflops"].values / 4)
