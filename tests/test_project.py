@@ -1,17 +1,15 @@
 """The wheel, the default config, and the command that is meant for a GPU."""
 
-import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-import guardtrain
-from guardtrain.trainer.guarding import GUARDS
-from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.config import RunConfig
+from guardtrain.trainer.settings import defaults
+from scripts import options
 from tests.support.cli import QUICK
 
 ROOT = Path(__file__).parents[1]
@@ -65,12 +63,16 @@ def test_an_installed_package_runs_the_main_job_away_from_the_checkout(package, 
     }
 
 
-def test_the_yaml_defaults_are_those_of_the_classes():
-    guards = yaml.safe_load((ROOT / "conf/guards/default.yaml").read_text())
-    for key, kind in (GUARDS | {"probe": lambda: guardtrain.DivergenceProbe("*")}).items():
-        written = {name: value for name, value in guards[key].items() if name not in ("enabled", "reference")}
-        assert written.items() <= dataclasses.asdict(kind()).items()
-    assert yaml.safe_load((ROOT / "conf/config.yaml").read_text())["model"] == ModelConfig().model_dump()
+@pytest.mark.parametrize("path", options.FILES, ids=lambda path: path.name)
+def test_the_options_are_written_from_the_classes(path):
+    assert path.read_text() == options.FILES[path](), "Run python scripts/options.py."
+
+
+def test_the_trainers_defaults_stand_only_in_its_yaml():
+    sections = [field.annotation for field in RunConfig.model_fields.values()]
+    for section in (each for each in sections if getattr(each, "key", None)):
+        assert section.model_fields.keys() == defaults()[section.key].keys()
+        assert all(field.is_required() for field in section.model_fields.values())
 
 
 def gpu_command(*arguments, output, **environment):

@@ -1,5 +1,6 @@
-# Each section holds the arguments of one guard; docs/guards.md, remedies.md and divergence.md explain them.
+# The arguments of each guard, which docs/options.md explains. scripts/options.py writes this file from the classes.
 enabled: true
+extra: []  # your own detectors, each as {_target_: ..., arguments}
 
 recovery:
   replay: true
@@ -52,7 +53,7 @@ setup:
   enabled: true
   ignore: []
 
-remedies:  # guards=heal turns them on
+remedies:
   enabled: false
   max_remedies: 8
   probation: 100
@@ -63,7 +64,7 @@ remedies:  # guards=heal turns them on
 
 probe:
   enabled: true
-  reference: native  # native, te, or your own block as {_target_: ...}; always uncompiled and without FP8
+  reference: native
   every_n_steps: 200
   from_step: 0
   device: null
@@ -72,5 +73,3 @@ probe:
   matmul: null
   memory_budget_gb: 2.0
   halt: false
-
-extra: []  # your own detectors, each as {_target_: ..., arguments}

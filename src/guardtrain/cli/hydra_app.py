@@ -32,7 +32,8 @@ from guardtrain.cli.sweep import NoLoss, Stop, Sweep
 from guardtrain.errors import InputError, choices, refuse_url
 from guardtrain.records.launch import Launch
 from guardtrain.reports.origin import key_of
-from guardtrain.trainer.defaults import packaged, stored_config
+from guardtrain.trainer.defaults import stored_config
+from guardtrain.trainer.settings import packaged
 
 _OF_BAD_INPUT = (HydraException, OmegaConfBaseException, OSError, RecursionError)
 

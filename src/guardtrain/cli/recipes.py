@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 from guardtrain import limits
 from guardtrain.errors import InputError
 from guardtrain.text import read_lines
-from guardtrain.trainer.defaults import packaged
+from guardtrain.trainer.settings import packaged
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Remedies(Guard):
             the same place within this many steps counts as a repeat.
         reach: The steps between the snapshots that are written to `remedy_snapshots/` in the run folder, so
             that an unstable run can go back further than the snapshots in memory allow. Each is as large as a
-            checkpoint, and training waits for it. With 0, none is written.
+            checkpoint. With 0, none is written.
         attention_logit: Attention logits count as running away if they grow fast to above this.
         exclude: The names of remedies that are never tried.
         start_with: Remedies to apply from the first step, such as `["fp32:layers.*.norm", "rate:0.25"]`.

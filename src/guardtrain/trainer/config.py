@@ -18,13 +18,15 @@ from pydantic import (
 
 from guardtrain.errors import InputError, choices
 from guardtrain.trainer.data_config import DataConfig
-from guardtrain.trainer.models.config import ModelConfig, Section
+from guardtrain.trainer.models.config import ModelConfig
+from guardtrain.trainer.settings import Section
 
 Spec = dict[str, Any]
 """Keyword arguments, with the import path of what takes them under `_target_`."""
 
 
 class TrainerConfig(Section):
+    key = "trainer"
     max_steps: PositiveInt
     stop_after_step: NonNegativeInt | None
     accelerator: Literal["auto", "cpu", "cuda", "gpu"]
@@ -39,9 +41,9 @@ class TrainerConfig(Section):
     val_batches: PositiveInt
     log_every_n_steps: PositiveInt
     timeout_minutes: PositiveFloat
-    reduce_gradients: Literal["auto", "step", "micro_batch"] = "auto"
-    deterministic: bool = False
-    check_memory: bool = True
+    reduce_gradients: Literal["auto", "step", "micro_batch"]
+    deterministic: bool
+    check_memory: bool
 
     @property
     def world_size(self) -> int:
@@ -56,11 +58,12 @@ class TrainerConfig(Section):
 class ScheduleConfig(Section):
     """With a `_target_`, the keys that are not fields are that scheduler's arguments."""
 
+    key = "schedule"
     model_config = ConfigDict(extra="allow")
-    shape: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
-    warmup_fraction: Annotated[float, Field(ge=0, le=1)] = 0.1
-    decay_fraction: Annotated[float, Field(ge=0, le=1)] = 0.2
-    final_lr_fraction: NonNegativeFloat = 0.1
+    shape: Literal["cosine", "linear", "wsd", "constant"]
+    warmup_fraction: Annotated[float, Field(ge=0, le=1)]
+    decay_fraction: Annotated[float, Field(ge=0, le=1)]
+    final_lr_fraction: NonNegativeFloat
 
     @property
     def scheduler(self) -> Spec:
@@ -87,6 +90,7 @@ class ScheduleConfig(Section):
 
 
 class CompileConfig(Section):
+    key = "compile"
     blocks: bool
     head: bool
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -98,6 +102,7 @@ class CompileConfig(Section):
 
 
 class CheckpointConfig(Section):
+    key = "checkpoint"
     every_n_steps: NonNegativeInt | None
     keep: PositiveInt
     resume_from: str | None
@@ -124,13 +129,14 @@ _Text = Annotated[str, Field(coerce_numbers_to_str=True)]
 
 
 class WandbConfig(Section):
+    key = "wandb"
     mode: Literal["offline", "online", "disabled"]
     project: str
     entity: str | None
     group: str | None
-    name: _Text | None = None
-    tags: tuple[_Text, ...] = ()
-    excerpts: bool = False
+    name: _Text | None
+    tags: tuple[_Text, ...]
+    excerpts: bool
 
 
 class RunConfig(Section):

@@ -5,21 +5,21 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator, model_validator
 
-from guardtrain.trainer.models.config import Section
+from guardtrain.trainer.settings import Section
 
 
 class SourceConfig(Section):
     """Where one source's files are, and how to read them."""
 
     path: str | list[str] | None
-    val_path: str | list[str] | None = None
-    field: str = "text"
-    encoding: str | None = None
-    quoting: bool = True
-    token_dtype: str | None = None
-    subset: str | None = None
-    split: str | None = None
-    val_split: str | None = None
+    val_path: str | list[str] | None
+    field: str
+    encoding: str | None
+    quoting: bool
+    token_dtype: str | None
+    subset: str | None
+    split: str | None
+    val_split: str | None
 
     @field_validator("path")
     @classmethod
@@ -49,12 +49,14 @@ class SourceConfig(Section):
 
 class MixedSource(SourceConfig):
     path: str | list[str]
+    val_path: str | list[str] | None = None
     weight: NonNegativeFloat
     """Its share of the sequences, relative to the others'. At 0 it is only validated."""
 
 
 class DataConfig(SourceConfig):
-    mix: dict[str, MixedSource] | None = None
+    key = "data"
+    mix: dict[str, MixedSource] | None
     tokenizer: str | None
     seq_len: PositiveInt
     batch_size: PositiveInt

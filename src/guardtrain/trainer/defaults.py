@@ -1,4 +1,4 @@
-"""The packaged config and recipes, and reading a stored config on top of their defaults."""
+"""Reads a stored config on top of today's defaults."""
 
 import json
 from pathlib import Path
@@ -12,15 +12,10 @@ from guardtrain.errors import InputError
 from guardtrain.records.secrets import redacted
 from guardtrain.records.settings import changes
 from guardtrain.trainer.config import RunConfig, parse
+from guardtrain.trainer.settings import defaults
 
 LENGTH = {"trainer.max_steps", "trainer.stop_after_step"}
 """The keys that only say how far a run goes. It is the same job with other values."""
-
-
-def packaged(name: str) -> Path:
-    """`conf` or `recipes`: inside the package in a wheel, at the top level in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / f"_{name}" if (package / f"_{name}").is_dir() else package.parents[1] / name
 
 
 def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = None) -> RunConfig:
@@ -29,13 +24,9 @@ def stored_config(values: dict[str, Any], overrides: dict[str, Any] | None = Non
     Keys that it lacks, such as those added since it was stored, take their defaults.
     """
     limits.check_config(json.dumps(values, default=str), "The stored config")
-    conf = packaged("conf")
-    base: Any = OmegaConf.load(conf / "config.yaml")
-    del base["defaults"], base["hydra"]
-    base.guards, base.output_dir = OmegaConf.load(conf / "guards" / "default.yaml"), "."
-    base.schedule = {}
-    if "optimizer" not in values:
-        base.optimizer = OmegaConf.load(conf / "optimizer" / "adamw.yaml")
+    base = defaults() | {"output_dir": "."}
+    if "optimizer" in values:  # another class takes other arguments
+        del base["optimizer"]
     try:
         merged = OmegaConf.merge(base, values)
         for key, value in (overrides or {}).items():

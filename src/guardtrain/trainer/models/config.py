@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from guardtrain.trainer.settings import Section
 
 Rate = Annotated[float, Field(ge=0, lt=1)]
 _NOT_FOR_OWN_CODE: dict[str | None, tuple[str, ...]] = {
@@ -19,12 +21,6 @@ _NOT_FOR_OWN_CODE: dict[str | None, tuple[str, ...]] = {
 """The settings that would have no effect on a user's own block or module, and so are refused with one."""
 
 
-class Section(BaseModel):
-    """A part of the config, which refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
 class RopeScaling(Section):
     """Llama 3's stretch of the low RoPE frequencies, with Hugging Face's names."""
 
@@ -37,35 +33,36 @@ class RopeScaling(Section):
 class ModelConfig(Section):
     """The `model` section of the trainer's config. `conf/config.yaml` describes each key."""
 
-    backend: Literal["native", "te"] = "native"
-    pretrained: str | None = None
-    vocab_size: PositiveInt = 256
-    dim: PositiveInt = 128
-    n_layers: PositiveInt = 4
-    n_heads: PositiveInt = 4
-    n_kv_heads: PositiveInt = 2
-    head_dim: PositiveInt | None = None
-    ffn_dim: PositiveInt = 384
-    norm_eps: PositiveFloat = 1e-5
-    rope_base: PositiveFloat = 10000.0
-    rope_scaling: RopeScaling | None = None
-    tie_embeddings: bool = False
-    qk_norm: bool = False
-    qkv_bias: bool = False
-    sliding_window: PositiveInt | None = None
-    full_attention_layers: list[NonNegativeInt] = []
-    logit_cap: PositiveFloat | None = None
-    dropout: Rate = 0.0
-    attention_dropout: Rate = 0.0
-    init_std: PositiveFloat = 0.02
-    loss_chunk_tokens: PositiveInt | None = None
-    activation_checkpointing: bool = False
-    fp8: Literal["current", "delayed", "block"] | None = None
-    te_kwargs: dict[str, Any] = {}
-    te_last_kwargs: dict[str, Any] = {}
-    block: dict[str, Any] = {"_target_": None}
-    module: dict[str, Any] = {"_target_": None}
-    check: bool = True
+    key = "model"
+    backend: Literal["native", "te"]
+    pretrained: str | None
+    vocab_size: PositiveInt
+    dim: PositiveInt
+    n_layers: PositiveInt
+    n_heads: PositiveInt
+    n_kv_heads: PositiveInt
+    head_dim: PositiveInt | None
+    ffn_dim: PositiveInt
+    norm_eps: PositiveFloat
+    rope_base: PositiveFloat
+    rope_scaling: RopeScaling | None
+    tie_embeddings: bool
+    qk_norm: bool
+    qkv_bias: bool
+    sliding_window: PositiveInt | None
+    full_attention_layers: list[NonNegativeInt]
+    logit_cap: PositiveFloat | None
+    dropout: Rate
+    attention_dropout: Rate
+    init_std: PositiveFloat
+    loss_chunk_tokens: PositiveInt | None
+    activation_checkpointing: bool
+    fp8: Literal["current", "delayed", "block"] | None
+    te_kwargs: dict[str, Any]
+    te_last_kwargs: dict[str, Any]
+    block: dict[str, Any]
+    module: dict[str, Any]
+    check: bool
 
     @property
     def own_key(self) -> str | None:

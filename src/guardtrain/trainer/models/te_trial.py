@@ -25,7 +25,9 @@ def try_layer(device: torch.device) -> str:
     device = device if device.type == "cuda" else torch.device("cpu")
     try:
         with device, torch.accelerator.device_index(device.index if device.type == "cuda" else None):
-            block = importlib.import_module("guardtrain.trainer.models.te").TEBlock(ModelConfig())
+            block = importlib.import_module("guardtrain.trainer.models.te").TEBlock(
+                ModelConfig.model_validate({})
+            )
             x_BTD = torch.randn(2, 16, block.config.dim, dtype=torch.bfloat16, requires_grad=True)
             y_BTD = block(x_BTD)
             y_BTD.float().square().sum().backward()
