@@ -30,8 +30,8 @@ from guardtrain.loops.callbacks import default_guards
 from guardtrain.loops.huggingface_checkpoints import TrainerCheckpoints
 from guardtrain.loops.script.interception import following
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import GuardList, acts_in, first_of, if_enabled
-from guardtrain.loops.trl_logs import Undo, noting_logs, take_back
+from guardtrain.loops.session import GuardList, acts_in, first_of, if_enabled, is_recovered
+from guardtrain.loops.trl_logs import CollectedLogs
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.records.views import SharedWandbView
@@ -64,14 +64,14 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
             "Under Lightning, pass callbacks=default_guards(). In a loop of your own, use GuardedLoop."
         )
     own: Any = trainer
-    original = existing(own, huggingface.TRAINING_LOOP)
-    if getattr(original, "func", None) is _train:
+    if _is_guarded(own):
         raise InputError(
             "This trainer is guarded already. Call guard_hf_trainer once, with all of your guards."
         )
     if own.is_in_train:
         raise InputError("This trainer is training already. Call guard_hf_trainer before trainer.train().")
     listed = GuardList(default_guards() if guards is None else guards)
+    original = existing(own, huggingface.TRAINING_LOOP)
     setattr(
         own, huggingface.TRAINING_LOOP, update_wrapper(partial(_train, own, listed, None, original), original)
     )
@@ -80,11 +80,15 @@ def guard_hf_trainer(trainer: T, guards: Iterable[Any] | None = None) -> T:
 
 def as_guest(trainer: Any, guards: Iterable[Any], output_dir: str) -> AbstractContextManager[None]:
     """For `guardtrain run`. A trainer that has guards of its own keeps them."""
-    if getattr(existing(trainer, huggingface.TRAINING_LOOP), "func", None) is _train:
+    if _is_guarded(trainer):
         return nullcontext()
     return wrapped(
         trainer, huggingface.TRAINING_LOOP, partial(_train, trainer, GuardList(guards), output_dir)
     )
+
+
+def _is_guarded(trainer: Any) -> bool:
+    return getattr(existing(trainer, huggingface.TRAINING_LOOP), "func", None) is _train
 
 
 def _train(
@@ -132,7 +136,14 @@ class HuggingFaceLoop(Loop):
         self.publishes_its_folder = not guest_dir or Path(guest_dir).is_relative_to(
             Path(trainer.args.output_dir).absolute()
         )
-        self._skipping = ExitStack()
+        self._skipping, self._logs = ExitStack(), CollectedLogs(trainer)
+        self._forward: Forward | None = None
+        self._logged_before: Tensor | None = None
+        """The sum of the losses that the Trainer will log, as this step began. None between steps."""
+        self._usual_loss, self._validation_batches = 0.0, 0
+        self._is_preparing = self._is_finished = self._is_rerunning = self._computed_loss = False
+        self._failed_generation: Tensor | None = None
+        """The loss that stands in for this step's, if generating has raised on a NaN."""
 
     # The Trainer drives the engine
 
@@ -148,16 +159,7 @@ class HuggingFaceLoop(Loop):
         )
         if self._resumed_from:
             self.checkpoints.resume(Path(self._resumed_from))
-        self._forward: Forward | None = None
-        self._logged_before: Tensor | None = None
-        """The sum of the losses that the Trainer will log, as this step began. None between steps."""
-        self._usual_loss, self._validation_batches = 0.0, 0
         self._plain_training_step, self._generates = trainer.training_step, huggingface.generates(trainer)
-        self._is_preparing = self._is_finished = self._is_rerunning = False
-        self._failed_generation: Tensor | None = None
-        """The loss that stands in for this step's, if generating has raised on a NaN."""
-        self._logged: Undo = []
-        """Takes this step's passes out of TRL's logs."""
 
         followed = ScriptLoop.inside(self, "Under DeepSpeed") if trainer.is_deepspeed_enabled else None
         views = [] if session.recorder.is_guest else SharedWandbView.of_active_run()
@@ -205,16 +207,16 @@ class HuggingFaceLoop(Loop):
             return loss
         logged_before, self._logged_before, self._is_finished = self._logged_before, None, False
         result = engine.before_update()
-        is_cured = result.ok and result.event is not None and result.event["action"] != "log"
+        recovered = is_recovered(result)
         if result.ok and result.loss is not None and math.isfinite(result.loss):
             self._usual_loss = result.loss
         if not result.ok:
             engine.leave_out()
             self._skipping.enter_context(replaced(self._trainer.optimizer, "step", self._skip_update))
-        if self._is_finished and not is_cured:  # the callbacks have had this step's gradients already
+        if self._is_finished and not recovered:  # the callbacks have had this step's gradients already
             handler = self._trainer.callback_handler
             self._skipping.enter_context(replaced(handler, "on_pre_optimizer_step", lambda *call: call[-1]))
-        if result.ok and not is_cured:
+        if result.ok and not recovered:
             return loss
         # The Trainer logs the retry's loss, or for a step that was left out, the last good one.
         huggingface.summed_loss(self._trainer).copy_(logged_before)
@@ -244,12 +246,9 @@ class HuggingFaceLoop(Loop):
         if self._generates and self._forward and not self._is_rerunning:
             self.engine.passes.rerun_from_here((args[1], kwargs.get("num_items_in_batch")))
         self._computed_loss = True
-        with noting_logs(self._trainer, self._logged):
-            return (
-                self._forward(lambda: original(*args, **kwargs))
-                if self._forward
-                else original(*args, **kwargs)
-            )
+        compute = partial(original, *args, **kwargs)
+        with self._logs.noting():
+            return self._forward(compute) if self._forward else compute()
 
     def _generate(self, original: Callable[[Any], Any], inputs: Any) -> Any:
         """If sampling raises on a NaN, the trainer still goes through its step, so that it counts that."""
@@ -273,11 +272,10 @@ class HuggingFaceLoop(Loop):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._skipping.close()
-        if self.engine.is_left_out and self.engine.saw_gradients:
-            take_back(self._logged)
+        self._logs.end_step(is_kept=not (self.engine.is_left_out and self.engine.saw_gradients))
         if self._failed_generation is not None:
             huggingface.drop_generations(self._trainer)
-        self._logged, self._failed_generation = [], None
+        self._failed_generation = None
         if self.engine.is_in_step:
             self.engine.end_step()
         # A callback may have written to the weights since the update, and sampling would not survive a NaN.
@@ -328,17 +326,8 @@ class HuggingFaceLoop(Loop):
 
     @contextmanager
     def rerunning(self, purpose: str) -> Iterator[None]:
-        """A retry's logged values take the place of the failed passes'. Those of an experiment are dropped."""
-        of_step, self._logged, self._is_rerunning = self._logged, [], True
-        if purpose == "retry":
-            take_back(of_step)
-        try:
+        with replaced(self, "_is_rerunning", True), self._logs.rerunning(is_retry=purpose == "retry"):
             yield
-        finally:
-            self._is_rerunning = False
-            if purpose != "retry":
-                take_back(self._logged)
-                self._logged = of_step
 
     def callbacks(self) -> list[Any]:
         from transformers import TrainerCallback
@@ -360,8 +349,10 @@ class HuggingFaceLoop(Loop):
         return True
 
     def run_micro_batch(self, args: tuple[Any, ...], index: int, count: int, forward: Forward) -> Tensor:
+        from transformers import Trainer
+
         trainer = self._trainer
-        step = _base_step(trainer) if self._generates else self._plain_training_step
+        step = partial(Trainer.training_step, trainer) if self._generates else self._plain_training_step
         # The last step of an epoch may have fewer micro-batches than the last good one.
         with (
             huggingface.accumulating(trainer) if index < count - 1 else nullcontext(),
@@ -372,30 +363,6 @@ class HuggingFaceLoop(Loop):
 
 def _raise(error: Exception) -> None:
     raise error
-
-
-def _base_step(trainer: Any) -> Callable[..., Tensor]:
-    from transformers import Trainer
-
-    return partial(Trainer.training_step, trainer)
-
-
-def loss_function(trainer: Any) -> Callable[[Any], Tensor]:
-    """From a batch to the loss that the trainer's own `training_step` would run backward on."""
-    vars(trainer).setdefault("current_gradient_accumulation_steps", 1)  # only training sets it
-
-    def loss_of(batch: Any) -> Any:
-        if huggingface.generates(trainer):  # its bundles hold batches that have been generated
-            return trainer.compute_loss(trainer.model.train(), batch)
-        losses: list[Tensor] = []
-        with (
-            replaced(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)),
-            replaced(trainer, "current_gradient_accumulation_steps", 1),
-        ):
-            trainer.training_step(trainer.model, batch, None)
-        return sum(losses) if losses else None
-
-    return loss_of
 
 
 def _coverage(trainer: Any) -> Coverage:

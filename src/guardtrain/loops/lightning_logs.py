@@ -125,20 +125,20 @@ class LoggedValues:
                 for each, values in present:
                     each.write(values)
 
-    def mend(self, is_cured: bool, has_raised: bool) -> None:
+    def mend(self, recovered: bool, has_raised: bool) -> None:
         """A pass that raised did not get to log everything, so then all of a good retry's values are taken."""
-        takes_all = is_cured and has_raised
+        takes_all = recovered and has_raised
         # The lists of one owner go together, since predictions and labels must stay of one length.
         spoiled = {id(each.owner) for each, before in self._before if each.is_spoiled_since(before)}
         for each, before in self._before:
             if takes_all or id(each.owner) in spoiled:
-                each.write(self._retried.get(each.key, {}) if is_cured else before)
+                each.write(self._retried.get(each.key, {}) if recovered else before)
         sums = lightning.accumulators(self._trainer)
         for key, each in list(sums.items()):
             if not _is_sound(lightning.accumulated(each)):
                 sums[key] = (
                     self._sums_retried[key]
-                    if is_cured
+                    if recovered
                     else lightning.rewound(each, self._sums_before.get(key))
                 )
         if takes_all:

@@ -38,7 +38,7 @@ from guardtrain.loops.lightning_logs import LoggedValues
 from guardtrain.loops.requeue import DeferredRequeue
 from guardtrain.loops.script.interception import following
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import Session, acts_in, first_of, if_enabled
+from guardtrain.loops.session import Session, acts_in, first_of, if_enabled, is_recovered
 from guardtrain.records.views import views_for
 
 _HOOKS = (
@@ -84,8 +84,11 @@ class LightningLoop(Loop):
         self._is_between_steps, self._batch_has_run, self._is_finished = True, False, False
         self._has_spoiled_logs = False
         self._retried_output: Any = None
-        self._cured_outputs: dict[str, Any] | None = None
+        self._recovered_outputs: dict[str, Any] | None = None
         self.validation_position = (0, 0)
+        self._logged: dict[str, Any] = {}
+        """What the running `validation_step` has logged."""
+        self._log = torch.compiler.disable(self._note_logged)
 
     def start(self, session: Session, guest_dir: str | None) -> None:
         trainer = self._trainer
@@ -101,8 +104,6 @@ class LightningLoop(Loop):
             trainer.log_every_n_steps,  # type: ignore[attr-defined]
             trainer.is_global_zero,
         )
-        self._logged: dict[str, Any] = {}
-        self._log = torch.compiler.disable(self._note_logged)
         wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
             (lightning.batch_runner(trainer), "run", self._follow_batch if followed else self._run_batch),
             (lightning.value_reader(trainer), "on_batch_end", self._after_batch_hooks),
@@ -124,7 +125,7 @@ class LightningLoop(Loop):
     # Lightning drives the engine
 
     def _run_batch(self, original: Callable[..., Any], *args: Any) -> Any:
-        engine, self._batch_has_run, self._cured_outputs = self.engine, False, None
+        engine, self._batch_has_run, self._recovered_outputs = self.engine, False, None
         if self._is_between_steps:
             self._is_between_steps = False
             engine.begin_step()
@@ -133,7 +134,7 @@ class LightningLoop(Loop):
         outputs = original(*args)
         if not self._is_accumulating():
             engine.finish_update()  # before any callback's `on_train_batch_end`
-        return self._cured_outputs or outputs
+        return self._recovered_outputs or outputs
 
     def _follow_batch(self, original: Callable[..., Any], *args: Any) -> Any:
         engine = self.engine
@@ -165,11 +166,11 @@ class LightningLoop(Loop):
             return
         self._is_finished = False
         has_raised, result = self.engine.passes.exception is not None, self.engine.before_update()
-        is_cured = result.ok and result.event is not None and result.event["action"] != "log"
-        if is_cured or not result.ok:
-            self._mend_logs(is_cured, has_raised)
-        if is_cured and loss_of(self._retried_output) is not None:
-            self._cured_outputs = lightning.batch_outputs(self._trainer, self._retried_output)
+        recovered = is_recovered(result)
+        if recovered or not result.ok:
+            self._mend_logs(recovered, has_raised)
+        if recovered and loss_of(self._retried_output) is not None:
+            self._recovered_outputs = lightning.batch_outputs(self._trainer, self._retried_output)
         self._retried_output = None
         if not result.ok:
             raise _LeaveStep
@@ -205,12 +206,12 @@ class LightningLoop(Loop):
         """Once more, because `on_train_batch_end` may have logged the outputs of the failed pass."""
         if self._has_spoiled_logs:
             self._has_spoiled_logs = False
-            self._mend_logs(is_cured=False, has_raised=False)
+            self._mend_logs(recovered=False, has_raised=False)
         original()
 
-    def _mend_logs(self, is_cured: bool, has_raised: bool) -> None:
+    def _mend_logs(self, recovered: bool, has_raised: bool) -> None:
         with self.engine.recorder.shield("Mending the logged values"):
-            self._logs.mend(is_cured, has_raised)
+            self._logs.mend(recovered, has_raised)
 
     def _validation_step(self, guard: ValidationGuard, original: Callable[..., Any], *args: Any) -> Any:
         def run(*args: Any) -> tuple[Any, Mapping[str, Any]]:

@@ -20,7 +20,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from lightning.pytorch.utilities.signature_utils import is_param_in_hook_signature
 from torch import Tensor, nn
 
+from guardtrain.compat import huggingface
 from guardtrain.compat.lightning import fast_forward
+from guardtrain.compat.patching import replaced
 from guardtrain.core.events import build_event
 from guardtrain.core.findings import TRENDS, Incident
 from guardtrain.core.passes import MicroBatch
@@ -29,7 +31,6 @@ from guardtrain.core.step import Engine
 from guardtrain.diagnosis.bundles import TOO_LARGE, load_state
 from guardtrain.errors import InputError
 from guardtrain.loops.callbacks import BlowupGuard, Diagnosis, SpikeGuard
-from guardtrain.loops.huggingface import loss_function
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.loops.plain import PlainLoop
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
@@ -240,11 +241,29 @@ def _model_and_loss(
     if isinstance(module, nn.Module) and loss_fn is not None:
         return module, loss_fn
     if hasattr(module, "compute_loss") and isinstance(getattr(module, "model", None), nn.Module):
-        return module.model, loss_fn or loss_function(module)
+        return module.model, loss_fn or _loss_of_trainer(module)
     raise InputError(
         f"replay got a {type(module).__name__}, and cannot tell how to compute its loss. "
         "Pass a model with loss_fn=, a LightningModule or a transformers.Trainer."
     )
+
+
+def _loss_of_trainer(trainer: Any) -> Callable[[Any], Tensor]:
+    """From a batch to the loss that the trainer's own `training_step` would run backward on."""
+    vars(trainer).setdefault("current_gradient_accumulation_steps", 1)  # only training sets it
+
+    def loss_of(batch: Any) -> Any:
+        if huggingface.generates(trainer):  # its bundles hold batches that have been generated
+            return trainer.compute_loss(trainer.model.train(), batch)
+        losses: list[Tensor] = []
+        with (
+            replaced(trainer.accelerator, "backward", lambda loss, **_: losses.append(loss)),
+            replaced(trainer, "current_gradient_accumulation_steps", 1),
+        ):
+            trainer.training_step(trainer.model, batch, None)
+        return sum(losses) if losses else None
+
+    return loss_of
 
 
 def _in_a_plain_loop(

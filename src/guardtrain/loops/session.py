@@ -8,6 +8,7 @@ from weakref import WeakSet
 from torch.amp import GradScaler
 
 from guardtrain.compat import versions
+from guardtrain.core.findings import StepResult
 from guardtrain.core.guard import Guard
 from guardtrain.core.halt import GuardHalt
 from guardtrain.core.loop import Loop
@@ -52,6 +53,11 @@ def acts_in(callback: object, base: type, hooks: Sequence[str]) -> bool:
     return not isinstance(callback, Guard) and any(
         getattr(kind, h, None) is not getattr(base, h) for h in hooks
     )
+
+
+def is_recovered(result: StepResult) -> bool:
+    """Whether the step has failed and then passed, so that a rerun's results take the place of its own."""
+    return result.ok and result.event is not None and result.event["action"] != "log"
 
 
 class Session:
