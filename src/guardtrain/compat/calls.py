@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from guardtrain.compat.patching import existing
+from guardtrain.compat.pytorch import is_transforming
 
 BEFORE_CLIPPING = torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
 """All of torch's clipping calls this first, under whatever name a script has imported it."""
@@ -35,10 +36,6 @@ def imported(places: Iterable[tuple[str, str | None, str]]) -> Iterator[tuple[An
             yield owner, name
 
 
-def is_in_torch_func() -> bool:
-    return torch._C._are_functorch_transforms_active()
-
-
 def is_capturing() -> bool:
     """Whether kernels are going into a CUDA graph, whose replays run no Python."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -46,7 +43,7 @@ def is_capturing() -> bool:
 
 def is_being_traced() -> bool:
     """Whether tensors are being recorded for later, and must not be read or copied."""
-    return torch.jit.is_tracing() or is_in_torch_func() or is_capturing()
+    return torch.jit.is_tracing() or is_transforming() or is_capturing()
 
 
 @contextmanager

@@ -73,6 +73,10 @@ def stack_of(optimizer: object) -> Stack | None:
     return _Megatron(optimizer) if "MegatronOptimizer" in bases else None
 
 
+def stacks_of(optimizers: Iterable[object]) -> list[Stack]:
+    return list(filter(None, map(stack_of, optimizers)))
+
+
 def expert_of(weight: Any) -> int | None:
     """Which of DeepSpeed's experts this rank holds. They all begin as equal copies, so their values do not tell."""
     groups = sys.modules.get("deepspeed.utils.groups")

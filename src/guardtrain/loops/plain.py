@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from guardtrain.compat.lightning import fabric_strategy, optimizer_without_fabric, without_fabric
-from guardtrain.compat.stacks import stack_of
+from guardtrain.compat.stacks import stack_of, stacks_of
 from guardtrain.core.findings import StepResult
 from guardtrain.core.loop import Coverage, Forward, Loop
 from guardtrain.core.optimizers import held_by, with_inner
@@ -26,7 +26,7 @@ from guardtrain.loops.callbacks import default_guards
 from guardtrain.loops.plain_checkpoints import HaltCheckpoint
 from guardtrain.loops.plain_mistakes import SharedBuffers, refuse_accumulation
 from guardtrain.loops.script.loop import precision_now
-from guardtrain.loops.session import GuardList, if_enabled
+from guardtrain.loops.session import GuardList, if_enabled, listed_optimizers
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import Hook, unwrapped
 from guardtrain.records.launch import DEFAULT_OUTPUT_DIR
@@ -218,13 +218,8 @@ class PlainLoop(Loop):
         backward: Callable[[Tensor], object] | None,
         faults: Sequence[Fault],
     ) -> None:
-        optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-        if (
-            not isinstance(model, nn.Module)
-            or not callable(loss_fn)
-            or not optimizers
-            or not all(hasattr(o, "param_groups") for o in optimizers)
-        ):
+        optimizers = listed_optimizers(optimizer)
+        if not isinstance(model, nn.Module) or not callable(loss_fn) or not optimizers:
             given = ", ".join(type(each).__name__ for each in (model, optimizer, loss_fn))
             raise InputError(
                 f"GuardedLoop takes a model, an optimizer and a loss function, in that order. It got {given}."
@@ -239,7 +234,8 @@ class PlainLoop(Loop):
         self.model = unwrapped(self.outermost)
         self._framework = getattr(backward, "__self__", None)
         refuse_accumulation(self.outermost, self._framework, *optimizers)
-        if (engines := getattr(self.outermost, "optimizer", None)) and stack_of(engines):
+        engines = getattr(self.outermost, "optimizer", None)
+        if stack_of(engines):
             optimizers = [engines]  # DeepSpeed's, around the one that it was given
         self._optimizers = self._cleared = list(map(optimizer_without_fabric, optimizers))
         if not any(self._trains_model(each) or len(with_inner([each])) > 1 for each in self._optimizers):
@@ -331,7 +327,7 @@ def _coverage(optimizers: Sequence[Optimizer], strategy: object) -> Coverage:
     kinds = lightning.fabric.strategies
     if isinstance(strategy, kinds.XLAStrategy | kinds.XLAFSDPStrategy | kinds.SingleDeviceXLAStrategy):
         return Coverage.watch_only(type(strategy).__name__)
-    stacks = list(filter(None, map(stack_of, optimizers)))
+    stacks = stacks_of(optimizers)
     if not all(stack.is_in_memory for stack in stacks):
         return Coverage.watch_only("offloading to NVMe")
     if stacks:

@@ -276,12 +276,10 @@ def _in_a_plain_loop(
 ) -> Record | None:
     if unknown := options.keys() - {"precision"}:
         raise InputError(f"replay takes {min(unknown)} only with a LightningModule. Leave it out.")
-    dtype, scale = script.AUTOCAST.get(options["precision"]), stored.manifest["grad_scale"]
+    precision, scale = options["precision"], stored.manifest["grad_scale"]
 
     def compute(batch: Any) -> Tensor:
-        if dtype is None:
-            return loss_fn(batch)
-        with torch.autocast(loop.device.type, dtype):
+        with script.autocast(precision, loop.device):
             return loss_fn(batch)
 
     optimizer = torch.optim.SGD(model.parameters())  # it only holds the bundle's state and settings

@@ -47,6 +47,12 @@ def first_of(kind: type[G], guards: Iterable[object]) -> G | None:
     return next((guard for guard in guards if isinstance(guard, kind)), None)
 
 
+def listed_optimizers(given: Any) -> list[Any]:
+    """An argument that takes one optimizer or a list of them, as a list. It is empty if one is no optimizer."""
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    return optimizers if all(hasattr(each, "param_groups") for each in optimizers) else []
+
+
 def acts_in(callback: object, base: type, hooks: Sequence[str]) -> bool:
     """Whether it is a callback of the user's that has one of these hooks of its own."""
     kind = type(callback)
@@ -154,17 +160,18 @@ class Session:
     def stop(self, error: BaseException | None = None) -> None:
         if error and (moved := versions.moved_name(error)):
             error.add_note(moved)
-        self.release(is_over=_status(error) in ("finished", "halted"))
+        status = _status(error)
+        self.release(is_over=status in ("finished", "halted"))
         steps, self._steps = self._steps, None
         if steps is not None:
-            self.recorder.finish(_status(error), steps)
+            self.recorder.finish(status, steps)
 
     def state_dict(self) -> dict[str, Any]:
         """One format version covers every guard's saved state, so it is checked here only."""
-        states = {"recorder": self.recorder.state_dict(), "recovery": self._implied_recovery.state_dict()}
         return {
             "format_version": FORMAT_VERSION,
-            **states,
+            "recorder": self.recorder.state_dict(),
+            "recovery": self._implied_recovery.state_dict(),
             "regression": self._implied_regression.state_dict(),
         }
 

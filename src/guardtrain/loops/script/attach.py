@@ -23,7 +23,7 @@ from guardtrain.loops.plain_checkpoints import HaltCheckpoint
 from guardtrain.loops.script import discovery, interception
 from guardtrain.loops.script.follower import Follower, levels
 from guardtrain.loops.script.loop import ScriptLoop
-from guardtrain.loops.session import DEFAULT_KINDS, GuardList, Session
+from guardtrain.loops.session import DEFAULT_KINDS, GuardList, Session, listed_optimizers
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import unwrapped
 from guardtrain.records.console import remark
@@ -67,12 +67,8 @@ def attach(
         loggers: Objects with `log_metrics(metrics, step)`. By default the active W&B run, if there is one.
         log_every_n_steps: How often the loggers get the metrics. The run folder gets every step's.
     """
-    optimizers = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
-    if (
-        not isinstance(model, nn.Module)
-        or not optimizers
-        or not all(hasattr(o, "param_groups") for o in optimizers)
-    ):
+    optimizers = listed_optimizers(optimizer)
+    if not isinstance(model, nn.Module) or not optimizers:
         raise InputError(
             "attach takes a model and an optimizer, in that order. "
             f"It got {type(model).__name__} and {type(optimizer).__name__}."

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from guardtrain.compat.stacks import stack_of
+from guardtrain.compat.stacks import stacks_of
 from guardtrain.core.optimizers import held_by, identity
 from guardtrain.loops.script.follower import levels
 from guardtrain.numerics.blocks import Models, unwrapped
@@ -68,7 +68,7 @@ def search(optimizers: Sequence[Any], known: nn.Module | None, called: nn.Module
 
 def _models(optimizers: list[Any], modules: list[nn.Module], called: nn.Module | None) -> list[nn.Module]:
     """The fewest outermost modules that hold the trained weights, in the optimizers' order, which all ranks share."""
-    stacks = list(filter(None, map(stack_of, optimizers)))
+    stacks = stacks_of(optimizers)
     places = {key: place for place, key in enumerate(chain.from_iterable(map(weights_of, optimizers)))}
 
     def trained_in(module: nn.Module) -> set[int]:
@@ -135,7 +135,8 @@ def as_one(models: Sequence[nn.Module]) -> tuple[nn.Module, nn.Module]:
     plain, wrapped = Models(), Models()
     for index, model in enumerate(models):
         name = names.get(id(unwrapped(model)), type(unwrapped(model)).__name__)
-        name += f"_{index}" * hasattr(plain, name)
+        if hasattr(plain, name):
+            name += f"_{index}"
         plain.add_module(name, unwrapped(model))
         wrapped.add_module(name, model)
     return plain, wrapped

@@ -92,8 +92,8 @@ def _patch_torch() -> None:
     _patch(torch.autograd, "backward", _backward)
     _patch(Optimizer, "__init__", _make_optimizer)
     for kind in (Optimizer, nn.Module):
-        _notice(kind, "zero_grad", lambda follower, owner: follower.gradients_cleared(owner))
-    _notice(*calls.BEFORE_CLIPPING, lambda follower, _: follower.tally.before_clipping())
+        _notice(kind, "zero_grad", lambda follower, owner, *_: follower.gradients_cleared(owner))
+    _notice(*calls.BEFORE_CLIPPING, _before_clipping)
 
 
 def intercept(optimizers: Iterable[Any]) -> None:
@@ -106,11 +106,11 @@ def intercept(optimizers: Iterable[Any]) -> None:
     for kind in (GradScaler, *GradScaler.__subclasses__()):
         _patch(kind, "step", _scaler_step)
         _notice(kind, "scale", lambda follower, scaler, *_: follower.scaled_by(scaler))
-        _notice(kind, "unscale_", lambda follower, _, optimizer: follower.unscaled(optimizer))
+        _notice(kind, "unscale_", lambda follower, _, optimizer, *rest: follower.unscaled(optimizer))
     for place in calls.imported(calls.OTHER_BACKWARDS):
         _patch(*place, _backward)
     for place in calls.imported(calls.OTHER_CLIPPINGS):
-        _notice(*place, lambda follower, _: follower.tally.before_clipping())
+        _notice(*place, _before_clipping)
     for place in calls.imported(calls.AVERAGINGS):
         _patch(*place, _average_micro_batches)
 
@@ -125,13 +125,13 @@ def _patch(
 
 
 def _notice(owner: Any, name: str, tell: Callable[..., None]) -> None:
-    """`tell` gets each follower, and then the leading arguments. A compiled graph goes by unseen, and unbroken."""
+    """`tell` gets each follower, and then the arguments. A compiled graph goes by unseen, and unbroken."""
 
     def tell_all(*args: Any) -> None:
         _tell_of_hidden_pass()
         for follower in () if _now.is_busy else _followers():
             with follower.shield:
-                tell(follower, *args[: tell.__code__.co_argcount - 1])
+                tell(follower, *args)
 
     _patch(owner, name, tell_all, calls.before)
 
@@ -157,7 +157,7 @@ def _is_scripts_call() -> bool:
 def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     # Fabric's wrapper allows only its own backward. Inside it, its precision shows as an autocast.
     if calls.is_being_traced() or type(module).__name__ == "_FabricModule":
-        _now.has_hidden_pass |= calls.is_in_torch_func()
+        _now.has_hidden_pass |= pytorch.is_transforming()
         return original(module, *args, **kwargs)
     with replaced(_now, "is_busy", True):
         followers = _followers_of_pass(module)
@@ -184,8 +184,13 @@ def _end_call() -> None:
         follower.end_scope()
 
 
+def _is_inner_call() -> bool:
+    """Whether a backward pass or an update comes from inside other work, and so is not the script's own."""
+    return _now.is_busy or calls.is_being_traced() or pytorch.is_in_backward()
+
+
 def _backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
+    if _is_inner_call():
         return original(*args, **kwargs)
     _end_call()
     _now.thread = threading.get_ident()
@@ -205,6 +210,10 @@ def _loss_in(tensors: Any = None, grad_tensors: Any = None, *_: Any, **__: Any) 
         for root, weight in zip(roots, weights, strict=False)
         if isinstance(root, Tensor) and root.numel() == 1 and (weight is None or weight.numel() == 1)
     ]
+
+
+def _before_clipping(follower: Follower, *_: Any) -> None:
+    follower.tally.before_clipping()
 
 
 def _average_micro_batches(original: Callable[..., Any], stage: Any, count: int) -> None:
@@ -236,7 +245,7 @@ def _in_front_of_own_step(optimizer: "weakref.ref[Any]", own: Callable[..., Any]
 
 
 def _follower_of(optimizer: Any, has_closure: bool = False) -> Follower | None:
-    if _now.is_busy or calls.is_being_traced() or pytorch.is_in_backward():
+    if _is_inner_call():
         return None
     _tell_of_hidden_pass()
     with replaced(_now, "is_busy", True):

@@ -1,7 +1,7 @@
 """A script as the engine's loop. There is no step function, so a rerun is the model's recorded call."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guardtrain.compat.stacks import stack_of
+from guardtrain.compat.stacks import stacks_of
 from guardtrain.core.loop import Coverage, Forward, Loop
 from guardtrain.core.optimizers import held_by
 from guardtrain.numerics import shards
@@ -40,7 +40,7 @@ class ScriptLoop(Loop):
         self.host: Loop | None = None
         self.clear: Callable[[], None] = lambda: None
         self.remeasure: Callable[[], None] = lambda: None
-        stacks = list(filter(None, map(stack_of, optimizers())))
+        stacks = stacks_of(optimizers())
         self.coverage = Coverage(
             reruns=not stacks,
             retries=False,
@@ -79,11 +79,14 @@ class ScriptLoop(Loop):
     def run_micro_batch(
         self, args: tuple[Any, ...], index: int, count: int, forward: Forward
     ) -> Tensor | None:
-        dtype = AUTOCAST.get(self.precision)
-        with torch.autocast(self.device.type, dtype) if dtype else nullcontext():
+        with autocast(self.precision, self.device):
             loss = forward(lambda: loss_of_call(self.called, args[0]))
         loss.backward()
         return loss
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, AUTOCAST[precision]) if precision in AUTOCAST else nullcontext()
 
 
 def precision_now(device: torch.device) -> str | None:
