@@ -144,7 +144,7 @@ def peak_bytes(device: "torch.device") -> int:
 
 def host_bytes(ranks: int) -> int:
     """The most memory that each of `ranks` processes on this machine could ever have."""
-    import resource  # Windows lacks it, and the guards run there
+    import resource
 
     shared = min(
         [psutil.virtual_memory().total + psutil.swap_memory().total, *(limit for limit, _ in _cgroups())]

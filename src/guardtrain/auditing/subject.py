@@ -227,14 +227,15 @@ class Subject:
         budget = self._budget or max(3 * (size + gradients + activations), _LEAST_BUDGET)
         held = size * (2 if self.device.type == "cpu" else 1)  # the backup is on the host
 
-        candidates = [(torch.float32, total)]
+        candidates = [] if self.is_sharded else [(torch.float64, total)]
+        candidates.append((torch.float32, total))
         while candidates[-1][1] > 2:
             candidates.append((torch.float32, max(candidates[-1][1] // 2, 2)))
-        for dtype, samples in [(torch.float64, total)] * (not self.is_sharded) + candidates:
+        for dtype, samples in candidates:
             copies = 0 if self.is_sharded or size == count * dtype.itemsize else count
             if held + dtype.itemsize * (copies + plain.elements * (samples / total if total else 1)) > budget:
                 continue
-            fewer: list[Change] = [partial(changes.cut, samples=samples)] * (samples < total)
+            fewer: list[Change] = [partial(changes.cut, samples=samples)] if samples < total else []
             wide: tuple[Change, ...] = (*fewer, changes.without_fp8, partial(changes.widened, dtype=dtype))
             try:
                 trace = self.run(*wide, JITTER, backward=True)

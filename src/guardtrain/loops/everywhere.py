@@ -50,9 +50,8 @@ def _attachment(launch: Launch, process: int) -> "Attachment | None":
         from guardtrain.loops.session import DEFAULT_KINDS
         from guardtrain.remedies.guard import Remedies
 
-        return Attachment(
-            launch.output_dir, [kind() for kind in DEFAULT_KINDS + (Remedies,) * launch.heal], [], 0
-        )
+        kinds = (*DEFAULT_KINDS, Remedies) if launch.heal else DEFAULT_KINDS
+        return Attachment(launch.output_dir, [kind() for kind in kinds], loggers=[], log_every_n_steps=0)
     except Exception as error:
         print(
             f"guardtrain: The guards cannot be loaded, so this process is not guarded: {error!r}",
@@ -91,6 +90,6 @@ def _train(adapter: str, launch: Launch, trainer: Any, train: Callable[[], Any])
     from guardtrain.loops.callbacks import Remedies, default_guards
 
     as_guest = import_module(f"guardtrain.loops.{adapter}").as_guest
-    guards = default_guards(*[Remedies()] * launch.heal)
+    guards = default_guards(Remedies()) if launch.heal else default_guards()
     with replaced(attachment, "is_paused", True), as_guest(trainer, guards, launch.output_dir):
         return train()

@@ -52,7 +52,8 @@ class Report:
 
     def add(self, topic: str, where: str | None = None, message: str | None = None) -> None:
         """Note that a topic was checked, and with a message, what was found."""
-        self.checked += [topic] * (topic not in self.checked)
+        if topic not in self.checked:
+            self.checked.append(topic)
         self.not_checked.pop(topic, None)
         if message:
             self.findings.append({"topic": topic, "where": where or None, "message": message})
@@ -71,15 +72,13 @@ class Report:
         return whole
 
     def __str__(self) -> str:
-        lines = [
-            f"{each['topic']}{f' in {where}' if (where := each['where']) else ''}: {each['message']}"
-            for each in self.findings
-        ]
-        lines = [
-            *(lines or ["Nothing was found."] * bool(self.checked)),
-            *self.notes,
-            f"Checked: {', '.join(self.checked) or 'nothing'}.",
-        ]
+        lines = []
+        for each in self.findings:
+            place = f" in {each['where']}" if each["where"] else ""
+            lines.append(f"{each['topic']}{place}: {each['message']}")
+        if self.checked and self.ok:
+            lines.append("Nothing was found.")
+        lines += [*self.notes, f"Checked: {', '.join(self.checked) or 'nothing'}."]
         by_reason = defaultdict(list)
         for topic, reason in self.not_checked.items():
             by_reason[reason].append(topic)

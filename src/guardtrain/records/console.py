@@ -78,15 +78,14 @@ class EventPrinter:
 
 def print_story(story: Story, is_guest: bool = False) -> None:
     """Beside the output of somebody else's program, it goes to the standard error."""
-    console, style = (
-        Console(stderr=True) if is_guest else rich.get_console(),
-        f"bold {colour_of(story[0][0])}",
-    )
+    console = Console(stderr=True) if is_guest else rich.get_console()
+    prefix = "guardtrain: " if is_guest else ""
+    (verdict, how), *reasons = story
+    style = f"bold {colour_of(verdict)}"
     with suppress(OSError):
-        for index, (name, text) in enumerate(story):
-            start = "guardtrain: " * is_guest if index == 0 else " " * 12 * is_guest
-            head = Text(start) + plain(f"{name:<13}", "bold" if index else style)
-            _print_beside(head, text, console, "" if index else style)
+        _print_beside(Text(prefix) + plain(f"{verdict:<13}", style), how, console, style)
+        for name, text in reasons:
+            _print_beside(Text(" " * len(prefix)) + plain(f"{name:<13}", "bold"), text, console)
 
 
 def remark(text: str) -> None:

@@ -103,7 +103,9 @@ class Destination:
         return self.folder.path
 
     def publish(self, *paths: Path) -> None:
-        for path in paths if self.is_remote else ():
+        if not self.is_remote:
+            return
+        for path in paths:
             self._files.makedirs(self._there(path).rpartition("/")[0], exist_ok=True)
             self._files.put_file(str(path), self._there(path))
 

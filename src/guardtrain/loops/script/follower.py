@@ -227,7 +227,8 @@ class Follower:
         else:
             self._stepped.append(mine)
             together = self._together[self._stepped[0]]
-            together += [mine] * (mine not in together)
+            if mine not in together:
+                together.append(mine)
         if self._has_stopped or not self._engine.is_left_out:
             return True
         self._zero_gradients([mine])
@@ -241,7 +242,7 @@ class Follower:
         # The first time, any optimizer that has not stepped yet may follow in this step.
         seen = {each for together in self._together.values() for each in together}
         unseen = [each for each in map(identity, loop.optimizers()) if each not in seen and each != first]
-        self._judged = [*self._together.setdefault(first, [first]), *unseen * is_new]
+        self._judged = [*self._together.setdefault(first, [first]), *(unseen if is_new else [])]
         self._is_open, self._stepped, self._mode = False, [first], _mode_of(loop.model)
 
         self._most_passes = max(self._most_passes, self._passes)

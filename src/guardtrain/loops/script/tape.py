@@ -99,19 +99,19 @@ class Tape(TorchFunctionMode):
             call, versions = self._describe(function, args, kwargs), list(map(pytorch.version, given))
             result = function(*args, **kwargs)
             returned = tensors_in(result)
-            for place, tensor in enumerate(returned + given):
-                is_written = (
-                    place >= len(returned) and pytorch.version(tensor) != versions[place - len(returned)]
-                )
-                if (place < len(returned) or is_written) and not isinstance(tensor, nn.Parameter):
+            for place, tensor in enumerate(returned):
+                if not isinstance(tensor, nn.Parameter):
                     self._sources[tensor] = _Source(call, place)
-                    if (
-                        is_written
-                        and (base := pytorch.base(tensor)) is not tensor
-                        and self._is_computed(base)
-                    ):
-                        self._sources[base] = _Source(self._describe(_first, (base, tensor), {}), 0)
+            for place, (tensor, before) in enumerate(zip(given, versions, strict=True), len(returned)):
+                if pytorch.version(tensor) != before and not isinstance(tensor, nn.Parameter):
+                    self._note_write(tensor, _Source(call, place))
             return result
+
+    def _note_write(self, tensor: Tensor, source: _Source) -> None:
+        """A write to a view changes its base too."""
+        self._sources[tensor], base = source, pytorch.base(tensor)
+        if base is not tensor and self._is_computed(base):
+            self._sources[base] = _Source(self._describe(_first, (base, tensor), {}), 0)
 
     def _is_computed(self, tensor: Tensor) -> bool:
         return tensor in self._sources and self._sources[tensor].call.function is not None

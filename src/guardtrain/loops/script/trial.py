@@ -117,8 +117,9 @@ class Trial:
             if self._first == identity(optimizer):
                 self._has_passes, self._updates = False, self._updates + 1
                 self._steps.before_update(optimizer)
-                for topic in self._wanted(OF_A_RUN) if self._updates > 1 else ():
-                    self._check(topic)
+                if self._updates > 1:
+                    for topic in self._wanted(OF_A_RUN):
+                        self._check(topic)
                 self._reply()
             if self._updates > _UPDATES:
                 self._stop()
