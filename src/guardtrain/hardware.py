@@ -128,7 +128,10 @@ def peak_flops(device: "torch.device") -> float | None:
     import torch
 
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
-    return next((tflops * 1e12 for part, tflops in _TFLOPS.items() if part in name), None)
+    # An RTX A1000 is no A100.
+    return next(
+        (tflops * 1e12 for part, tflops in _TFLOPS.items() if re.search(rf"{part}(?!\d)", name)), None
+    )
 
 
 def peak_bytes(device: "torch.device") -> int:

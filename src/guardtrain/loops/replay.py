@@ -29,7 +29,7 @@ from guardtrain.core.passes import MicroBatch
 from guardtrain.core.policy import Decision
 from guardtrain.core.step import Engine
 from guardtrain.diagnosis.bundles import TOO_LARGE, load_state
-from guardtrain.errors import InputError
+from guardtrain.errors import InputError, choices
 from guardtrain.loops.callbacks import BlowupGuard, Diagnosis, SpikeGuard
 from guardtrain.loops.lightning import Supervisor
 from guardtrain.loops.plain import PlainLoop
@@ -277,6 +277,11 @@ def _in_a_plain_loop(
     if unknown := options.keys() - {"precision"}:
         raise InputError(f"replay takes {min(unknown)} only with a LightningModule. Leave it out.")
     precision, scale = options["precision"], stored.manifest["grad_scale"]
+    if str(precision) not in (stored.manifest["precision"], *script.AUTOCAST, "32-true", "32"):
+        raise InputError(
+            f"replay takes precision={precision!r} only with a LightningModule. "
+            f"{choices(str(precision), [*script.AUTOCAST, '32-true'])}"
+        )
 
     def compute(batch: Any) -> Tensor:
         with script.autocast(precision, loop.device):
