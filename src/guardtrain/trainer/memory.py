@@ -12,8 +12,7 @@ from typing import Any
 from guardtrain.errors import InputError
 from guardtrain.hardware import pinned_bytes
 from guardtrain.trainer.config import RunConfig, Spec
-from guardtrain.trainer.models.loss import slab_rows
-from guardtrain.trainer.models.sizes import Weights
+from guardtrain.trainer.models.sizes import Weights, slab_rows
 
 _FP32, _TOKEN = 4, 8
 _LARGE = 2e9

@@ -49,6 +49,14 @@ class Weights:
         return cls(sizes, max(each, key=sum, default=[]), sum(weight.numel() for weight in in_blocks))
 
 
+def slab_rows(vocabulary: int, is_cpu: bool) -> int:
+    """How many rows of logits the loss widens to fp32 at a time.
+
+    A GPU needs larger slabs than its cache holds, or it would wait for the host to launch their kernels.
+    """
+    return max(2 ** (20 if is_cpu else 25) // vocabulary, 1)
+
+
 def flops_per_token(model: ModelConfig, length: int) -> int:
     """Of the matrix products, forward and backward. Recomputation and what the mask hides do not count."""
     queries = model.qkv_sizes[0]
