@@ -61,6 +61,6 @@ def flops_per_token(model: ModelConfig, length: int) -> int:
     """Of the matrix products, forward and backward. Recomputation and what the mask hides do not count."""
     queries = model.qkv_sizes[0]
     block = model.dim * (sum(model.qkv_sizes) + queries + 3 * model.ffn_dim)
-    reach = min(model.sliding_window or length, length)
-    attention = queries * (2 * reach - reach**2 // length)
-    return 6 * (model.n_layers * (block + attention) + model.dim * model.vocab_size)
+    reaches = (min(model.of_layer(index).sliding_window or length, length) for index in range(model.n_layers))
+    attention = sum(queries * (2 * reach - reach**2 // length) for reach in reaches)
+    return 6 * (model.n_layers * block + attention + model.dim * model.vocab_size)
