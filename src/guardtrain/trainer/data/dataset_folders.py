@@ -29,7 +29,7 @@ from guardtrain.trainer.data.formats import (
     suffix_of,
     unpacked_name,
 )
-from guardtrain.trainer.data.readers import files_under, find_files, matches
+from guardtrain.trainer.data.readers import PAPERWORK, files_under, find_files, matches
 
 Splits = dict[str, list[Path]]
 
@@ -38,7 +38,6 @@ _VALIDATION = ("validation", "valid", "val", "dev")
 _HELD_OUT = (*_VALIDATION, "test", "testing", "eval", "evaluation")
 _CARD_KEYS = {"configs", "dataset_info", "license", "pretty_name", "size_categories", "task_categories"}
 _LISTINGS = ("dataset_dict.json", "dataset_info.json", "state.json")  # of `save_to_disk`
-_PAPERWORK = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_infos?)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -166,7 +165,7 @@ def _data_files(files: list[Path]) -> list[Path]:
 
 
 def _is_paperwork(file: Path) -> bool:
-    return bool(_PAPERWORK.fullmatch(file.stem)) and format_of(file) in ("text", "jsonl")
+    return bool(PAPERWORK.fullmatch(file.stem)) and format_of(file) in ("text", "jsonl")
 
 
 def _read_card(folder: Path) -> dict[str, Any]:

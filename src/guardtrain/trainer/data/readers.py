@@ -3,6 +3,7 @@
 import csv
 import glob
 import json
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import chain
@@ -16,6 +17,7 @@ from guardtrain.trainer.data.formats import FORMATS, Piece, Reading, format_of, 
 
 _PIECE, _RECORD_PIECE = 2**16, 2**20
 _ROWS, _TITLE_LINES = 256, 10
+PAPERWORK = re.compile(r"(readme|licen[cs]e|changelog|citation|notice|dataset_infos?)\b", re.IGNORECASE)
 _ENCODING_FIX = "Save it as UTF-8, or name its encoding, as in data.encoding=cp1252, utf-16-le or utf-8."
 _QUOTING_FIX = " If quotes are ordinary characters in this file, set data.quoting=false."
 
@@ -59,8 +61,12 @@ def find_files(patterns: list[str], reading: Reading | None = None) -> list[Path
 
 
 def _data_among(files: list[Path], reading: Reading) -> list[Path]:
-    """Leave out what often lies beside a corpus: a table of metadata, an array of statistics."""
+    """Leave out what often lies beside a corpus: a README, a table of metadata, an array of statistics."""
     known = [file for file in files if suffix_of(file) in FORMATS]
+    texts = {file for file in known if format_of(file) == "text"}
+    # Among other texts, or alone, a README is a document like any other.
+    if len(texts) < len(known) and all(PAPERWORK.fullmatch(file.stem) for file in texts):
+        known = [file for file in known if file not in texts]
     has_corpus = any(format_of(file) not in ("csv", "tsv", "npy") for file in known)
 
     def is_data(file: Path) -> bool:
