@@ -92,7 +92,7 @@ def _copy_tokenizer(name: str, folder: Path) -> None:
         say(f"The export has no tokenizer. {error}", "yellow")
         return
     shutil.copyfile(tokenizer, folder / "tokenizer.json")
-    for other in () if Path(name).is_file() else _BESIDE_THE_TOKENIZER:
+    for other in _BESIDE_THE_TOKENIZER:
         with contextlib.suppress(InputError):
             found = fetch(name, other, "data.tokenizer")
             if found.resolve().parent == tokenizer.resolve().parent:  # and is no link to somewhere else

@@ -51,7 +51,9 @@ class HubTokenizer:
     def __init__(self, name: str) -> None:
         import tokenizers
 
-        path = Path(name) if Path(name).is_file() else fetch(name, "tokenizer.json", "data.tokenizer")
+        path = Path(name).expanduser()
+        if not path.is_file():
+            path = fetch(name, "tokenizer.json", "data.tokenizer")
         try:
             self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # the library raises nothing narrower
