@@ -4,8 +4,9 @@ Everything goes by native names, so a checkpoint loads under either backend and 
 """
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,6 +23,8 @@ from guardtrain.trainer.checkpoint_files import MANIFEST, delete
 from guardtrain.trainer.checkpoint_reader import Reader
 from guardtrain.trainer.models.weights import canonical
 from guardtrain.trainer.optimizer import parts_of
+
+T = TypeVar("T")
 
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
@@ -68,28 +71,42 @@ def save(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
         for key, value in optimizer.state.get(parameter, {}).items():
             (tensors if isinstance(value, Tensor) else values)[f"optimizer/{name}/{key}"] = value
     scratch = folder.with_name(f".{folder.name}.partial")
-    problem = None
-    try:
+
+    def write() -> dict[str, str]:
         dcp.save(tensors, checkpoint_id=scratch, no_dist=not dist.is_initialized())
         mine = sorted(scratch.iterdir())[shards.rank() :: shards.world_size()]
-        files = {
-            name: digest
-            for part in shards.gather({p.name: file_digest(p) for p in mine})
-            for name, digest in part.items()
-        }
+        return {path.name: file_digest(path) for path in mine}
+
+    def complete(files: dict[str, str]) -> None:
         if shards.rank() == 0:
             write_document(
                 scratch / MANIFEST,
                 manifest | {"optimizer": _kind(optimizer), "optimizer_values": values, "files": files},
             )
             _publish(scratch, folder)
+
+    try:
+        files = {name: digest for part in _on_every_rank(write) for name, digest in part.items()}
+        _on_every_rank(lambda: complete(files))
+    except OSError:
+        delete(scratch)
+        raise
+
+
+def _on_every_rank(work: Callable[[], T]) -> list[T]:
+    """Every rank's result. If the disk fails one rank, all get its OSError, and so take the same path."""
+    result: Any = None
+    problem = None
+    try:
+        result = work()
     except dcp.CheckpointException as error:
         problem = _reason(next(iter(error.failures.values()))[0])
     except OSError as error:
         problem = _reason(error)
-    if problems := [text for text in shards.gather(problem) if text]:
-        delete(scratch)
-        raise OSError(problems[0])
+    results, problems = zip(*shards.gather((result, problem)), strict=True)
+    if any(problems):
+        raise OSError(next(filter(None, problems)))
+    return list(results)
 
 
 def _reason(error: BaseException) -> str:
