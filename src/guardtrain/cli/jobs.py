@@ -90,16 +90,17 @@ def run_alone(request: Request, stamp: str) -> int:
         raise InputError("Under torchrun or SLURM, set output_dir to a folder that all nodes share.")
     refuse_url(given, "output_dir")
     folder = Path(str(given)).expanduser() if given else default_folder(f"{request.values['name']}-{stamp}")
+    resumes = bool(given) and not request.is_dated
     try:
         job, origin = request.prepare(folder)
-        code = launch.run(job, origin=origin)
+        code = launch.run(job, origin=origin, resumes=resumes)
     except InputError as error:
         raise InputError(request.conceal(str(error))) from None
     finally:
         if not given:
             with suppress(OSError):  # it is empty only if the run never began
                 os.removedirs(folder)
-    if code == launch.REQUEUED and given is not None and not request.is_dated:
+    if code == launch.REQUEUED and resumes:
         launch.requeue([RunFolder(job.config.output_dir)])
     return code
 
@@ -129,6 +130,7 @@ def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, swept: set[str]
     if isinstance(tracking["tags"], list):
         tracking["tags"] += own
     request.values["output_dir"] = entry.folder
+    resumes = not request.is_dated
     has_trained = bool(list_checkpoints(folder.checkpoints)) and bool(folder.read_config())
     try:
         job, origin = request.prepare(folder.path)
@@ -140,11 +142,11 @@ def run_in_sweep(request: Request, entry: Entry, ledger: Ledger, swept: set[str]
                 "Choose another hydra.sweep.dir."
             )
         if is_in_command:
-            return launch.run(job, origin=origin)
+            return launch.run(job, origin=origin, resumes=resumes)
         is_rank = launch.is_started_by_cluster()
         with _under_launcher(ledger) as stop, nullcontext() if is_rank else ledger.training(entry.number):
             number = stop()
-            return 128 + number if number else launch.run(job, origin=origin, stop=stop)
+            return 128 + number if number else launch.run(job, origin=origin, stop=stop, resumes=resumes)
     except InputError as error:
         if has_trained:
             raise InputError(request.conceal(str(error))) from None

@@ -40,16 +40,21 @@ def is_first_rank() -> bool:
 
 
 def run(
-    job: Job, show: bool = True, origin: Origin | None = None, stop: Callable[[], int | None] = lambda: None
+    job: Job,
+    show: bool = True,
+    origin: Origin | None = None,
+    stop: Callable[[], int | None] = lambda: None,
+    resumes: bool = False,
 ) -> int:
     """Run a job to its end, and return its exit code.
 
     `show` prints the outcome and writes the report. `stop` is polled while the workers run, and may return a
-    signal to send them.
+    signal to send them. `resumes` says that the same command would come back to this folder, so that the first
+    rank under srun may requeue the job.
     """
     folder = RunFolder(job.config.output_dir)
     if is_started_by_cluster():
-        return _run_as_rank(job, folder, origin)
+        return _run_as_rank(job, folder, origin, resumes)
     if job.config.trainer.num_nodes > 1:
         raise InputError("trainer.num_nodes above 1 needs torchrun or srun to start the ranks.")
     with _holding(folder, origin), tempfile.TemporaryDirectory(prefix="guardtrain-") as scratch:
@@ -126,7 +131,7 @@ def _requeue(interrupted: list[RunFolder]) -> None:
         exits.report("The job was not requeued, because its last step was not saved.")
 
 
-def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
+def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None, resumes: bool) -> int:
     load_training_libraries()
     from guardtrain.numerics import shards
     from guardtrain.trainer.run import quieten, train
@@ -144,7 +149,7 @@ def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None) -> int:
         if is_first and not _is_due_for_requeue(code):
             show_outcome(folder)
     if code == REQUEUED:
-        if is_first:
+        if is_first and resumes:
             _requeue([folder])
         shards.wait_for_all()  # srun may kill the first rank as soon as another exits with this code
     return code
