@@ -34,7 +34,12 @@ def run_audit(
         prefix=".guardtrain-audit-", dir="." if os.access(".", os.W_OK) else None, ignore_cleanup_errors=True
     ) as folder:
         launch = Launch(
-            "", False, os.path.abspath(folder), True, tuple(known_topics(ignore)), memory_budget_gb
+            output_dir="",
+            heal=False,
+            replies=os.path.abspath(folder),
+            audits=True,
+            ignore=tuple(known_topics(ignore)),
+            memory_budget_gb=memory_budget_gb,
         )
         code = _run_until_audited(command, launch)
         report = Report.merged(launch.reports())
@@ -62,7 +67,7 @@ def _run_until_audited(command: Sequence[str], launch: Launch) -> int:
         while not launch.is_over():
             with suppress(psutil.TimeoutExpired, subprocess.TimeoutExpired):
                 code = int(child.wait(0.05))
-                return 0 if launch.is_over() else code if code >= 0 else 128 - code
+                return 0 if launch.is_over() else exits.for_process(code)
         return 0
     finally:
         with suppress(psutil.NoSuchProcess):

@@ -178,9 +178,7 @@ def export(parser: Parser, arguments: list[str]) -> int:
     load_training_libraries()
     from guardtrain.records.console import say
     from guardtrain.trainer.export import export as write
-    from guardtrain.trainer.run import quieten
 
-    quieten()
     destination = options.destination or options.run / "export"
     say(f"Exported {write(options.run, destination, options.trust)} to {destination}")
     return exits.FINISHED

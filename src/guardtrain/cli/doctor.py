@@ -12,11 +12,9 @@ from guardtrain.numerics.device_check import check_device
 from guardtrain.numerics.environment import environment
 from guardtrain.records.console import say
 from guardtrain.trainer.models import te_trial
-from guardtrain.trainer.run import quieten
 
 
 def examine(name: str | None) -> int:
-    quieten()
     problem = hardware.why_gpu_is_unusable()
     name = name or ("cuda" if torch.cuda.is_available() and not problem else "cpu")
     try:

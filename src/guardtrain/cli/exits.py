@@ -15,5 +15,10 @@ def for_summary(summary: dict[str, Any]) -> int:
     return {"halted": HALTED, "crashed": CRASHED}.get(summary["status"], FINISHED)
 
 
+def for_process(returncode: int) -> int:
+    """The exit code that a shell would give. Python's is negative for a process that a signal killed."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
 def report(error: object) -> None:
     print(f"error: {error}", file=sys.stderr, flush=True)

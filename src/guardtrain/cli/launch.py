@@ -134,9 +134,8 @@ def _requeue(interrupted: list[RunFolder]) -> None:
 def _run_as_rank(job: Job, folder: RunFolder, origin: Origin | None, resumes: bool) -> int:
     load_training_libraries()
     from guardtrain.numerics import shards
-    from guardtrain.trainer.run import quieten, train
+    from guardtrain.trainer.run import train
 
-    quieten()
     ranks, settings = int(os.environ.get("WORLD_SIZE") or os.environ["SLURM_NTASKS"]), job.config.trainer
     if ranks != settings.world_size:
         raise InputError(

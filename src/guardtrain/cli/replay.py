@@ -9,11 +9,9 @@ from guardtrain.records.bundle import read_manifest
 from guardtrain.records.console import say
 from guardtrain.records.journal import encode
 from guardtrain.trainer.replay import replay_bundle
-from guardtrain.trainer.run import quieten
 
 
 def show_replay(bundle: Path, overrides: list[str], trust: bool, as_json: bool) -> int:
-    quieten()
     warnings.filterwarnings("ignore", ".*a replay runs one")  # it is said below
     before, after = replay_bundle(bundle, overrides, trust)
     same = after is not None and all(before[key] == after[key] for key in ("kind", "phase", "where", "cause"))

@@ -57,7 +57,6 @@ def check_command(command: Sequence[str], verb: str) -> None:
 
 
 def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
-    """Returns the exit code as a shell would."""
     child: subprocess.Popen[bytes] | None = None
     early: list[int] = []
 
@@ -73,8 +72,7 @@ def _wait_for(command: Sequence[str], environment: dict[str, str]) -> int:
     child = subprocess.Popen(command, env=environment, close_fds=False)
     for received in early:
         child.send_signal(received)
-    code = child.wait()
-    return code if code >= 0 else 128 - code
+    return exits.for_process(child.wait())
 
 
 def _has_terminal() -> bool:

@@ -1,7 +1,6 @@
-"""Imports torch and Lightning faster than a plain `import` does."""
+"""Imports torch and Lightning faster than a plain `import` does, and silences their advice."""
 
 import gc
-import importlib
 import sys
 
 
@@ -10,11 +9,13 @@ def load_training_libraries() -> None:
 
     They make about a million objects that are never freed, and the collector would walk them again and again.
     """
-    if "torch" in sys.modules:
-        return
-    gc.disable()
+    is_first = "torch" not in sys.modules
+    if is_first:
+        gc.disable()
     try:
-        importlib.import_module("guardtrain.trainer.run")
+        from guardtrain.trainer.run import quieten
     finally:
-        gc.freeze()
-        gc.enable()
+        if is_first:
+            gc.freeze()
+            gc.enable()
+    quieten()

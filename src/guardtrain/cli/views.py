@@ -44,8 +44,8 @@ def show_outcome(folder: RunFolder) -> None:
     print_story(story)
 
 
-def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
-    """Print the comparison of the runs under `paths`, and write it to `page` if one is given."""
+def show_comparison(paths: list[Path], page: Path) -> Comparison:
+    """Print the comparison of the runs under `paths`, and write it to `page`."""
     comparison = compare(paths, _with_defaults)
     _print(tables.runs_table(comparison))
     if groups := tables.groups_table(comparison):
@@ -60,8 +60,7 @@ def show_comparison(paths: list[Path], page: Path | None) -> Comparison:
     say("")
     for sentence in comparison.notes():
         say(sentence)
-    if page:
-        say(f"Comparison: {write_comparison(comparison, page)}")
+    say(f"Comparison: {write_comparison(comparison, page)}")
     for verdict, sentence, advice in comparison.troubles or [comparison.headline()]:
         say(sentence, f"bold {colour_of(verdict)}")
         if advice:

@@ -27,9 +27,8 @@ def work(scratch: Path) -> int:
     load_training_libraries()
     from guardtrain.trainer.job import Job
     from guardtrain.trainer.rendezvous import local_group
-    from guardtrain.trainer.run import quieten, train
+    from guardtrain.trainer.run import train
 
-    quieten()
     rank, job = int(os.environ["RANK"]), Job.model_validate_json((scratch / "job.json").read_bytes())
     try:
         with local_group(scratch, rank, job.config.trainer.devices, job.config.trainer) as environment:

@@ -21,7 +21,7 @@ from guardtrain.numerics.buffers import Buffers
 from guardtrain.records.journal import Record, write_document
 from guardtrain.trainer.checkpoint_files import MANIFEST, delete
 from guardtrain.trainer.checkpoint_reader import Reader
-from guardtrain.trainer.models.weights import canonical
+from guardtrain.trainer.models.weights import parameters_of
 from guardtrain.trainer.optimizer import parts_of
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 def _parameters(model: nn.Module) -> dict[str, Tensor]:
     shards.reshard(model)
-    return {canonical(name): parameter for name, parameter in model.named_parameters()}
+    return parameters_of(model)
 
 
 def _kind(optimizer: Optimizer) -> str:

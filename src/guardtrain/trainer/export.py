@@ -26,7 +26,7 @@ from guardtrain.trainer.models.hf import to_hf
 from guardtrain.trainer.models.hf_config import to_hf_config
 from guardtrain.trainer.models.sizes import Weights
 from guardtrain.trainer.models.te_loading import load_te
-from guardtrain.trainer.models.weights import canonical, to_native
+from guardtrain.trainer.models.weights import parameters_of, to_native
 from guardtrain.trainer.own_code import OwnModel, build_module
 from guardtrain.trainer.trust import filled_in, refuse_unless_harmless
 
@@ -112,7 +112,7 @@ def _write_own(config: RunConfig, saved: dict[str, Tensor], folder: Path) -> Non
     if config.model.backend == "te":
         load_te("cuda" if torch.cuda.is_available() else "cpu")
     module = build_module(config)
-    state = {canonical(name): weight for name, weight in module.named_parameters()}
+    state = parameters_of(module)
     if odd := sorted(name for name in state if name not in saved or saved[name].shape != state[name].shape):
         raise InputError(f"The checkpoint does not fit {odd[0]}. Export with the code that the run had.")
     for name, tensor in (state | dict(module.named_buffers())).items():

@@ -44,10 +44,19 @@ def _split(name: str) -> tuple[str, str]:
     return (match[0], name[match.end() :]) if match else ("", name)
 
 
+def _renamed(name: str, names: Mapping[str, str]) -> str:
+    block, rest = _split(name)
+    return block + names.get(rest, rest)
+
+
 def canonical(name: str) -> str:
     """A parameter's native name. One that has no native counterpart keeps its own."""
-    block, rest = _split(name)
-    return block + _TO_NATIVE.get(rest, rest)
+    return _renamed(name, _TO_NATIVE)
+
+
+def parameters_of(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters by their canonical names."""
+    return {canonical(name): parameter for name, parameter in model.named_parameters()}
 
 
 def to_native(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -61,7 +70,7 @@ def to_native(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 def to_te(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The inverse of `to_native`."""
-    return {(s := _split(name))[0] + _TO_TE.get(s[1], s[1]): tensor for name, tensor in tensors.items()}
+    return {_renamed(name, _TO_TE): tensor for name, tensor in tensors.items()}
 
 
 def random_weights(config: ModelConfig, seed: int) -> Source:
@@ -94,8 +103,7 @@ def fill(model: nn.Module, config: ModelConfig, source: Source) -> None:
 def sha256(model: nn.Module) -> str:
     """A hash of the weights that does not depend on the backend or the sharding. All ranks call it."""
     digest = hashlib.sha256()
-    named = {canonical(name): parameter for name, parameter in model.named_parameters()}
-    for name in sorted(named):
+    for name, parameter in sorted(parameters_of(model).items()):
         digest.update(name.encode())
-        digest.update(full(named[name]).float().cpu().contiguous().numpy().data)
+        digest.update(full(parameter).float().cpu().contiguous().numpy().data)
     return digest.hexdigest()
