@@ -42,7 +42,7 @@ def bisect_run(path: Path, trust: bool) -> int:
     values["checkpoint"] |= {"every_n_steps": None} | ({"resume_from": str(own)} if own else {})
     values["trainer"]["stop_after_step"] = seen
     values["guards"]["probe"] |= {"every_n_steps": 1, "halt": True, "from_step": (agreed or 0) + 1}
-    values["guards"]["remedies"]["max_remedies"] = 0  # a cure would hide what is looked for
+    values["guards"]["remedies"]["max_remedies"] = 0  # a remedy would hide what is looked for
     job = _job(values, folder, own is not None, trust)
     rerun, start = RunFolder(new_folder(path / "bisect")), job.config.checkpoint.resume_from
     place = {"output_dir": str(rerun.path)}

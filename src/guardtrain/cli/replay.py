@@ -16,9 +16,9 @@ def show_replay(bundle: Path, overrides: list[str], trust: bool, as_json: bool) 
     before, after = replay_bundle(bundle, overrides, trust)
     same = after is not None and all(before[key] == after[key] for key in ("kind", "phase", "where", "cause"))
     reason = why_no_replay(read_manifest(bundle))
-    is_cured = bool(overrides and after is None and not reason and replay_bundle(bundle, [], trust)[1])
+    is_fixed = bool(overrides and after is None and not reason and replay_bundle(bundle, [], trust)[1])
     if as_json:
-        print(encode({"recorded": before, "replayed": after, "same": same, "cured": is_cured}), end="")
+        print(encode({"recorded": before, "replayed": after, "same": same, "cured": is_fixed}), end="")
         return exits.FINISHED
 
     say(f"recorded  step {before['step']}, cause {before['cause']}: {before['message']}")
@@ -28,7 +28,7 @@ def show_replay(bundle: Path, overrides: list[str], trust: bool, as_json: bool) 
             "Reproduced, with the same diagnosis." if same else "It fails here too, with another diagnosis.",
             "bold",
         )
-    elif is_cured:
+    elif is_fixed:
         say("replayed  The step passes with these overrides, and fails without them.", "green")
     elif reason:
         say(f"replayed  {reason} To test a fix, resume from a checkpoint before it.", "yellow")

@@ -46,12 +46,9 @@ def _buffers_to_save(model: nn.Module) -> dict[str, Tensor]:
         for name, buffer in live.items()
     }
     first = shards.gather(digests)[0]
-    own = {
-        f"{_own_buffers()}/{name}": buffer
-        for name, buffer in live.items()
-        if digests[name] != first.get(name)
-    }
-    return own if shards.rank() else {f"buffers/{name}": buffer for name, buffer in live.items()}
+    if shards.rank() == 0:
+        return {f"buffers/{name}": buffer for name, buffer in live.items()}
+    return {f"{_own_buffers()}/{name}": live[name] for name in live if digests[name] != first.get(name)}
 
 
 def _own_buffers() -> str:
@@ -137,10 +134,8 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
     stored = reader.stored
     tensors = {f"weights/{name}": parameter.detach() for name, parameter in parameters.items()}
     wanted = {key: tensor.shape for key, tensor in tensors.items()}
-    if (
-        odd := wanted.items()
-        ^ {key: meta.size for key, meta in stored.items() if key.startswith("weights/")}.items()
-    ):
+    found = {key: meta.size for key, meta in stored.items() if key.startswith("weights/")}
+    if odd := wanted.items() ^ found.items():
         name = min(odd)[0].removeprefix("weights/")
         raise InputError(
             f"The weights in {folder} do not fit this model, starting at {name}. "
@@ -153,10 +148,10 @@ def load(folder: Path, model: nn.Module, optimizer: Optimizer, manifest: Record)
         )
     # Scales that the checkpoint lacks, as after a change of backend, start afresh. So does a cache of another size.
     for name, buffer in Buffers(model).live().items():
-        keys = (f"{home}/{name}" for home in (_own_buffers(), "buffers"))
-        tensors |= dict.fromkeys(
-            [k for k in keys if k in stored and stored[k].size == buffer.shape][:1], buffer
-        )
+        for key in (f"{_own_buffers()}/{name}", f"buffers/{name}"):
+            if key in stored and stored[key].size == buffer.shape:
+                tensors[key] = buffer
+                break
     optimizer.state.clear()
     on_device = any(group.get("fused") or group.get("capturable") for group in optimizer.param_groups)
     for key in [*stored, *manifest["optimizer_values"]]:

@@ -197,10 +197,10 @@ class Checkpointer(Callback):
             self._well.append(step)
 
     def _note_health(self, measured_at: int | None) -> None:
-        is_well = (
-            measured_at is not None and self._health.well_at == measured_at and not self._health.findings
-        )
-        if is_well and (step := self.latest_step()) is not None and step not in self._well:
+        step = self.latest_step()
+        if step is None or step in self._well:
+            return
+        if self._health.well_at == measured_at and not self._health.findings:
             self._well = [*self._well[-self._config.checkpoint.keep :], step]
             with suppress(OSError):  # the next save tries again, and says so if it fails
                 self._delete_old()

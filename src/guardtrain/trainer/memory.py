@@ -267,6 +267,6 @@ def _gigabytes(option: Any) -> int:
 
 
 def _gb(size: int) -> str:
-    return (
-        f"{size / 1e9:,.0f}" if size >= 1e11 else f"{size / 1e9:.3g}" if size >= 1e9 else f"{size / 1e9:.2f}"
-    )
+    if size >= 1e11:
+        return f"{size / 1e9:,.0f}"
+    return f"{size / 1e9:.3g}" if size >= 1e9 else f"{size / 1e9:.2f}"

@@ -50,7 +50,8 @@ class Overrides(Wording):
         optimizer = self.config.optimizer
         others = [optimizer.get("matrices") or {}, *(optimizer.get("groups") or {}).values()]
         is_only = not self.config.schedule.scheduler and not any("lr" in other for other in others)
-        return rate if is_only and isinstance(rate := optimizer.get("lr"), int | float) else None
+        rate = optimizer.get("lr")
+        return rate if is_only and isinstance(rate, int | float) else None
 
 
 def _rate_override(rate: float) -> str:

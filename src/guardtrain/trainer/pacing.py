@@ -79,10 +79,9 @@ class ProgressView(Guard):
         )
         if self._flops:
             flops = speed * self._flops / shards.world_size()
-            self.run.log(
-                {"train/tflops": flops / 1e12}
-                | ({"train/mfu": flops / self._peak_flops} if self._peak_flops else {})
-            )
+            self.run.log({"train/tflops": flops / 1e12})
+            if self._peak_flops:
+                self.run.log({"train/mfu": flops / self._peak_flops})
         text = f"loss {measurement.loss:.3f}"
         if self._validation_loss is not None:
             text += f"  val {self._validation_loss:.3f}"

@@ -79,10 +79,11 @@ def _train(job: Job, environment: ClusterEnvironment | None, stopper: Stopper) -
         progress,
         MeasuredClipping(),
     ]
-    for recovery in (callback for callback in callbacks if isinstance(callback, Recovery)):
-        recovery.spare_bytes = memory.room.spare(memory.device_bytes)
-    for diagnosis in (callback for callback in callbacks if isinstance(callback, Diagnosis)):
-        diagnosis.config = guarding.bundled(job.stored)
+    for callback in callbacks:
+        if isinstance(callback, Recovery):
+            callback.spare_bytes = memory.room.spare(memory.device_bytes)
+        elif isinstance(callback, Diagnosis):
+            callback.config = guarding.bundled(job.stored)
     recorder.has_folder, recorder.conceal, recorder.shares_excerpts = True, job.conceal, config.wandb.excerpts
     recorder.tells_story = False
     facts = recorder.outcome = {

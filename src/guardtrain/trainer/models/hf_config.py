@@ -135,6 +135,6 @@ def _family(config: ModelConfig, inherited: str | None) -> str:
     if config.logit_cap or len(families) > 1:
         odd = "capped logits" if config.logit_cap else "both model.qkv_bias and model.qk_norm"
         raise InputError(f"None of Llama, Mistral, Qwen2 and Qwen3 has {odd}, so this model cannot be one.")
-    return (
-        families[0] if families else "mistral" if config.sliding_window or inherited == "mistral" else "llama"
-    )
+    if families:
+        return families[0]
+    return "mistral" if config.sliding_window or inherited == "mistral" else "llama"

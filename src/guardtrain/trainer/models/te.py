@@ -125,13 +125,9 @@ def _spell(value: Any) -> str:
         return "null"
     if isinstance(value, tuple):
         return f"[{','.join(map(_spell, value))}]"
-    return (
-        f"{value:g}"
-        if isinstance(value, float)
-        else str(value).lower()
-        if isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class Fp8:
