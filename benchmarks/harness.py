@@ -17,10 +17,10 @@ from omegaconf import OmegaConf
 
 from guardtrain.cli.hydra_app import register_recipes
 from guardtrain.reports.run import Run
-from guardtrain.trainer.settings import packaged
 from guardtrain.trainer.job import Job, prepare
 from guardtrain.trainer.rendezvous import local_group
 from guardtrain.trainer.run import quieten, train
+from guardtrain.trainer.settings import packaged
 
 TINY = (
     "model.dim=32",

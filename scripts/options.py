@@ -40,8 +40,8 @@ import guardtrain
 guards = guardtrain.default_guards(guardtrain.Recovery(replay=False), guardtrain.SpikeGuard(window=200))
 ```
 
-In the trainer, write `guards.spike.window=200`, or `guards.spike.enabled=false` to leave a guard out. Its other settings
-are in [`conf/config.yaml`](../conf/config.yaml). `help()` describes every other name in `guardtrain`, with an example.
+In the trainer, write `guards.spike.window=200`, or `guards.spike.enabled=false`. The trainer's other settings
+are in [`conf/config.yaml`](../conf/config.yaml). `help()` describes every other name in `guardtrain`.
 """
 
 

@@ -111,6 +111,7 @@ HOMES = {
     "torch.serialization": "_get_layout",
     "torch.distributed.checkpoint.filesystem": "_StorageInfo",
     "torch.distributed.checkpoint.metadata": "_MEM_FORMAT_ENCODING",
+    "wandb:Run": "_log _finish",
     "wandb_workspaces.workspaces:Workspace": "_to_model",
     nn.Identity: "_parameters _buffers _modules _forward_hooks _forward_pre_hooks _non_persistent_buffers_set "
     "_compiled_call_impl",

@@ -119,10 +119,10 @@ def test_what_save_to_disk_writes():
     assert read("saved/train", "saved/test") == [texts["train"], texts["test"]]
 
 
-def test_a_folder_of_text_is_no_dataset_whatever_its_names(monkeypatch):
+def test_a_folder_of_text_is_no_dataset_without_a_card(monkeypatch):
     monkeypatch.setitem(sys.modules, "datasets.data_files", None)
-    write("test.txt", "train.txt", readme="---\ntitle: Notes\n---")
-    assert read() == [["---\ntitle: Notes\n---", "test.txt", "train.txt"], []]
+    write("a.txt", "train.txt", readme="---\ntitle: Notes\n---")
+    assert read() == [["---\ntitle: Notes\n---", "a.txt", "train.txt"], []]
     with pytest.raises(InputError, match=r"data\.split chooses a part of a Hugging Face dataset"):
         read(split="train")
     write(readme=CARD)
@@ -150,14 +150,28 @@ def test_a_folder_that_cannot_be_used_says_why(case):
         read()
 
 
-def test_a_plain_folder_says_if_it_trains_on_a_held_out_file_and_never_trains_on_val_path(capsys):
-    write("train.txt", "val.txt")
-    train, val = ROOT / "train.txt", ROOT / "val.txt"
-    assert find_data([str(ROOT)], [], Reading(), Selection()) == ([train, val], [])
-    assert "val.txt is trained on" in capsys.readouterr().out
-    assert find_data([str(ROOT)], [str(val.absolute())], Reading(), Selection())[0] == [train]
-    assert "is trained on" not in capsys.readouterr().out
-    assert find_data([str(val)], [str(val)], Reading(), Selection()) == ([val], [val])
+@pytest.mark.parametrize(
+    ("training", "validation", "others"),
+    [
+        (["train.bin"], ["val.bin"], ["input.txt"]),
+        (["web_train_001.bin", "web_train_002.bin"], ["web_val_000.bin"], []),
+        (["train/a.txt", "train/b.txt"], ["valid/a.txt"], ["test/a.txt"]),
+        (["wiki.train.txt"], [], ["wiki.test.txt"]),
+        (["night_train.txt", "the_test.txt"], [], []),
+    ],
+)
+def test_a_plain_folder_with_splits_trains_on_the_training_files_alone(training, validation, others, capsys):
+    write(*training, *validation, *others)
+    found = find_data([str(ROOT)], [], Reading(), Selection())
+    assert found == ([ROOT / name for name in training], [ROOT / name for name in validation])
+    assert ("not trained on" in capsys.readouterr().out) == bool(validation or others)
+
+
+def test_files_that_the_user_names_are_read_whatever_their_names():
+    write("train.txt", "val.txt", "v.txt")
+    assert read(Path(glob.escape(str(ROOT)), "*.txt")) == [["train.txt", "v.txt", "val.txt"], []]
+    assert read(val_path=ROOT / "v.txt") == [["train.txt"], ["v.txt"]]
+    assert read(ROOT / "val.txt", ROOT / "val.txt") == [["val.txt"], ["val.txt"]]
 
 
 @pytest.mark.parametrize("readme", [None, CARD])

@@ -156,7 +156,9 @@ def register_recipes() -> dict[str, InputError]:
             continue
         if isinstance(defaults := values.get("defaults"), list) and "_self_" not in defaults:
             overrides = [
-                entry for entry in defaults if isinstance(entry, dict) and str(*entry).startswith("override ")
+                entry
+                for entry in defaults
+                if isinstance(entry, dict) and any(str(key).startswith("override ") for key in entry)
             ]
             values["defaults"] = [
                 *(entry for entry in defaults if entry not in overrides),

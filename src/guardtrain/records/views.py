@@ -1,12 +1,15 @@
 """Where records are shown beside the run folder: a framework's loggers, and W&B with its table and alerts."""
 
+import atexit
 import html
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
+from guardtrain.compat.wandb import intercept
 from guardtrain.records.destination import Destination
 from guardtrain.records.event import EVENTS_TABLE, STEP_KEY, VERDICT_PANEL, label, pointers, quotations
 from guardtrain.records.journal import Record
@@ -121,17 +124,54 @@ class WandbView(View):
         self._logger.experiment.summary[VERDICT_PANEL] = wandb.Html(page, data_is_not_path=True)
 
 
-class SharedWandbView(WandbView):
-    """Logs to a run that the user's own code logs to as well.
+class _WaitingRows:
+    """Our rows for a W&B run that the user's own code logs to as well.
 
-    Each `log` that commits moves W&B's own step on, and W&B then drops the user's rows that name a lower step.
-    So our values join the user's next row, and get a row of their own only if none has come by our next step.
+    A row of our own would move W&B's step on, and W&B then drops the user's rows that name a lower one. So our
+    newest values join the user's next row. They get rows of their own only when the run ends without one of theirs.
     """
 
     def __init__(self, run: Any) -> None:
+        self._rows: list[dict[str, Any]] = []
+        self._their_keys: set[str] = set()
+        self._has_ended = False
+        self._send = intercept(run, self._join, self._end)
+        atexit.register(self._end)
+        for group in ("guards", "grad_norm", "divergence", "drift"):
+            run.define_metric(f"{group}/*", step_metric=STEP_KEY)
+
+    def add(self, row: Mapping[str, Any], step: int) -> None:
+        if not self._rows or self._rows[-1][STEP_KEY] != step:
+            self._rows.append({STEP_KEY: step})
+        self._rows[-1].update(row)
+        if self._has_ended:
+            self._end()
+
+    def _join(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
+        if isinstance(data, Mapping):  # W&B has its own error for anything else
+            self._their_keys.update(data)
+            rows, self._rows = self._rows, []
+            data = {**{k: v for row in rows for k, v in row.items() if k not in self._their_keys}, **data}
+        self._send(data, step, commit)
+
+    def _end(self) -> None:
+        self._has_ended = True
+        if self._rows and self._their_keys:
+            self._join({}, commit=False)
+        rows, self._rows = self._rows, []
+        for row in rows:
+            self._send(row)
+
+
+_rows_of = cache(_WaitingRows)
+
+
+class SharedWandbView(WandbView):
+    """Logs to the user's own run, and leaves their rows and their steps as they are."""
+
+    def __init__(self, run: Any) -> None:
         super().__init__(SimpleNamespace(experiment=run))
-        self._open_row: tuple[int, int] | None = None
-        """Our step and W&B's, when we last logged."""
+        self._waiting = _rows_of(run)
 
     @classmethod
     def of_active_run(cls) -> list[View]:
@@ -139,15 +179,7 @@ class SharedWandbView(WandbView):
         return [cls(run)] if run is not None else []
 
     def _log(self, row: Mapping[str, Any], step: int) -> None:
-        run = self._logger.experiment
-        has_steps = run.settings.mode != "shared"  # in that mode W&B's server numbers the rows
-        if self._open_row is None:
-            for group in ("guards", "grad_norm", "divergence", "drift"):
-                run.define_metric(f"{group}/*", step_metric=STEP_KEY)
-        elif has_steps and self._open_row[0] != step and self._open_row[1] == run.step:
-            run.log({})
-        run.log({**row, STEP_KEY: step}, commit=not has_steps)
-        self._open_row = step, run.step if has_steps else 0
+        self._waiting.add(row, step)
 
     def _log_table(self, table: Any, step: int) -> None:
         self._log({EVENTS_TABLE: table}, step)

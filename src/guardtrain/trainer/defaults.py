@@ -1,7 +1,6 @@
 """Reads a stored config on top of today's defaults."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf

@@ -51,7 +51,7 @@ def export(source: Path, destination: Path, trust: bool = False) -> Path:
         )
     if bad := [name for name, weight in weights.items() if not all_sound(weight)]:
         raise InputError(f"{checkpoint} has NaN or absurd values in {bad[0]}. Name an earlier checkpoint.")
-    with atomic(destination) as scratch:
+    with atomic(destination.resolve()) as scratch:
         scratch.mkdir()
         if config.model.own_key:
             _write_own(config, weights | read_weights(checkpoint, "buffers"), scratch)

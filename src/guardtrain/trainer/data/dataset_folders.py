@@ -55,14 +55,16 @@ def find_data(
     """The files for training, and those for validation: from `val_paths`, or else from the datasets in `paths`."""
     training: list[Path] = []
     validation: list[Path] = []
-    plain: set[Path] = set()  # those that are in no dataset
     has_dataset = False
     for patterns, trains in ((paths, True), (val_paths, False)):
         for pattern in patterns:
             folders = matches(pattern)
             if not folders or not all(map(is_dataset, folders)):
-                (training if trains else validation).extend(found := find_files([pattern], reading))
-                plain.update(found)
+                found = find_files([pattern], reading)
+                if trains:
+                    found, held_out = _split_by_name(found, folders)
+                    validation += [] if val_paths else held_out
+                (training if trains else validation).extend(found)
                 continue
             has_dataset = True
             for folder in folders:
@@ -75,10 +77,7 @@ def find_data(
             f"{', '.join(paths) or 'the built-in text'} is not one. Unset it, or name the dataset's top folder."
         )
     validation = _once(validation)
-    training = _without(_once(training), validation)
-    for folder in (folder for pattern in paths for folder in matches(pattern) if folder.is_dir()):
-        _warn_of_held_out(folder, [file for file in training if file in plain])
-    return training, validation
+    return _without(_once(training), validation), validation
 
 
 def _content(file: Path) -> Path:
@@ -120,14 +119,28 @@ def _without(training: list[Path], validation: list[Path]) -> list[Path]:
     return rest
 
 
-def _warn_of_held_out(folder: Path, files: list[Path]) -> None:
-    words = {file: _words(file, folder) for file in files if file.is_relative_to(folder)}
-    held_out = [file for file in words if words[file] & set(_HELD_OUT)]
-    if held_out and any(each & _TRAINING for each in words.values()):
-        say(
-            f"{held_out[0]} is trained on with the rest of {folder}, although its name says otherwise. "
-            "To hold it out, name the training files in data.path and the validation files in data.val_path."
-        )
+def _split_by_name(files: list[Path], places: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The files for training, and those for validation.
+
+    A folder has splits if two of its names differ only in their split and their numbers, as train.bin and val.bin do.
+    One word would not show that, since a book may be called the_test.txt.
+    """
+    any_split = re.compile(rf"(?<![a-z])({'|'.join([*_TRAINING, *_HELD_OUT])})(?![a-z])")
+    validation: list[Path] = []
+    for folder in filter(Path.is_dir, places):
+        words = {file: _words(file, folder) for file in files if file.is_relative_to(folder)}
+        held_out = [file for file in words if words[file] & set(_HELD_OUT)]
+        training = [file for file in words if words[file] & _TRAINING and file not in held_out]
+        shape = {file: re.sub(r"\d", "", any_split.sub("*", str(file.relative_to(folder)))) for file in words}
+        if {shape[file] for file in training} & {shape[file] for file in held_out}:
+            others = words.keys() - training
+            files = [file for file in files if file not in others]
+            validation += [file for file in held_out if words[file] & set(_VALIDATION)]
+            say(
+                f"{folder} has splits, so {min(others)}{' and others are' if len(others) > 1 else ' is'} not trained "
+                "on. To train on all of its files, name them with a glob."
+            )
+    return files, validation
 
 
 def _words(file: Path, folder: Path) -> set[str]:
@@ -138,7 +151,7 @@ def is_dataset(folder: Path) -> bool:
     """Whether `folder` is a Hugging Face dataset, whose splits must be kept apart.
 
     It is if it was saved or downloaded as one, if it has a dataset card, or if it holds tables with a README or
-    with names like splits. Text files alone never make one, whatever their names.
+    with names like splits. Text files alone never make one.
     """
     if not folder.is_dir() or _is_saved(folder):
         return folder.is_dir()

@@ -29,6 +29,12 @@ class RopeScaling(Section):
     high_freq_factor: PositiveFloat
     original_max_position_embeddings: PositiveInt
 
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.high_freq_factor < self.low_freq_factor:
+            raise ValueError("model.rope_scaling.high_freq_factor is below low_freq_factor. Swap the two.")
+        return self
+
 
 class ModelConfig(Section):
     """The `model` section of the trainer's config. `conf/config.yaml` describes each key."""

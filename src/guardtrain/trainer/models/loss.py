@@ -16,6 +16,7 @@ from torch import Tensor
 
 from guardtrain.compat import pytorch
 from guardtrain.trainer.models.layers import at_least_fp32
+from guardtrain.trainer.models.sizes import slab_rows
 
 IGNORED = -100
 
@@ -37,11 +38,6 @@ def token_losses(logits_NV: Tensor, targets_N: Tensor, cap: float | None, may_ov
 @torch.compiler.disable
 def _in_slabs(*arguments: Any) -> Tensor:
     return _InSlabs.apply(*arguments)
-
-
-def slab_rows(vocabulary: int, is_cpu: bool) -> int:
-    """A GPU needs larger slabs than its cache holds, or it would wait for the host to launch their kernels."""
-    return max(2 ** (20 if is_cpu else 25) // vocabulary, 1)
 
 
 def _plain(logits_NV: Tensor, targets_N: Tensor, cap: float | None) -> Tensor:
