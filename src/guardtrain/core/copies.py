@@ -66,7 +66,7 @@ class Contents(NamedTuple):
     """By place, the copies that all snapshots share."""
 
     @classmethod
-    def of(cls, state: State, shared: dict[int, Tensor] | None = None) -> Self:
+    def of(cls, state: State) -> Self:
         tensors = [local(parameter) for parameter in state.model.parameters.values()]
 
         def layout(value: Any) -> Any:
@@ -92,7 +92,7 @@ class Contents(NamedTuple):
         averages = averages_in(state.callbacks(), state)
         places = {key: place for place, key in enumerate(averages, len(tensors))}
         buffers = [saved.value for saved in state.buffers.saved.values()]
-        return cls([*tensors, *averages.values(), *buffers], layouts, places, shared or {})
+        return cls([*tensors, *averages.values(), *buffers], layouts, places, shared={})
 
     def host_bytes(self, without: Collection[int]) -> int:
         own = [tensor for place, tensor in enumerate(self.tensors) if place not in without]

@@ -108,13 +108,13 @@ class Snapshots:
     def _copy(self, step: int) -> None:
         if self._generation != self._state.generation:  # the older ones lack a part of today's state
             self._generation, self._taken = self._state.generation, {}
-        frozen = self._frozen.find()
-        self._fit_budget(*self._room(frozen))
+        contents, frozen = Contents.of(self._state), self._frozen.find()
+        self._fit_budget(*self._room(contents, frozen))
         self._next = step + self._plan.every_n_steps
         if not self._slots:
             return
         self._taken[step] = slot = self._free_slot(step)
-        slot.take(self._contents(frozen))
+        slot.take(self._sharing(contents, frozen))
 
     def _free_slot(self, step: int) -> Snapshot:
         others = sorted(self._taken.keys() - {step})
@@ -127,18 +127,19 @@ class Snapshots:
         """The optimizer's state exists only after the first update. Claim its memory then, and not hours later."""
         if not self._is_reserved and self._state.parts("optimizer"):
             self._is_reserved = True
-            frozen = self._frozen.find()
-            if self._room(frozen)[0] >= len(self._slots):
+            contents, frozen = Contents.of(self._state), self._frozen.find()
+            if self._room(contents, frozen)[0] >= len(self._slots):
                 for slot in self._slots:
-                    slot.reserve(self._contents(frozen))
+                    slot.reserve(self._sharing(contents, frozen))
 
-    def _contents(self, frozen: dict[int, Tensor]) -> Contents:
-        return Contents.of(self._state, {place: self._frozen.copy_of(each) for place, each in frozen.items()})
+    def _sharing(self, contents: Contents, frozen: dict[int, Tensor]) -> Contents:
+        """This copies the frozen weights, so call it only once they are known to fit."""
+        return contents._replace(shared={place: self._frozen.copy_of(each) for place, each in frozen.items()})
 
-    def _room(self, frozen: dict[int, Tensor]) -> tuple[float, int]:
+    def _room(self, contents: Contents, frozen: dict[int, Tensor]) -> tuple[float, int]:
         """How many snapshots fit in the budget, and the bytes of the first."""
         once = sum(host_bytes(shards.local(weight), is_pinned=False) for weight in frozen.values())
-        each = Contents.of(self._state).host_bytes(without=frozen)
+        each = contents.host_bytes(without=frozen)
         return min(max(self._budget - once, 0) / max(each, 1), _SLOTS), once + each
 
     def _fit_budget(self, room: float, needed: int) -> None:
