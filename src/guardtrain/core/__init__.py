@@ -8,6 +8,7 @@ Every step:
     guard.py        what a guard may implement, and what it is given
     passes.py       remembers the micro-batches, so that a step that has failed can run again
     snapshots.py    owns the saved states: `copies.py` in memory, `disk.py`, and the loop's checkpoints
+    outlines.py     takes an optimizer's state apart for those, and puts it together again
     averages.py     finds the averages of the weights that a rollback must put back, or cannot
     recorder.py     writes metrics and events; `health.py` has the open findings and the verdict
 

@@ -1,48 +1,24 @@
 """A copy of this rank's weights, their averages, optimizer state and buffers in host memory."""
 
-import copy
 import math
 import weakref
 from collections.abc import Collection, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from guardtrain.compat import pytorch
-from guardtrain.core import optimizers
+from guardtrain.core import outlines
 from guardtrain.core.averages import Key, Moments, averages_in
 from guardtrain.core.state import Part, State
 from guardtrain.hardware import pinned_bytes
 from guardtrain.numerics.buffers import Saved
-from guardtrain.numerics.norms import ABSURD, checksums, floats, is_alike, is_asynchronous, is_dense, peak
+from guardtrain.numerics.norms import ABSURD, checksums, floats, is_alike, is_asynchronous, peak
 from guardtrain.numerics.shards import local, reshard
-
-_Layout = tuple[dict[Any, Any] | None, dict[optimizers.Place, Any]]
-"""An optimizer's `state` and its extras, with a `_Stored` in the place of each tensor."""
-_WEIGHT, _STORED = "guardtrain.weight", "guardtrain.stored"
-"""In an exported layout, the first item of a tuple that stands for a live weight or for a `_Stored`."""
-
-
-@dataclass(slots=True)
-class _Stored:
-    """Stands for a tensor in the saved layout of an optimizer's state."""
-
-    index: int
-    device: torch.device
-    sharding: Any
-
-
-def _sharding(tensor: Any) -> Any:
-    if not isinstance(tensor, DTensor):
-        return None
-    return tensor.device_mesh, tensor.placements, tensor.shape, tensor.stride()
 
 
 def host_bytes(tensor: Tensor, is_pinned: bool) -> int:
@@ -59,7 +35,7 @@ class Contents(NamedTuple):
     """The live tensors that a snapshot copies: the weights, the optimizers' state, averages and saved buffers."""
 
     tensors: list[Tensor]
-    layouts: dict[Optimizer, _Layout]
+    optimizers: outlines.Outlines
     averages: dict[Key, int]
     """The place of each in `tensors`."""
     shared: dict[int, Tensor]
@@ -68,31 +44,11 @@ class Contents(NamedTuple):
     @classmethod
     def of(cls, state: State) -> Self:
         tensors = [local(parameter) for parameter in state.model.parameters.values()]
-
-        def layout(value: Any) -> Any:
-            if id(value) in state.names:
-                return value
-            if isinstance(value, Tensor) and is_dense(value):
-                tensors.append(local(value))
-                return _Stored(len(tensors) - 1, value.device, _sharding(value))
-            if isinstance(value, dict):
-                return {key: layout(item) for key, item in value.items()}
-            if type(value) in (list, tuple):
-                return type(value)(layout(item) for item in value)
-            return copy.deepcopy(value)
-
-        states = optimizers.own_states(state.all_optimizers)
-        layouts = {
-            optimizer: (
-                layout(states.get(optimizer)),
-                layout(optimizers.extras(optimizer)),
-            )
-            for optimizer in state.all_optimizers
-        }
+        optimizers = outlines.take(state, tensors)
         averages = averages_in(state.callbacks(), state)
         places = {key: place for place, key in enumerate(averages, len(tensors))}
         buffers = [saved.value for saved in state.buffers.saved.values()]
-        return cls([*tensors, *averages.values(), *buffers], layouts, places, shared={})
+        return cls([*tensors, *averages.values(), *buffers], optimizers, places, shared={})
 
     def host_bytes(self, without: Collection[int]) -> int:
         own = [tensor for place, tensor in enumerate(self.tensors) if place not in without]
@@ -138,7 +94,7 @@ class Snapshot:
         self._host: list[Tensor] = []
         self._spare: list[Tensor] = []
         self._parameters: list[Tensor] = []
-        self._layouts: dict[Optimizer, _Layout] = {}
+        self._optimizers: outlines.Outlines = {}
         self._saved_buffers: dict[str, Saved] = {}
         self._averages: dict[Key, int] = {}
         self._moments: Moments | None = None
@@ -187,7 +143,7 @@ class Snapshot:
         On a GPU the host does not wait for the copies, and the update that follows cannot overtake them.
         """
         wait(self.readers)
-        tensors, self._layouts, self._averages, shared = contents
+        tensors, self._optimizers, self._averages, shared = contents
         copies = {key: tensors[place] for key, place in self._averages.items()}
         self._moments = Moments(self._state, copies) if copies else None
         self._parameters = list(self._state.model.parameters.values())
@@ -222,17 +178,7 @@ class Snapshot:
         for parameter, host in self.weights():
             pytorch.put_back(local(parameter), host, is_asynchronous(parameter.device))
         restored = set(self._restore_averages(self._moments) if self._moments else ())
-        for optimizer, (state, others) in self._layouts.items():
-            if state is not None:
-                self._fill(state, optimizer.state)
-            for place, value in optimizers.extras(optimizer).items():
-                is_state = self._state.moving_numbers.is_state(optimizer, place, value)
-                if is_state or optimizers.own_tensors(value, self._state.names):
-                    holder = optimizers.holder_of(optimizer, place)
-                    if place in others:
-                        holder[place[1]] = self._fill(others[place], value)
-                    elif place[0] is not None:
-                        del holder[place[1]]  # it came with a later update
+        outlines.restore(self._state, self._optimizers, self._host)
         self._state.buffers.restore(self._saved_buffers)
         for stack in self._state.stacks:
             stack.drop_gathered_weights()
@@ -296,23 +242,13 @@ class Snapshot:
     def export(self) -> dict[str, Any]:
         """In containers that another process can load without running code. Without a copy, it is the live state."""
         state = self._state
-        tensors, layouts, averages = (
-            (self._host, self._layouts, self._averages) if self._parameters else Contents.of(state)[:3]
+        tensors, optimizers, averages = (
+            (self._host, self._optimizers, self._averages) if self._parameters else Contents.of(state)[:3]
         )
-
-        def encode(value: Any) -> Any:
-            if id(value) in state.names:
-                return _WEIGHT, state.names[id(value)]
-            if isinstance(value, _Stored):
-                return _STORED, value.index, value.device, value.sharding is not None
-            if isinstance(value, dict):
-                return {encode(key): encode(item) for key, item in value.items()}
-            return type(value)(map(encode, value)) if type(value) in (list, tuple) else value
-
         return {
             "weights": list(state.model.parameters),
             "buffers": list(state.buffers.saved),
-            "layouts": encode(list(layouts.values())),
+            "layouts": outlines.encode(list(optimizers.values()), state.names),
             "tensors": [
                 torch.zeros(0) if i in averages.values() else t.detach() for i, t in enumerate(tensors)
             ],
@@ -322,31 +258,13 @@ class Snapshot:
         """Hold the tensors of an `export`, wherever they are."""
         state = self._state
         weights, live = state.model.parameters, state.buffers.live()
-
-        def decode(value: Any, owner: Any) -> Any:
-            match value:
-                case (str(tag), name) if tag == _WEIGHT:
-                    return weights[name]
-                case (str(tag), index, device, is_sharded) if tag == _STORED:
-                    return _Stored(index, device, _sharding(owner) if is_sharded else None)
-                case dict():
-                    keys = [decode(key, owner) for key in value]
-                    return {
-                        key: decode(item, key if isinstance(key, Tensor) else owner)
-                        for key, item in zip(keys, value.values(), strict=True)
-                    }
-            return type(value)(decode(v, owner) for v in value) if type(value) in (list, tuple) else value
-
-        gone = torch.zeros(0)
-        self._host, self._parameters = (
-            exported["tensors"],
-            [weights.get(n, gone) for n in exported["weights"]],
-        )
-        if {id(part.tensor) for part in state.parts("weights")} - {
-            id(weight) for weight, _ in self.weights()
-        }:
+        self._host = exported["tensors"]
+        self._parameters = [weights.get(name, torch.zeros(0)) for name in exported["weights"]]
+        held = {id(weight) for weight, _ in self.weights()}
+        if any(id(part.tensor) not in held for part in state.parts("weights")):
             raise ValueError("it holds other weights than the model has now")
-        self._layouts = dict(zip(state.all_optimizers, decode(exported["layouts"], None), strict=True))
+        saved = outlines.decode(exported["layouts"], weights)
+        self._optimizers = dict(zip(state.all_optimizers, saved, strict=True))
         buffers = zip(reversed(exported["buffers"]), reversed(self._host), strict=False)
         self._saved_buffers = {n: Saved(v, weakref.ref(live[n])) for n, v in buffers if n in live}
         return self
@@ -366,27 +284,3 @@ class Snapshot:
             return torch.zeros_like(tensor, device="cpu", pin_memory=is_asynchronous(tensor.device))
 
         return [memory(*each) for each in enumerate(contents.tensors)]
-
-    def _fill(self, layout: Any, live: Any) -> Any:
-        """The saved state, written into the live tensors wherever they still exist."""
-        if isinstance(layout, dict):
-            live = live if isinstance(live, dict) else {}
-            filled = {key: self._fill(item, live.get(key)) for key, item in layout.items()}
-            live.clear()
-            live.update(filled)
-            return live
-        if type(layout) in (list, tuple):
-            # Its tensors may be views of another, and must stay so.
-            items = live if type(live) is type(layout) and len(live) == len(layout) else [None] * len(layout)
-            return type(layout)(map(self._fill, layout, items))
-        if not isinstance(layout, _Stored):
-            return layout if isinstance(layout, nn.Parameter) else copy.deepcopy(layout)
-        host = self._host[layout.index]
-        if isinstance(live, Tensor) and local(live).shape == host.shape:
-            local(live).copy_(host, non_blocking=is_asynchronous(live.device))
-            return live
-        part = host.to(layout.device, copy=True)
-        if layout.sharding is None:
-            return part
-        mesh, placements, shape, stride = layout.sharding
-        return DTensor.from_local(part, mesh, placements, shape=shape, stride=stride)
