@@ -52,6 +52,12 @@ class Differences:
         )
         return has_grown or bool({each.setting for each in verdict.differences} - set(self.settings[name]))
 
+    def note_reported(self, name: str, causes: Collection[str | None]) -> None:
+        """An event has named the module, with these causes on the ranks."""
+        if name not in self.reported and set(causes) != {"transient"}:
+            self.reported.append(name)
+            self.only_rounding += [name] * ("implementation" not in causes)
+
     def learn(self, name: str, verdicts: Collection[Verdict]) -> None:
         if name in self.reported:
             levels, settings = self.levels.setdefault(name, {}), self.settings.setdefault(name, [])

@@ -3,7 +3,8 @@
 Training two models side by side would not show that, because any rounding makes them drift apart, and one
 block's error reaches all later blocks. So the probe records each module's real inputs, outputs and gradients
 in the live run, and gives the same inputs and weights to the reference. The comparison itself is in
-`parity/`. This file decides when to compare, joins the ranks' verdicts and reports them.
+`parity/`. This file decides when to compare, and joins the ranks' verdicts. `differences.py` remembers those,
+and `divergence_events.py` words them.
 """
 
 import math
@@ -20,11 +21,11 @@ from torch import nn
 
 from guardtrain.core.findings import Experiment, Finding, Incident
 from guardtrain.core.guard import Guard, options
-from guardtrain.core.health import LOGITS
 from guardtrain.core.loop import Pass
 from guardtrain.core.measurement import Measurement
 from guardtrain.errors import InputError, choices
 from guardtrain.guards.differences import Differences
+from guardtrain.guards.divergence_events import Diverged, events_for, first_verdict
 from guardtrain.numerics import rng, shards
 from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
 from guardtrain.numerics.norms import all_sound, floats
@@ -34,8 +35,6 @@ from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.noise import THRESHOLD
 from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
-from guardtrain.parity.wording import advice_for, kind_of, message_for
-from guardtrain.records.event import Event
 
 Reference = tuple[nn.Module, WeightMap]
 """A trusted implementation of a module, and the mapping from the module's weights to its own."""
@@ -172,38 +171,48 @@ class DivergenceProbe(Guard):
     def watching(self, current: Pass) -> Iterator[None]:
         if self._model is not self.run.model:
             self._find_modules()
-        step, micro_batch, purpose = self.run.step(), current.index, current.purpose
+        names = self._modules_due(current)
+        if names is None:
+            yield
+            return
+        if current.begins_step or self._verdicts is None:
+            self._verdicts = {}  # a retry's results replace those of the pass that failed
+            self._unfinished.clear()
+            for cache in self._caches.values():
+                cache.is_current = False
+        if current.scope in ("whole", "first call"):
+            self._without_graph = {}
+        with ExitStack() as stack:
+            for name in names:
+                shielded = partial(self.run.shield.wrap, f"Probing {name}")
+                compare = partial(self._compare, name, current.index)
+                earlier = self._without_graph.setdefault(name, [])
+                stack.enter_context(capturing(self._live[name], self.run.device, compare, shielded, earlier))
+            yield
+
+    def _modules_due(self, current: Pass) -> list[str] | None:
+        """Those to compare in this micro-batch. None unless it belongs to a probed step or to a retry."""
+        step = self.run.step()
         is_due = step >= self.from_step and (self._is_first or step % self.every_n_steps == 0)
-        if purpose == "training":
+        if current.purpose == "training":
             if current.begins_step:
                 self._later = 1 + step // self.every_n_steps % max(self._micro_batches - 1, 1)
-            self._micro_batches = micro_batch + 1
-        names = list(self._live) if micro_batch in (0, self._later) else []
-        if purpose == "retry" and current.suspect and not (is_due and names):
+            self._micro_batches = current.index + 1
+        names = list(self._live) if current.index in (0, self._later) else []
+        if current.purpose != "retry":
+            return names if current.purpose == "training" and is_due else None
+        if current.suspect and not (is_due and names):
             suspect = block_of(current.suspect, self._live)  # whose fault may be in any micro-batch
-            names = [] if suspect is None else [suspect]
-        with ExitStack() as stack:
-            if purpose == "retry" or (purpose == "training" and is_due):
-                if current.begins_step or self._verdicts is None:
-                    self._verdicts = {}  # a retry's results replace those of the pass that failed
-                    self._unfinished.clear()
-                    for cache in self._caches.values():
-                        cache.is_current = False
-                if current.scope in ("whole", "first call"):
-                    self._without_graph = {}
-                for name in names:
-                    shielded = partial(self.run.shield.wrap, f"Probing {name}")
-                    compare = partial(self._compare, name, micro_batch)
-                    earlier = self._without_graph.setdefault(name, [])
-                    stack.enter_context(
-                        capturing(self._live[name], self.run.device, compare, shielded, earlier)
-                    )
-            yield
+            return [] if suspect is None else [suspect]
+        return names
 
     def _reference_for(self, live: nn.Module) -> nn.Module:
         if isinstance(self.reference, nn.Module):
             return self.reference
         return self.reference(live) if self.reference else live
+
+    def _audit_of(self, live: nn.Module) -> Sequence[str]:
+        return self.audit(live) if self.audit else ()
 
     def _compare(self, name: str, micro_batch: int, call: Call) -> None:
         """Judge one recorded call. This runs inside the backward pass, so it may not talk to other ranks."""
@@ -213,7 +222,7 @@ class DivergenceProbe(Guard):
         if not all_sound(floats(call.inputs)[:1]):  # later inputs may be masks
             return
         self._unfinished[name] += 1
-        may_survey = self.reference is not None and not (self.audit and self.audit(live))
+        may_survey = self.reference is not None and not self._audit_of(live)
         pair = Pair(live, self._reference_for(live), call, self._settings, self._caches[name], may_survey)
         is_on_trial = name in self._to_remedy or self._may_be_over(name)
         known = self.memory.levels.get(name) if self.memory.is_open(name, self.run.health) else None
@@ -304,7 +313,7 @@ class DivergenceProbe(Guard):
 
     def _add_audit(self, verdicts: dict[str, Verdict]) -> None:
         for name, module in self._live.items():
-            if self.audit and (findings := self.audit(module)):
+            if findings := self._audit_of(module):
                 verdict = verdicts.setdefault(name, Verdict(math.nan))
                 verdict.cause, verdict.direction = "implementation", verdict.direction or "forward"
                 verdict.notes = [*(n for n in verdict.notes if not isinstance(n, DropoutNote)), *findings]
@@ -339,9 +348,8 @@ class DivergenceProbe(Guard):
         one of these: they agreed at an earlier probe, they agree in the forward pass or in fp32, or there is
         an audit.
         """
-        if {*self.memory.reported} - {*self.memory.only_rounding} or (
-            self.audit and any(map(self.audit, self._live.values()))
-        ):
+        differing = {*self.memory.reported} - {*self.memory.only_rounding}
+        if differing or any(map(self._audit_of, self._live.values())):
             return False
         if any(
             v.differences or v.other_dropout or (v.cause == "implementation" and not v.live_is_unsound)
@@ -388,65 +396,27 @@ class DivergenceProbe(Guard):
     def after_step(self, measurement: Measurement) -> None:
         self._to_remedy, self._verdicts, self._verdicts_of_step = {}, None, []
 
-    def _report(self, step: int, diverged: dict[str, dict[int, Verdict]]) -> None:
-        """One event for each group of modules whose difference is news, and is the same."""
-        memory, groups = self.memory, dict[object, dict[str, dict[int, Verdict]]]()
+    def _report(self, step: int, diverged: Diverged) -> None:
+        """Log the differences that are news, and note those for which a remedy may be sought."""
+        memory, news = self.memory, {}
         for name, bad in diverged.items():
-            if bad := {r: v for r, v in bad.items() if memory.is_news(name, v, self.fp32_every_probe)}:
-                groups.setdefault(kind_of(next(iter(bad.values()))), {})[name] = bad
-        events = [self._event(step, group) for group in groups.values()]
-        for name, bad in (each for group in groups.values() for each in group.items()):
-            verdict, causes = next(iter(bad.values())), {each.cause for each in bad.values()}
+            new = {
+                rank: each for rank, each in bad.items() if memory.is_news(name, each, self.fp32_every_probe)
+            }
+            if new:
+                news[name] = new
+        events = events_for(news, step, memory, self.run.health, self.threshold)
+        needs_remedy = {"implementation", "precision"} if self.halt else {"implementation"}
+        for name in (name for event in events for name in event.details["blocks"]):
+            verdict, causes = first_verdict(news[name]), {each.cause for each in news[name].values()}
             # Only the user can correct a wrong argument.
-            has_wrong_argument = any(d.fix for d in verdict.differences) or (
-                self.audit and self.audit(self._live[name])
-            )
-            if not has_wrong_argument and causes & (
-                {"implementation", "precision"} if self.halt else {"implementation"}
-            ):
+            has_wrong_argument = any(d.fix for d in verdict.differences) or self._audit_of(self._live[name])
+            if causes & needs_remedy and not has_wrong_argument:
                 self._to_remedy[name] = verdict
-            if not self.halt and name not in memory.reported and causes != {"transient"}:
-                memory.reported.append(name)
-                memory.only_rounding += [name] * ("implementation" not in causes)
+            if not self.halt:
+                memory.note_reported(name, causes)
         for event in events:
             (self.run.halt.ask if self.halt and event is events[-1] else self.run.report)(event)
-
-    def _event(self, step: int, group: dict[str, dict[int, Verdict]]) -> Event:
-        (name, bad), *others = group.items()
-        verdict, agreed = next(iter(bad.values())), self.memory.last_agreed.get(name)
-        named = self.memory.settings.get(name, []) if name in self.memory.reported else []
-        verdict = replace(
-            verdict, differences=[each for each in verdict.differences if each.setting not in named]
-        )
-        since = agreed if agreed is not None and agreed < step - 1 else None
-        event = Event(
-            step=step,
-            kind="divergence",
-            phase=verdict.direction,
-            where=name,
-            ranks=list(bad),
-            cause=verdict.cause,
-            message=message_for(name, verdict, list(dict(others)), since, name in self.memory.reported),
-            details={
-                "ratio": verdict.ratio,
-                "fp32_ratio": verdict.fp32_ratio,
-                "threshold": min(verdict.threshold, self.threshold),
-                "tensor": verdict.tensor,
-                "part": verdict.part,
-                "micro_batch": verdict.micro_batch,
-                "settings": [difference.setting for difference in verdict.differences],
-                "blocks": list(group),
-                "last_agreed_step": agreed,
-                "advice": advice_for(verdict),
-            },
-        )
-        if LOGITS not in self.run.health.findings or verdict.is_explained or verdict.differences:
-            return event
-        if verdict.cause == "precision":
-            return event.noting("The runaway logits explain it.")
-        if verdict.cause == "implementation" and verdict.part == "attention":
-            return event.noting("Runaway logits can overcome a mask of -10,000, as TE's is.")
-        return event
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
