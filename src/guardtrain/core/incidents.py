@@ -51,7 +51,7 @@ class Remedying(Protocol):
     def review(self, measurement: Measurement, handler: "Handler") -> Incident | None:
         """A step has passed the checks. Return an incident if the run needs a remedy all the same."""
 
-    def cure(self, incident: Incident, halts: bool, handler: "Handler") -> Incident:
+    def seek(self, incident: Incident, halts: bool, handler: "Handler") -> Incident:
         """Put a remedy in force, if there is one. `halts` tells whether the run ends here without."""
 
     def after_update(self) -> None:
@@ -178,7 +178,7 @@ class Handler:
         can_skip = run.snapshots.can_undo(incident.step)
         if self._remedies and incident.has_failed:
             with ranks.together(run.shield, "Seeking a remedy"):
-                incident = self._remedies.cure(incident, policy.would_halt(incident, saved, can_skip), self)
+                incident = self._remedies.seek(incident, policy.would_halt(incident, saved, can_skip), self)
         decision = (
             self._decide_remedy(incident)
             if incident.is_remedied

@@ -59,7 +59,7 @@ class Advice(Guard):
                 **self._advice(Case(incident.tried(Experiment.UNCOMPILED, is_compiled(module))))
             )
 
-    def cure(self, incident: Incident, halts: bool, handler: Handler) -> Incident:
+    def seek(self, incident: Incident, halts: bool, handler: Handler) -> Incident:
         if not halts:
             return incident
         finding = incident.finding

@@ -1,6 +1,6 @@
-"""The `Remedies` guard: finds a cure for a failing run, keeps it on probation, and says what it changed.
+"""The `Remedies` guard: finds a remedy for a failing run, keeps it on probation, and says what it changed.
 
-The core calls `cure` for each incident before it decides what to do, and `review` for each step that passes.
+The core calls `seek` for each incident before it decides what to do, and `review` for each step that passes.
 `review` checks on the remedies in force, and may raise an incident of its own if the run is unstable.
 """
 
@@ -8,7 +8,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -23,7 +23,6 @@ from guardtrain.core.loop import Pass
 from guardtrain.core.measurement import Measurement
 from guardtrain.core.policy import Decision
 from guardtrain.errors import InputError
-from guardtrain.records.event import Event, Kind
 from guardtrain.remedies.active import ActiveRemedies, Entry
 from guardtrain.remedies.catalogue import candidates, from_spec, kind_named
 from guardtrain.remedies.instability import Instabilities
@@ -33,6 +32,21 @@ from guardtrain.remedies.search import Search
 from guardtrain.remedies.trials import Trials, divergence_in, probes_of
 from guardtrain.remedies.updates import LowerRate
 from guardtrain.remedies.wording import Wording
+
+
+@dataclass
+class _Memory:
+    entries: list[Entry] = field(default_factory=list)
+    used: int = 0
+    """How much of `max_remedies` is spent."""
+    failed_at: dict[str, int] = field(default_factory=dict)
+    """For each `_place`, the step at which it last failed."""
+    hopeless: dict[str, int] = field(default_factory=dict)
+    """For each `_place`, the step at which a search last found nothing. Searches are costly, so it is not
+    repeated soon."""
+
+    def __post_init__(self) -> None:
+        self.entries = [Entry(**each) if isinstance(each, dict) else each for each in self.entries]
 
 
 @options
@@ -101,14 +115,7 @@ class Remedies(Guard):
         self.forget()
 
     def forget(self) -> None:
-        self._entries: list[Entry] = []
-        self._used = 0
-        """How much of `max_remedies` is spent."""
-        self._failed_at: dict[str, int] = {}
-        """For each `_place`, the step at which it last failed."""
-        self._hopeless: dict[str, int] = {}
-        """For each `_place`, the step at which a search last found nothing. Searches are costly, so it is not
-        repeated soon."""
+        self.memory = _Memory()
         self._sound_at: int | None = None
         """The step that the run would go back to if it proved unstable now."""
         self._signs = Instabilities(self.attention_logit, self.probation)
@@ -116,59 +123,25 @@ class Remedies(Guard):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        self._active, self._tried = ActiveRemedies(self.run, self.wording), list[Remedy]()
+        self._active = ActiveRemedies(self.run, self.wording, self.memory.entries)
+        self._tried: list[Remedy] = []
         self._awaiting_rollback: Entry | None = None
         """A remedy that was just put in force, and whose rollback is still to come."""
-        self._model = self.run.model
         self._signs.join(self.run)
         if self._disk and self.run.snapshots:
             self.run.snapshots.disk_plan = self._disk
         try:
-            self._apply_at_start()
+            self._active.start(self.start_with)
             yield
         finally:
             self._signs.leave()
             self._active.close()
 
-    def _apply_at_start(self) -> None:
-        """Apply the remedies of a checkpoint, and those that the user has asked for."""
-        found = [e for e in self._entries if e.step is not None and not self.wording.is_adopted(e.permanent)]
-        asked = [
-            Entry(spec)
-            for spec in dict.fromkeys(self.start_with)
-            if not any(e.spec == spec or from_spec(e.spec).replaces(from_spec(spec)) for e in found)
-        ]
-        self._set([])
-        self._add_those_that_apply([*asked, *found], is_start=True)
-
-    def _follow_model(self) -> None:
-        """Modules may have been replaced, so wrap the present ones."""
-        self._model = self.run.model
-        of_modules = [entry for entry, remedy in self._active.items() if remedy.experiment]
-        self._set([entry for entry in self._entries if entry not in of_modules])
-        self._add_those_that_apply(of_modules, is_start=False)
-
-    def _add_those_that_apply(self, entries: Sequence[Entry], is_start: bool) -> None:
-        """A remedy whose target is gone is dropped with a notice. One in `start_with` is an error at the start."""
-        for entry in entries:
-            try:
-                self._set([*self._entries, entry])
-            except InputError as error:
-                if is_start and entry.step is None:
-                    raise InputError(f"Remedies cannot start with {entry.spec}: {error}") from None
-                self._set(self._entries)
-                self.run.notice(f"The remedy {entry.spec} is no longer applied: {error}")
-
-    def _set(self, entries: Sequence[Entry]) -> None:
-        self._active.set(entries)
-        self._entries = list(entries)
-
     # In each step
 
     @contextmanager
     def watching(self, current: Pass) -> Iterator[None]:
-        if self._model is not self.run.model:
-            self._follow_model()
+        self._active.follow_model()
         with ExitStack() as stack:
             if current.purpose == "training":  # a trial may run on a snapshot's weights
                 for remedy in self._active.applied:
@@ -186,7 +159,7 @@ class Remedies(Guard):
 
     def review(self, measurement: Measurement, handler: Handler) -> Incident | None:
         trials = Trials(self.run, handler)
-        if cured := self._cure_divergence(measurement, trials):
+        if cured := self._remedy_divergence(measurement, trials):
             return cured
         self.run.log(
             {key: measurement.signals[key] for key in self.signals(None) if key in measurement.signals}
@@ -196,7 +169,7 @@ class Remedies(Guard):
         self._signs.follow(measurement)
         for entry, remedy in self._active.items():
             if reason := remedy.failure(measurement):
-                self._undo(entry, "blowup", reason)
+                self._active.withdraw(entry, "blowup", reason)
             elif entry.level is not None:
                 self._check_precaution(entry, measurement.step)
         rate_is_new = self._rate_is_new()
@@ -208,12 +181,12 @@ class Remedies(Guard):
         finding = self._signs.find(measurement, trials, rate_is_new) if self._may_lower_rate() else None
         return Incident(measurement.step, finding, measurement) if finding else None
 
-    def _cure_divergence(self, measurement: Measurement, trials: Trials) -> Incident | None:
-        """A step that passes the checks may still be computed wrongly. Without a cure it is left as it is."""
+    def _remedy_divergence(self, measurement: Measurement, trials: Trials) -> Incident | None:
+        """A step that passes the checks may still be computed wrongly. Without a remedy it is left as it is."""
         incident, halt = divergence_in(self.run, measurement), self.run.halt
         if incident is None:
             return None
-        with trials.aside() as undo:
+        with trials.keeping_step() as undo:
             if not halt.is_asked or halt.is_about("divergence"):
                 incident = self._find_remedy(incident, halt.is_asked, trials)
             if incident.is_remedied:
@@ -232,7 +205,7 @@ class Remedies(Guard):
 
     def _may_lower_rate(self) -> bool:
         """Whether a lower rate is still possible. If not, there is no point in looking for instability."""
-        if self._used >= self.max_remedies or LowerRate.name in self.exclude:
+        if self.memory.used >= self.max_remedies or LowerRate.name in self.exclude:
             return False
         return LowerRate.after(self._active.applied, self.run) is not None
 
@@ -244,21 +217,16 @@ class Remedies(Guard):
             entry.level = None
         elif step >= entry.on_probation_until:
             self._signs.ignore_logits()
-            self._undo(entry, "drift", f"The loss has not got back to its earlier {entry.level:.3g}.")
+            self._active.withdraw(
+                entry, "drift", f"The loss has not got back to its earlier {entry.level:.3g}."
+            )
             if entry.replaced:
-                self._set([*self._entries, Entry(entry.replaced, entry.step)])
-
-    def _undo(self, entry: Entry, kind: Kind, reason: str) -> None:
-        change = from_spec(entry.spec).change
-        self._set([other for other in self._entries if other is not entry])
-        message = f"A remedy did not help, and is undone (it was: {change}). {reason}"
-        self.run.report(Event(step=self.run.step(), kind=kind, message=message, details={"undone": change}))
+                self._active.add(Entry(entry.replaced, entry.step))
 
     def _undo_failed(self, entries: Sequence[Entry], case: Case) -> None:
+        reason = "The fault that it was meant to cure has come back."
         for entry in entries:
-            self._undo(
-                entry, case.incident.finding.kind, "The fault that it was meant to cure has come back."
-            )
+            self._active.withdraw(entry, case.incident.finding.kind, reason)
 
     def rolled_back(self, step: int) -> None:
         for remedy in self._active.applied:
@@ -270,7 +238,7 @@ class Remedies(Guard):
 
     # When a step has failed
 
-    def cure(self, incident: Incident, halts: bool, handler: Handler) -> Incident:
+    def seek(self, incident: Incident, halts: bool, handler: Handler) -> Incident:
         if not self.run.halt.is_asked:  # none is sought behind the back of a guard that has asked to stop
             incident = self._find_remedy(incident, halts, Trials(self.run, handler))
         return incident.noting(self._advice()) if halts and not incident.is_remedied else incident
@@ -283,9 +251,11 @@ class Remedies(Guard):
             for entry, remedy in self._active.items()
             if incident.step < entry.on_probation_until and remedy.should_have_prevented(case)
         ]
-        if self._used < self.max_remedies:
+        if self.memory.used < self.max_remedies:
             incident = (
-                self._cure_step(case, failed, trials) or self._cure_updates(case, failed, trials) or incident
+                self._remedy_modules(case, failed, trials)
+                or self._remedy_updates(case, failed, trials)
+                or incident
             )
         if incident.cured:
             self.run.halt.call_off()
@@ -296,16 +266,16 @@ class Remedies(Guard):
         return incident
 
     def _case(self, incident: Incident, halts: bool, trials: Trials) -> Case:
-        step = incident.step
-        self._failed_at = {place: at for place, at in self._failed_at.items() if at > step - self.probation}
-        is_repeat, self._failed_at[_place(incident)] = _place(incident) in self._failed_at, step
+        step, place, memory = incident.step, _place(incident), self.memory
+        recent = {each: at for each, at in memory.failed_at.items() if at > step - self.probation}
+        is_repeat, memory.failed_at = place in recent, recent | {place: step}
         is_unstable = self._signs.is_to_blame(incident, halts, self._rate_is_new(), trials)
         return Case(incident, halts, is_repeat, is_unstable, tuple(self._active.applied))
 
-    def _cure_step(self, case: Case, failed: list[Entry], trials: Trials) -> Incident | None:
+    def _remedy_modules(self, case: Case, failed: list[Entry], trials: Trials) -> Incident | None:
         """Search for remedies for modules. Those that have `failed` are left out meanwhile, and undone on success."""
         step, place = case.incident.step, _place(case.incident)
-        is_known = self._hopeless.get(place, -self.probation) > step - self.probation
+        is_known = self.memory.hopeless.get(place, -self.probation) > step - self.probation
         # A script's step cannot be finished with a remedy. If its model's call has failed again, that is tested.
         is_exact = trials.passes.can_rerun
         is_testable = case.incident.experiments.get(Experiment.SAME_BATCH) is False and trials.can_go_back()
@@ -321,8 +291,9 @@ class Remedies(Guard):
             self._signs.noise,
             self._tried,
         )
-        if (found := search.run(case, budget=self.max_remedies - self._used)) is None:
-            self._hopeless |= {place: step} if self._tried else {}
+        if (found := search.run(case, budget=self.max_remedies - self.memory.used)) is None:
+            if self._tried:
+                self.memory.hopeless[place] = step
             return None
         plan, measurement = found
         self._undo_failed([entry for entry in failed if from_spec(entry.spec).experiment], case)
@@ -335,7 +306,7 @@ class Remedies(Guard):
             self.run.report(build_event(incident, Decision("remedy")))
         return replace(cured[-1], cured=measurement if is_exact else None)
 
-    def _cure_updates(self, case: Case, failed: list[Entry], trials: Trials) -> Incident | None:
+    def _remedy_updates(self, case: Case, failed: list[Entry], trials: Trials) -> Incident | None:
         """Apply the first remedy for updates that fits. The core then rolls back, and the next steps test it."""
         remedy = next(
             (each for each in candidates(case, self.run, self.exclude) if not each.experiment), None
@@ -346,23 +317,22 @@ class Remedies(Guard):
         incident = self._put_in_force(remedy, case.incident)
         if not case.is_unstable:
             return incident
-        self._awaiting_rollback = self._entries[-1]
+        self._awaiting_rollback = self.memory.entries[-1]
         if incident.finding.kind == "drift":  # only the logits were bad, so this is a precaution
             self._awaiting_rollback.level = self._signs.level_with_margin()
         onset = self._signs.onset(incident.step, incident.finding)
         return replace(incident, finding=replace(incident.finding, sound_step=onset))
 
     def _put_in_force(self, remedy: Remedy, incident: Incident) -> Incident:
-        replaced = next((old.spec for old, other in self._active.items() if remedy.replaces(other)), None)
-        entry = Entry(remedy.spec, incident.step, incident.step + self.probation, replaced=replaced)
-        self._set([*(old for old, other in self._active.items() if not remedy.replaces(other)), entry])
-        self._used += 1
-        self._failed_at = {}
+        entry = Entry(remedy.spec, incident.step, incident.step + self.probation)
+        self._active.add(entry)
+        self.memory.used += 1
+        self.memory.failed_at = {}
         details = {"remedy": remedy.change, "permanent": entry.permanent}
         return replace(incident, is_remedied=True).noting(f"From here on, {remedy.change}.", **details)
 
     def _advice(self) -> str:
-        if self._used >= self.max_remedies:
+        if self.memory.used >= self.max_remedies:
             return f"The budget of remedies is spent (max_remedies={self.max_remedies}). Raise it to have more tried."
         if self._tried:
             return (
@@ -373,22 +343,18 @@ class Remedies(Guard):
     def state_dict(self) -> dict[str, Any]:
         if self._disk:  # a checkpoint is being saved
             self._disk.held_for_resume = self._sound_at
-        return {
-            "entries": list(map(asdict, self._entries)),
-            "used": self._used,
-            "failed_at": dict(self._failed_at),
-            "hopeless": dict(self._hopeless),
+        return super().state_dict() | {
             "signs": self._signs.state_dict(),
             "archive": self._disk.key if self._disk else "",
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state = copy.deepcopy(state_dict)
-        self._entries, self._used = [Entry(**entry) for entry in state["entries"]], state["used"]
-        self._failed_at, self._hopeless = state["failed_at"], state["hopeless"]
-        self._signs.load_state_dict(state["signs"])
+        signs, key = state.pop("signs"), state.pop("archive")
+        super().load_state_dict(state)
+        self._signs.load_state_dict(signs)
         if self._disk:
-            self._disk.key = state["archive"]
+            self._disk.key = key
 
 
 def _place(incident: Incident) -> str:

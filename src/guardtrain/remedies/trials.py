@@ -86,7 +86,7 @@ class Trials:
         self, batch: Sequence[MicroBatch], under: Callable[[Pass], AbstractContextManager[object]]
     ) -> None:
         if batch and self.passes.can_rerun:
-            with self.aside():
+            with self.keeping_step():
                 self.passes.rerun(batch, under=under)
 
     def gain_of_earlier_weights(self, step: int, now: Measurement) -> float | None:
@@ -98,14 +98,14 @@ class Trials:
         snapshot = self._snapshots.get(steps[-1]) if steps and self.passes.can_rerun else None
         if snapshot is None or any(shards.gather(_has_new_zeros(snapshot))):
             return None
-        with self.aside(), snapshot.swapped_in(everything=False):
+        with self.keeping_step(), snapshot.swapped_in(everything=False):
             then = self.passes.rerun(self.passes.current)
         if then is None or then.measurement.loss is None or now.loss is None:
             return None
         return now.loss - then.measurement.loss
 
     @contextmanager
-    def aside(self) -> Iterator[ExitStack]:
+    def keeping_step(self) -> Iterator[ExitStack]:
         """Afterwards, put back the step's gradients, buffers and attributes. To keep the new ones, empty the stack."""
         model, scaler = self._run.model, self._run.loop.scaler
         with ExitStack() as undo:
