@@ -63,7 +63,7 @@ def first_beyond(measurement: Measurement, limits: Mapping[Category, float] | No
             # It began before the backward pass, so no one gradient is to blame. The hooks can name the block.
             return in_loss
         message, limit = f"The norm of the {category} is out of range", limits[category]
-        return OutOfRange(message, _kind(limit), scope, phase, ranks=ranks, category=category, limit=limit)
+        return OutOfRange(message, kind_of(limit), scope, phase, ranks=ranks, category=category, limit=limit)
     return None
 
 
@@ -72,7 +72,7 @@ def bad_loss(measurement: Measurement, limit: float = math.inf) -> Finding | Non
     if not ranks:
         return None
     value = measurement.by_rank["loss"][ranks[0]]
-    return Finding(f"{spell(value)} in the loss", _kind(value), phase="forward", ranks=ranks)
+    return Finding(f"{spell(value)} in the loss", kind_of(value), phase="forward", ranks=ranks)
 
 
 def locate(finding: Finding, state: State) -> Finding:
@@ -100,7 +100,7 @@ def locate(finding: Finding, state: State) -> Finding:
     details = {"rows": chosen.rows, "optimizer_states": entries, "tensors": len({s.name for s in suspects})}
     return Finding(
         message,
-        _kind(chosen.value),  # a norm is also infinite when the values are only huge
+        kind_of(chosen.value),  # a norm is also infinite when the values are only huge
         finding.scope,
         finding.phase,
         chosen.name,
@@ -137,5 +137,5 @@ def _parts(state: State, category: Category) -> list[Part]:
     return [Part(name, torch.as_tensor(v, dtype=torch.float64)) for name, values in settings for v in values]
 
 
-def _kind(value: float) -> Kind:
+def kind_of(value: float) -> Kind:
     return "blowup" if math.isfinite(value) else "nonfinite"

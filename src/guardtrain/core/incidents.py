@@ -5,13 +5,12 @@ diagnose    if the step still fails, find out why
 respond     seek a remedy, decide, act, and write the event
 """
 
-import math
 from dataclasses import replace
 from typing import Any, Protocol
 
 from guardtrain.compat import pytorch
 from guardtrain.core import ranks
-from guardtrain.core.detection import first_beyond, inspect, locate
+from guardtrain.core.detection import first_beyond, inspect, kind_of, locate
 from guardtrain.core.events import build_event
 from guardtrain.core.findings import Experiment, Finding, Incident
 from guardtrain.core.guard import Guards, Run
@@ -161,10 +160,11 @@ class Handler:
             incident = try_last_good_batch(incident, self.passes)
             if incident.experiments.get(Experiment.LAST_GOOD_BATCH):
                 return incident
-            name, value, ranks_ = suspects[0].name, suspects[0].value, suspects[0].ranks
-            kind = "blowup" if math.isfinite(value) else "nonfinite"
-            message = f"{spell(value)} in {name}, and the step fails with it"
-            finding = Finding(message, kind, "state", where=name, ranks=ranks_, sound_step=step)  # type: ignore[arg-type]
+            first = suspects[0]
+            message = f"{spell(first.value)} in {first.name}, and the step fails with it"
+            finding = Finding(
+                message, kind_of(first.value), "state", where=first.name, ranks=first.ranks, sound_step=step
+            )
             return replace(incident, finding=finding, origins={})
         return incident
 

@@ -47,8 +47,9 @@ def first_bad(
         of_pass = [r for r in readings if r.micro_batch == micro_batch]
         limits = [min(ABSURD, _JUMP * usual.get((r.side, r.name), ABSURD) or ABSURD) for r in of_pass]
         bad = [not abs(peak(r.size)) < limit for r, limit in zip(of_pass, limits, strict=True)]
-        found = _in_forward(of_pass, bad, loss_is_bad or healthy is not None, loss_is_bad)
-        if found := found or _in_backward(of_pass, bad, loss_is_bad):
+        blames_size = loss_is_bad or healthy is not None
+        found = _in_forward(of_pass, bad, blames_size, loss_is_bad) or _in_backward(of_pass, bad, loss_is_bad)
+        if found:
             index, phase, where = found
             origin = Origin(phase, where, peak(of_pass[index].size), micro_batch, is_norm=True)
             origin.order = (

@@ -2,9 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -17,7 +16,7 @@ from torch.optim import Optimizer
 from guardtrain.compat.pytorch import tree_leaves
 from guardtrain.errors import InputError, choices
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import matches, named_modules, plain_name
+from guardtrain.numerics.blocks import matches, named_modules, plain_name, with_parents
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_MODULES = ("activation", "activation_gradient")
@@ -104,7 +103,7 @@ class Fault(Callback):
         weights = {plain_name(name): weight for name, weight in model.named_parameters()}
         names: dict[str, Any] = named_modules(model) if self.target in _ON_MODULES else weights
         # A module's name also stands for its first parameter.
-        found = [name for name in names if name and any(matches(self.where, p) for p in _prefixes(name))]
+        found = [name for name in names if any(matches(self.where, p) for p in with_parents(name))]
         if not found:
             raise InputError(
                 f"A fault's where={self.where!r} matches nothing, and `*` stops at a dot. "
@@ -220,8 +219,3 @@ class Fault(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.remove()
-
-
-def _prefixes(name: str) -> Iterator[str]:
-    """`a`, `a.b` and `a.b.c` for `a.b.c`."""
-    return accumulate(name.split("."), "{}.{}".format)

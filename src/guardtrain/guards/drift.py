@@ -276,7 +276,8 @@ class DriftGuard(Guard):
         run, memory, step = self.run, self.memory, measurement.step
         mean = measurement.signals.get(_LOGIT, math.inf)
         is_calm = not is_regular and 0 < mean < self.attention_logit
-        if (largest := (mean, None) if is_calm else self._logits.of_all_ranks(run)) is None:
+        largest = (mean, None) if is_calm else self._logits.of_all_ranks(run)
+        if largest is None:
             return
         logit, block = largest
         run.log({_LOGIT: logit}, is_rare=self.every_n_steps > 1)

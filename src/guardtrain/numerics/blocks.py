@@ -83,9 +83,19 @@ def block_of(name: str, blocks: Mapping[str, Any]) -> str | None:
     return name or None
 
 
+def with_parents(name: str | None) -> list[str]:
+    """A module's name and those of its parents, innermost first: `a.b.c`, `a.b`, `a`."""
+    parts = name.split(".") if name else []
+    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
+
+
+def is_compiled_itself(module: nn.Module) -> bool:
+    """Whether this module, or its forward, has been given to `torch.compile`."""
+    return pytorch.is_compiled_in_place(module) or pytorch.has_compiled_forward(module)
+
+
 def is_compiled(model: nn.Module) -> bool:
-    """Whether a module, or the forward of one, has been given to `torch.compile`."""
-    return any(pytorch.is_compiled_in_place(m) or pytorch.has_compiled_forward(m) for m in model.modules())
+    return any(map(is_compiled_itself, model.modules()))
 
 
 def hookable(module: nn.Module) -> set[nn.Module]:

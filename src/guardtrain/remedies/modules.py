@@ -26,7 +26,15 @@ from guardtrain.core.state import Model
 from guardtrain.errors import InputError, choices
 from guardtrain.guards.divergence import Reference
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import block_of, matches, named_modules, plain_name, unwrapped
+from guardtrain.numerics.blocks import (
+    block_of,
+    is_compiled_itself,
+    matches,
+    named_modules,
+    plain_name,
+    unwrapped,
+    with_parents,
+)
 from guardtrain.parity.pair import shared_buffers
 from guardtrain.remedies.remedy import Case, Remedy
 from guardtrain.remedies.trials import probes_of
@@ -101,7 +109,7 @@ class ModuleRemedy(Remedy):
         incident = case.incident
         if incident.finding.scope != "pass" or incident.is_in_batch:
             return False
-        return not self.target or any(matches(self.target, name) for name in _with_parents(incident.where))
+        return not self.target or any(matches(self.target, name) for name in with_parents(incident.where))
 
 
 class Uncompiled(ModuleRemedy):
@@ -119,14 +127,16 @@ class Uncompiled(ModuleRemedy):
         if not model.is_compiled() and not any(shards.gather(pytorch.has_compiled())):
             return []
         parts = [
-            name for name, module in named_modules(model.module).items() if name and _is_compiled(module)
+            name
+            for name, module in named_modules(model.module).items()
+            if name and is_compiled_itself(module)
         ]
         singly = parts if len(parts) <= _MAX_TRIED_SINGLY else []
         return [*_suspects(incident.where, model), *singly, *map(with_siblings, parts), ""]
 
     def modules(self, model: Model) -> dict[str, nn.Module]:
         named = named_modules(model.module).items()
-        return super().modules(model) if self.target else {n: m for n, m in named if _is_compiled(m)}
+        return super().modules(model) if self.target else {n: m for n, m in named if is_compiled_itself(m)}
 
     def forward_for(self, name: str, module: nn.Module, run: Run) -> Forward:
         return lambda own, forward, *args, **kwargs: _eagerly(forward, *args, **kwargs)
@@ -213,7 +223,7 @@ class OnReference(ModuleRemedy):
         named = named_modules(run.model.module)
         return [
             target
-            for name in _with_parents(incident.where)
+            for name in with_parents(incident.where)
             for target in (name, with_siblings(name))
             if name in named and all(_reference_of(run, n, m) for n, m in named.items() if matches(target, n))
         ]
@@ -239,12 +249,6 @@ def _reference_of(run: Run, name: str, module: nn.Module) -> Reference | None:
     return next(filter(None, (probe.reference_of(name, module) for probe in probes_of(run))), None)
 
 
-def _with_parents(name: str | None) -> list[str]:
-    """A module's name and those of its parents, innermost first: `a.b.c`, `a.b`, `a`."""
-    parts = name.split(".") if name else []
-    return [".".join(parts[:length]) for length in range(len(parts), 0, -1)]
-
-
 def with_siblings(name: str) -> str:
     """A glob for the same part of every layer: `blocks.3.mlp` becomes `blocks.*.mlp`."""
     return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
@@ -253,9 +257,7 @@ def with_siblings(name: str) -> str:
 def _suspects(where: str | None, model: Model) -> list[str]:
     """The module at fault and its parents up to its block. Then the same in every layer, as all run the same code."""
     named, block = named_modules(model.module), block_of(where or "", model.blocks)
-    names = [
-        name for name in _with_parents(where) if name in named and len(name) >= len(block or where or "")
-    ]
+    names = [name for name in with_parents(where) if name in named and len(name) >= len(block or where or "")]
     return [*names, *map(with_siblings, names)]
 
 
@@ -287,10 +289,6 @@ def _wrap_forward(module: nn.Module, forward: Forward) -> Callable[[], object]:
         return forward(own, partial(function, own) if is_method else usual, *args, **kwargs)
 
     return replace(module, "forward", MethodType(wrapper, module))
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    return pytorch.is_compiled_in_place(module) or pytorch.has_compiled_forward(module)
 
 
 def _holds_fsdp_unit(module: nn.Module) -> bool:

@@ -35,11 +35,12 @@ def checksums(state: State) -> dict[str, Any]:
 
 def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     """Several ranks may each have their own, and get one rank's back."""
+    if shards.world_size() > 1:
+        return {}
     return {
         f"{prefix}.{name}".lstrip("."): pytorch.own_buffers(module)[name]
         for prefix, module in named_modules(model).items()
         for name in sorted(pytorch.persistent_buffer_names(module))
-        if shards.world_size() == 1
     }
 
 
