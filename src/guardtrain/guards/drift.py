@@ -18,6 +18,7 @@ from guardtrain.core.guard import Guard, options
 from guardtrain.core.health import LOGITS
 from guardtrain.core.loop import Pass
 from guardtrain.core.measurement import Measurement
+from guardtrain.core.optimizers import held_by, is_foreign
 from guardtrain.guards.attention import AttentionLogits
 from guardtrain.guards.regression import growth
 from guardtrain.guards.statistics import Jump, Variances
@@ -77,6 +78,9 @@ class DriftGuard(Guard):
         range_share: Warn of a block's output above this share of its dtype's largest value.
         max_elements: Warn of a block's output with this many elements, at which kernels with 32-bit indices
             go wrong.
+
+    Limits:
+        - Lost updates are looked for only under torch's own optimizers, since others may keep what rounding erases.
     """
 
     every_n_steps: PositiveInt = 50
@@ -170,10 +174,13 @@ class DriftGuard(Guard):
         return incident.noting(f"Attention logits had run away by step {self.memory.runaway_at}.")
 
     def _sample_weights(self) -> None:
+        # A weight that stands still has lost its update only under torch's own optimizers. Others may collect small
+        # updates in a wider copy, and a weight that no optimizer holds has had none to lose.
+        can_lose = set(map(id, held_by(each for each in self.run.optimizers if not is_foreign(each))))
         for name, weight in self.run.model.parameters.items():
             if (grad := weight.grad) is not None and is_dense(grad) and weight.is_floating_point():
                 self._before[name] = _sample(weight).clone()
-                if weight.element_size() == 2:
+                if weight.element_size() == 2 and id(weight) in can_lose:
                     self._had_gradient[name] = _sample(grad) != 0
 
     def after_step(self, measurement: Measurement) -> None:
