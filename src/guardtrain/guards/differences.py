@@ -56,7 +56,9 @@ class Differences:
         """An event has named the module, with these causes on the ranks."""
         if name not in self.reported and set(causes) != {"transient"}:
             self.reported.append(name)
-            self.only_rounding += [name] * ("implementation" not in causes)
+            self.only_rounding.append(name)
+        if "implementation" in causes:
+            self.only_rounding = [each for each in self.only_rounding if each != name]
 
     def learn(self, name: str, verdicts: Collection[Verdict]) -> None:
         if name in self.reported:
@@ -70,6 +72,7 @@ class Differences:
     def forget(self, name: str, health: Health) -> None:
         """A remedy has made the module agree, so any later difference is news again."""
         self.reported = [each for each in self.reported if each != name]
+        self.only_rounding = [each for each in self.only_rounding if each != name]
         for known in (self.differed, self.levels, self.settings):
             known.pop(name, None)
         health.close(_key(name))
