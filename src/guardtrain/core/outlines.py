@@ -88,7 +88,8 @@ def _fill(outline: Any, live: Any, copies: Sequence[Tensor]) -> Any:
         items = live if type(live) is type(outline) and len(live) == len(outline) else [None] * len(outline)
         return type(outline)(_fill(each, item, copies) for each, item in zip(outline, items, strict=True))
     if not isinstance(outline, _Stored):
-        return outline if isinstance(outline, nn.Parameter) else copy.deepcopy(outline)
+        is_weight = isinstance(outline, Tensor) and (isinstance(outline, nn.Parameter) or is_dense(outline))
+        return outline if is_weight else copy.deepcopy(outline)
     host = copies[outline.index]
     if isinstance(live, Tensor) and local(live).shape == host.shape:
         local(live).copy_(host, non_blocking=is_asynchronous(live.device))
