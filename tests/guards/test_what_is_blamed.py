@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from guardtrain import DriftGuard, Fault, GuardedLoop, Recovery
+from guardtrain import DivergenceProbe, DriftGuard, Fault, GuardedLoop, Recovery, default_guards
 from guardtrain.guards.differences import Differences
 
 
@@ -62,3 +62,14 @@ def test_a_weight_that_is_no_parameter_stays_itself_in_an_optimizers_state(tmp_p
     optimizer.state[model[0].weight]["partner"] = scale
     summary = train(model, optimizer, tmp_path, [Recovery(), Fault(target="weight", where="0", step=3)])
     assert summary["rollbacks"] == 1 and optimizer.state[model[0].weight]["partner"] is scale
+
+
+@pytest.mark.parametrize(("from_step", "checked"), [(0, 1), (4, 1), (100, 0)])
+def test_a_retry_of_one_block_is_no_miss_of_the_others(from_step, checked, tmp_path):
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+    guards = default_guards(
+        DivergenceProbe("*", from_step=from_step), Fault(target="activation", where="1", step=2)
+    )
+    summary = train(model, torch.optim.SGD(model.parameters(), 0.01), tmp_path, guards)
+    assert summary["probed"]["0"] == {"checked": checked, "missed": 0}
+    assert summary["health"] == "recovered" and "notices" not in summary

@@ -151,6 +151,8 @@ class DivergenceProbe(Guard):
         """The modules that have had their first, thorough comparison."""
         self._unfinished: Counter[str] = Counter()
         """For each module, how many of this step's comparisons began and gave no verdict."""
+        self._expected: set[str] = set()
+        """The modules that this step should give a verdict on. A retry may be of one alone."""
         self._to_remedy: dict[str, Verdict] = {}
         """The modules that were reported in this step, for which a remedy may be sought."""
         yield
@@ -177,9 +179,10 @@ class DivergenceProbe(Guard):
             return
         if current.begins_step or self._verdicts is None:
             self._verdicts = {}  # a retry's results replace those of the pass that failed
-            self._unfinished.clear()
+            self._unfinished, self._expected = Counter(), set()
             for cache in self._caches.values():
                 cache.is_current = False
+        self._expected.update(names if current.purpose == "retry" else self._live)
         if current.scope in ("whole", "first call"):
             self._without_graph = {}
         with ExitStack() as stack:
@@ -273,6 +276,8 @@ class DivergenceProbe(Guard):
         diverged: dict[str, dict[int, Verdict]] = {}
         for name in self._live:
             verdicts = {rank: each[name] for rank, each in enumerate(by_rank) if name in each}
+            if not verdicts and name not in self._expected:
+                continue
             is_checked = bool(verdicts) and name not in unfinished
             bad = {r: v for r, v in verdicts.items() if v.cause and not (is_told and v.live_is_unsound)}
             if bad or not is_told:
@@ -298,7 +303,8 @@ class DivergenceProbe(Guard):
             ):
                 self.memory.last_agreed[name] = step
         run.log({}, is_rare=self.every_n_steps > 1)
-        self._is_first = self._is_first and incident is not None
+        if incident is None and self._expected >= self._live.keys():
+            self._is_first = False
         self._report(step, diverged)
         for name in self._live:
             self.memory.learn(name, [each[name] for each in by_rank if name in each])
