@@ -1,7 +1,7 @@
 """Other people's training code under `guardtrain run`: is a healthy run unchanged, and is recovery exact?
 
 Each layout runs four times: plain, guarded, guarded with a NaN activation and a NaN weight, and plain without the
-updates that the guards say were lost. docs/scripts.md says what to install.
+updates that the guards say were lost. docs/benchmarks.md says what to install.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-# Every setting and its default. A recipe is laid over this, and the command line over the recipe.
+# Every setting and its default; docs/trainer.md shows them in use. A recipe is laid over this, and the command line over the recipe.
 defaults:
   - _self_
   - guards: default
@@ -34,14 +34,15 @@ model:
   dropout: 0.0
   attention_dropout: 0.0
   init_std: 0.02
-  loss_chunk_tokens: null  # compute the loss in chunks, so that the full logits never exist
-  activation_checkpointing: false
-  fp8: null         # current, delayed or block scaling, for TE blocks
+  loss_chunk_tokens: null  # compute the head and the loss in chunks, and again in backward, to save memory
+  activation_checkpointing: false  # recompute each block in backward, to save memory
+  fp8: null         # for TE blocks, one scale for each tensor (current), the same from its last 16 passes (delayed),
+                    # or a scale for each 128 values (block); widths must be multiples of 16; never in validation
   te_kwargs: {}     # passed to TransformerLayer, over ours: ++model.te_kwargs.NAME=VALUE
   te_last_kwargs: {}  # the same, for the last layer alone
   block:            # your own block, in the place of ours; its arguments as ++model.block.NAME=VALUE
     _target_: null
-  module:           # your own whole model, from tokens to logits; docs/models.md has the contract of both
+  module:           # your own whole model, from tokens to logits; docs/trainer.md has the contract of both
     _target_: null
   check: true       # refuse your own code if trial passes show that it breaks the contract
 
@@ -71,20 +72,21 @@ trainer:
   strategy: fsdp    # fsdp, ddp or single
   replicas: 1       # above 1, hybrid sharding: this many full copies, each sharded over its own ranks
   precision: bf16   # bf16 or fp32; master weights and gradient sums are always fp32
-  accumulate_grad_batches: 1
-  reduce_gradients: auto # when FSDP does: once a step, or after each micro_batch; auto is step where that fits
+  accumulate_grad_batches: 1  # micro-batches into which each rank's share of a step is split
+  reduce_gradients: auto # when FSDP does: once a step, or after each micro_batch; auto is step where that fits.
+                         # Once a step saves communication, and costs each rank 4 bytes for every parameter.
   deterministic: false   # only kernels that repeat bit for bit, which exact recovery on a GPU needs; slower
   check_memory: true     # refuse a size that cannot fit, before anything is built
-  gradient_clip_val: 1.0
+  gradient_clip_val: 1.0 # the largest norm of the whole gradient, or null
   val_every_n_steps: 100
-  val_batches: 8
+  val_batches: 8         # of each source
   log_every_n_steps: 10  # for W&B; metrics.jsonl gets every step
   timeout_minutes: 30    # how long a rank waits for the others
 
 compile:
-  blocks: false
+  blocks: false     # torch.compile for each native block
   head: false
-  mode: default
+  mode: default     # torch's; a mode with CUDA graphs accumulates gradients only under FSDP
   backend: inductor # a name, or {_target_: ...} for a function that returns a backend
 
 checkpoint:

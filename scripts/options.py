@@ -24,6 +24,7 @@ SET_BY_THE_TRAINER = ("modules", "reference", "mapping", "reference_kwargs", "au
 
 YAML_HEADER = """\
 # The arguments of each guard, which docs/options.md explains. scripts/options.py writes this file from the classes.
+# probe.reference is native, te, or your own block as {_target_: ...}. It runs uncompiled and without FP8.
 enabled: true
 extra: []  # your own detectors, each as {_target_: ..., arguments}
 """

@@ -1,4 +1,5 @@
 # The arguments of each guard, which docs/options.md explains. scripts/options.py writes this file from the classes.
+# probe.reference is native, te, or your own block as {_target_: ...}. It runs uncompiled and without FP8.
 enabled: true
 extra: []  # your own detectors, each as {_target_: ..., arguments}
 

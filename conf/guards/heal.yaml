@@ -1,4 +1,4 @@
-# The default guards, and remedies before a halt. docs/remedies.md explains them.
+# The default guards, and remedies before a halt. docs/guards.md explains them.
 defaults:
   - default
   - _self_

@@ -1,4 +1,4 @@
-"""Reads YAML and JSON that may come from anybody, in bounded time and memory. docs/safety.md states the limits."""
+"""Reads YAML and JSON that may come from anybody, in bounded time and memory."""
 
 import json
 from collections.abc import Iterator

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from guardtrain import Fault
+from guardtrain.compat.pytorch import tree_leaves
 from tests.support.toy import Toy, assert_same, fit
 
 
@@ -45,3 +46,14 @@ def test_chance_faults_repeat_and_leave_the_random_streams_alone():
 def test_a_fault_that_could_never_strike_is_refused(options, complaint):
     with pytest.raises(ValueError, match=complaint):
         fit(Toy(), [Fault(target="activation", **options)])
+
+
+@pytest.mark.parametrize("wrap", [lambda x: (None, x), lambda x: [x], lambda x: {"hidden": x}])
+def test_an_activation_is_found_in_any_container(wrap):
+    model = torch.nn.ModuleDict({"part": torch.nn.Identity()})
+    Fault(target="activation", where="part", step=0).plant(model, lambda: 0, list)
+    torch.testing.assert_close(
+        [each for each in tree_leaves(model.part(wrap(torch.ones(2)))) if each is not None],
+        [torch.tensor([torch.nan, 1])],
+        equal_nan=True,
+    )

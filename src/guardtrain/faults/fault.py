@@ -13,7 +13,7 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from guardtrain.compat.pytorch import tree_leaves
+from guardtrain.compat.pytorch import tree_leaves, tree_map_only
 from guardtrain.errors import InputError, choices
 from guardtrain.numerics import shards
 from guardtrain.numerics.blocks import matches, named_modules, plain_name, with_parents
@@ -153,14 +153,17 @@ class Fault(Callback):
         return tensor
 
     def _on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        first = output[0] if isinstance(output, tuple) else output
+        tensors = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+        if not tensors:
+            raise InputError(f"A fault's where={self.where!r} returns no tensor. Name a module inside it.")
+        first = tensors[0]
         if self.target == "activation":
             if not self._strikes():
                 return None
             damaged = first.clone()
             # Autograd would take an overwritten element for a constant, and stop its gradient. A device does not.
             self._damage(damaged if self.kind == "scale" else damaged.detach())
-            return (damaged, *output[1:]) if isinstance(output, tuple) else damaged
+            return tree_map_only(Tensor, lambda each: damaged if each is first else each, output)
         if first.requires_grad:
             first.register_hook(lambda grad: self._damage(grad.clone()) if self._strikes() else None)
         return None

@@ -51,7 +51,16 @@ class Recovery(Guard):
         - State in a module's plain attributes or in other callbacks is not rolled back, except for an average of
           the weights that a callback keeps.
         - There are no retries in an unedited script, with manual optimisation or LBFGS, or under DeepSpeed.
-          Under XLA, findings are only logged.
+          Under XLA, findings are only logged. No step runs again that takes a `dataloader_iter`.
+        - A rerun gets its own copy of the batch's tensors if they are in containers, dataclasses, namespaces or
+          objects with a `to` method. Do not change any others in place.
+        - A retry starts from the buffers of the step's start, so it loses what a hook wrote between micro-batches.
+          Nothing restores a buffer that is new or has changed shape, or undoes a step's write to a frozen weight.
+        - After a skip, Lightning's `on_train_batch_end` gets the outputs of the failed pass.
+        - An optimizer that runs its closure twice, as SAM does, takes host memory for a third copy of the state.
+        - A rollback undoes what you have loaded into the model since the snapshot. It never changes hyperparameters.
+        - After a rollback to a checkpoint, all ranks have one rank's buffers. An optimizer from outside torch also
+          gets its saved settings back, except `lr`, `betas`, `eps`, `weight_decay` and `momentum`.
     """
 
     replay: bool = True

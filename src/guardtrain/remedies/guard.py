@@ -95,6 +95,11 @@ class Remedies(Guard):
           and pipelines rule out.
         - If a module and its reference are different functions, nothing is changed: only you know which was
           meant.
+        - A rate that is too high is left alone if it shows none of the signs, as when the model never learns. The
+          lowering stops when the signs do, which may be well above the best rate.
+        - `uncompiled` applies to the whole process if the model is compiled as a whole. `fp32` cannot cure a module
+          with 16-bit weights that is checkpointed inside. `rows` keeps a copy of its weight on the device.
+        - `reference` needs weights whose names match, or a `mapping` of yours.
     """
 
     max_remedies: NonNegativeInt = 8
