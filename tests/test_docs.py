@@ -1,4 +1,4 @@
-"""The examples and links in the README and the docs. Everything runs in this process, to keep CI short."""
+"""The examples and links in the README and the docs."""
 
 import contextlib
 import io
@@ -14,34 +14,25 @@ import pytest
 import guardtrain
 from benchmarks import harness
 from guardtrain.cli.commands import COMMANDS, run_command
-from guardtrain.records.console import print_event, print_story
 from guardtrain.trainer.config import parse
-from tests.support.cli import guardtrain as run_program
-from tests.support.cli import summary
+from tests.support.cli import COMMAND, summary
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md"))]
-FROM_THE_README = ("make_model", "loader", "MyModule")
+LOOPS = ROOT / "docs/loops.md"
+FROM_LOOPS = ("make_model", "loader", "MyModule")
 """What a page's examples may use without defining it, if the page says so."""
-NARROW = [override for override in harness.TINY if "n_layers" not in override]
-
-
-def fenced(page):
-    """Each code block, as its language and its text."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.S | re.M)
-
-
-def blocks(page, language):
-    return [text for kind, text in fenced(page) if kind == language]
 
 
 def examples(page, language):
-    """Each block in `language`, with the output that the page shows in the block after it, if any."""
-    found = fenced(page)
-    for (kind, text), (next_kind, next_text) in zip(found, [*found[1:], ("", "")], strict=True):
-        if kind == language:
-            yield text, next_text if next_kind == "text" else ""
+    """Each code block in `language`, with the output that the page shows straight after it, if any."""
+    body = r"((?:(?!```).*\n)*)```\n"
+    return re.findall(rf"^```{language}\n{body}(?:\n```text\n{body})?", page.read_text(), re.M)
+
+
+def blocks(page, language):
+    return [text for text, _ in examples(page, language)]
 
 
 def commands_in(text):
@@ -59,63 +50,74 @@ def printed_by(function, *arguments):
     return output.getvalue()
 
 
-def assert_shown(shown, printed):
-    """A page wraps lines, and writes [...] for what it leaves out."""
-    parts = (re.escape(" ".join(part.split())) for part in shown.split("[...]"))
-    assert re.search(".*".join(parts), " ".join(printed.split())), f"{shown}\nis not in\n{printed}"
+def words(text):
+    """A page wraps lines."""
+    return " ".join(text.split())
 
 
 def run_python_examples(page, names):
     for code, shown in examples(page, "python"):
-        assert_shown(shown, printed_by(exec, code, names))
+        printed = printed_by(exec, code, names)
+        assert not shown or words(shown) == words(printed)
     return names
 
 
 @pytest.fixture(scope="module")
-def readme_names(folder):
+def names_of_loops(folder):
     with contextlib.chdir(folder):
-        return run_python_examples(README, {})
+        return run_python_examples(LOOPS, {})
 
 
-def test_the_readmes_python_examples_run(readme_names, folder):
-    runs = [summary(folder / name) for name in ("lightning_logs/version_0", "runs/plain", "runs/hf")]
-    assert [(run["status"], run["events"]) for run in runs] == [("finished", 1)] * 2 + [("finished", 0)]
+def test_each_loop_in_the_docs_skips_the_bad_batch(names_of_loops, folder):
+    places = ("runs/attached", "lightning_logs/version_0", "runs/plain", "runs/hf")
+    runs = [summary(folder / place) for place in places]
+    assert [(run["status"], run["skips"]) for run in runs] == [("finished", 1)] * 3 + [("finished", 0)]
 
 
 @pytest.mark.parametrize(
     "page",
-    # The block in models.md is trained in test_own_code_on_ranks.
-    [page for page in PAGES[1:] if blocks(page, "python") and page.name != "models.md"],
+    # The block in trainer.md is trained by the trainer's tests.
+    [page for page in PAGES if blocks(page, "python") and page.name not in ("loops.md", "trainer.md")],
     ids=lambda page: page.name,
 )
-def test_python_examples_run(page, readme_names, tmp_path, monkeypatch):
+def test_python_examples_run(page, names_of_loops, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run_python_examples(
-        page, {name: readme_names[name] for name in FROM_THE_README if f"`{name}`" in page.read_text()}
+        page, {name: names_of_loops[name] for name in FROM_LOOPS if f"`{name}`" in page.read_text()}
     )
+    if page.name == "swapping.md":
+        assert summary(tmp_path / "runs/probed")["first_divergence_step"] == 0
 
 
-def train_narrower(*overrides):
-    run = harness.run(*overrides, *NARROW, "trainer.val_batches=1")
-    for event in run.events:
-        print_event(event)
-    print_story(run.story())
-
-
-def test_the_readmes_shell_examples_run(tmp_path, monkeypatch):
-    (first, guarded), (make, _), (train, trained), (scan, scanned) = examples(README, "sh")
+def test_make_runs_what_the_readme_says():
+    (make,) = [block for block in blocks(README, "sh") if "make run" in block]
     targets = re.findall(r"^make (\w+)", make, re.M)
     planned = subprocess.check_output(["make", "--dry-run", *targets, "ARGS="], cwd=ROOT, text=True)
-    (main_job,) = commands_in(make)
-    assert commands_in(planned) == [main_job] and "-m pytest" in planned
+    assert commands_in(planned) == commands_in(make) and "-m pytest" in planned
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", os.path.dirname(sys.executable), prepend=os.pathsep)
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [(*commands_in(text), shown) for text, shown in examples(README, "sh") if shown],
+    ids=["run", "audit", "train", "scan"],
+)
+def test_the_readmes_commands_print_all_that_it_shows_and_no_more(command, shown, tmp_path):
+    def comparable(text):
+        """Losses and speeds vary with the machine."""
+        return words(re.sub(r"\d\.\d{3}\b|[\d,]+ tokens/s|tokens/s +[\d,]+", "N", text))
+
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    assert_shown(guarded, run_program(*commands_in(first)[0]).stderr)
-    assert "healthy " in printed_by(train_narrower, *main_job, "trainer.max_steps=2")
-    assert_shown(trained, printed_by(train_narrower, *commands_in(train)[0], "name=native_llama"))
-    assert_shown(scanned, printed_by(run_command, *commands_in(scan)))
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    done = subprocess.run(
+        [*COMMAND, *command],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert comparable(done.stdout.replace(str(tmp_path), "/src/guardtrain")) == comparable(shown)
+    assert done.returncode == (3 if command[0] == "audit" else 0)
 
 
 def test_the_detector_in_the_docs_is_short_and_has_its_step_skipped():
@@ -140,7 +142,7 @@ def test_the_flags_of_a_command_exist(name, capsys):
     used = [arguments for arguments in commands() if arguments[0] == name]
     with pytest.raises(SystemExit, match="0"):
         run_command([name, "--help"])
-    usage = capsys.readouterr().out + "--nproc-per-node"  # torchrun's, in a command for `run`
+    usage = capsys.readouterr().out + "--nproc-per-node"  # torchrun's, in a command for `run` or `audit`
     assert used and all(word in usage for arguments in used for word in arguments if word.startswith("--"))
 
 
@@ -166,7 +168,7 @@ def anchors(page):
 
 
 def test_links_lead_to_files_and_headings_that_exist():
-    for page in PAGES:
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name} links to {path}"
