@@ -1,14 +1,14 @@
 """Runs a recorded call again, on a stand-alone copy of a module, in any precision.
 
 The copy is what keeps the run untouched: no `.grad`, buffer, FP8 scale or FSDP state of the real module
-changes. `copy.deepcopy` would also duplicate the weights, and FSDP modules refuse it.
+changes. `copy.deepcopy` cannot give it other weights, and FSDP modules refuse it.
 """
 
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from types import MethodType
 from typing import Any
 
@@ -51,40 +51,47 @@ def _is_ours_or_fsdp(hook: Any) -> bool:
 
 
 def standalone(
-    module: nn.Module, tensors: Mapping[str, Tensor], buffer: Callable[[Tensor], Tensor], prefix: str = ""
+    module: nn.Module, tensors: Mapping[str, Tensor], buffer: Callable[[Tensor], Tensor]
 ) -> nn.Module:
     """A copy of `module` that is not sharded, and has the weights in `tensors` and buffers of its own.
 
     It keeps the code, the compiled graphs and the user's hooks, since any of them may be at fault. `buffer`
     converts each buffer before it is copied.
     """
-    if isinstance(module, OptimizedModule):
-        inner = standalone(pytorch.uncompiled(module), tensors, buffer, prefix)
-        return OptimizedModule(inner, module.dynamo_ctx)
-    kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
-    clone: Any = object.__new__(kind)
-    for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            value = MethodType(value.__func__, clone)
-        elif isinstance(value, torch.Generator):
-            value = value.clone_state()
-        elif isinstance(value, dict | list | set):
-            value = copy.copy(value)
-        vars(clone)[name] = value
-    pytorch.forget_compiled_call(clone)  # it is bound to the original
-    for hooks in pytorch.forward_hooks(clone):
-        for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
-            del hooks[key]
-    for name, weight in pytorch.own_parameters(module).items():
-        if weight is not None:
-            pytorch.own_parameters(clone)[name] = tensors[plain_name(prefix + name)]
-    for name, value in pytorch.own_buffers(module).items():
-        if value is not None:
-            pytorch.own_buffers(clone)[name] = buffer(tensors.get(plain_name(prefix + name), value)).clone()
-    for name, child in pytorch.own_children(module).items():
-        if child is not None:
-            pytorch.own_children(clone)[name] = standalone(child, tensors, buffer, f"{prefix}{name}.")
-    return clone
+    cloned = cache(Tensor.clone)  # what two parts share, their copies share
+
+    def copy_of(module: nn.Module, prefix: str) -> nn.Module:
+        if isinstance(module, OptimizedModule):
+            return OptimizedModule(copy_of(pytorch.uncompiled(module), prefix), module.dynamo_ctx)
+        kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
+        clone: Any = object.__new__(kind)
+        for name, value in vars(module).items():
+            if isinstance(value, MethodType) and value.__self__ is module:
+                value = MethodType(value.__func__, clone)
+            elif isinstance(value, torch.Generator):
+                value = value.clone_state()
+            elif type(value) is Tensor and not value.requires_grad:  # a buffer that was never registered
+                value = cloned(value)
+            elif isinstance(value, dict | list | set):
+                value = copy.copy(value)
+            vars(clone)[name] = value
+        pytorch.forget_compiled_call(clone)  # it is bound to the original
+        for hooks in pytorch.forward_hooks(clone):
+            for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
+                del hooks[key]
+        for name, weight in pytorch.own_parameters(module).items():
+            if weight is not None:
+                pytorch.own_parameters(clone)[name] = tensors[plain_name(prefix + name)]
+        for name, value in pytorch.own_buffers(module).items():
+            if value is not None:
+                given = tensors.get(plain_name(prefix + name), value)
+                pytorch.own_buffers(clone)[name] = buffer(given).clone()
+        for name, child in pytorch.own_children(module).items():
+            if child is not None:
+                pytorch.own_children(clone)[name] = copy_of(child, f"{prefix}{name}.")
+        return clone
+
+    return copy_of(module, "")
 
 
 @refusing()
@@ -101,8 +108,8 @@ def rerun(
     """Run `call` on a copy of `module` that has the weights and buffers in `state`.
 
     Without `dtype`, it uses the call's own dtypes and autocast. TE's FP8 is off, since it would move the run's scales.
-    It has a backward pass if the call has output
-    gradients. `arrange` adapts the arguments to the module, and `prepare` may change the copy before it runs.
+    It has a backward pass if the call has output gradients. `arrange` adapts the arguments to the module, and
+    `prepare` may change the copy before it runs.
     """
     device = device or call.device
     backward = bool(call.output_grads)
@@ -122,7 +129,9 @@ def rerun(
     for name, weight in module.named_parameters(remove_duplicate=False):
         first = first_names.setdefault(id(weight), plain_name(name))
         if first not in weights:
-            weights[first] = nn.Parameter(convert(state[first]), backward and weight.is_floating_point())
+            # A pass may write to its weights, as a codebook or an embedding with `max_norm` does.
+            own = convert(state[first]).clone()
+            weights[first] = nn.Parameter(own, backward and weight.is_floating_point())
         tensors[plain_name(name)] = weights[first]
     clone = standalone(module, tensors, convert)
     if prepare:
