@@ -36,6 +36,11 @@ class Stretch:
         return f" after restart {self.restart}" * bool(self.restart)
 
     @property
+    def lead(self) -> Curve:
+        """The curve that a verdict is about: the loss, or else the validation loss."""
+        return (self.losses or self.val_losses or self.curves)[0]
+
+    @property
     def curves(self) -> list[Curve]:
         return [*self.losses, *self.parts, *self.norms, *self.val_losses]
 

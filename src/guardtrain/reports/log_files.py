@@ -218,6 +218,11 @@ def _read_csv(table: Table, lines: Iterator[str], header: tables.Header) -> None
         table.notes.append("The last line is incomplete, and was left out.")
 
 
+def _names_a_split(folder: str) -> bool:
+    """A name in another alphabet has none of our words, and is a run's."""
+    return bool(words(folder)) and words(folder) <= {"loss", *VALIDATION_WORDS, *TRAINING_WORDS}
+
+
 def _read_events(table: Table) -> None:
     """TensorBoard's. Each folder is a run, unless its name only tells training from validation, as Keras's do."""
     from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
@@ -230,9 +235,7 @@ def _read_events(table: Table) -> None:
             if table.path.is_dir()
             else file.resolve().parent.parts[-1:]
         )
-        splits = [
-            name for name in folders[-1:] if words(name) - {"loss"} <= VALIDATION_WORDS | TRAINING_WORDS
-        ]
+        splits = [name for name in folders[-1:] if _names_a_split(name)]
         run = "/".join(folders[: len(folders) - len(splits)]) if table.path.is_dir() else ""
         prefix = f"{run} - " * bool(run) + "".join(
             f"{name}/" for name in splits if words(name) & VALIDATION_WORDS

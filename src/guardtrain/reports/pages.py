@@ -80,9 +80,11 @@ def write_scan(scan: Scan, path: Path) -> Path:
 
 
 def write_comparison(comparison: Comparison, path: Path) -> Path:
-    reports = {name: run.folder.report for name, run in comparison.runs.items() if run.folder.report.exists()}
+    reports = {name: free_page(run.folder.report) for name, run in comparison.runs.items()}
     links = {
-        name: "./" + quote(os.path.relpath(report, path.parent.resolve())) for name, report in reports.items()
+        name: "./" + quote(os.path.relpath(report, path.parent.resolve()))
+        for name, report in reports.items()
+        if report.exists()
     }
     trends = trend_figures(comparison)
     return _render(

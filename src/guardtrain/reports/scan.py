@@ -51,7 +51,7 @@ class Scan:
     def verdict(self) -> str:
         """One sentence, and for several runs one more."""
         kinds, stretches = [event["kind"] for event in self.events], self.log.stretches
-        steps = np.concatenate([each.curves[0].steps for each in stretches])
+        steps = np.concatenate([each.lead.steps for each in stretches])
         found = ", ".join(counted(kinds.count(kind), *_NOUNS[kind]) for kind in _NOUNS if kind in kinds)
         what = "loss" if stretches[0].losses else "validation loss"
         extent = f"{counted(len(steps), 'value', 'values')} of the {what}, from step {steps.min()} to {steps.max()}"
@@ -109,7 +109,7 @@ def _count(curve: Curve) -> int:
 
 
 def _is_judged(stretch: Stretch) -> bool:
-    return _count(stretch.curves[0]) > (WARMUP if stretch.losses else 1)
+    return _count(stretch.lead) > (WARMUP if stretch.losses else 1)
 
 
 def _named(names: Iterable[str]) -> str:
