@@ -18,10 +18,11 @@ from guardtrain.records.journal import Record, write_document
 from guardtrain.records.settings import settings_of
 from guardtrain.records.story import counted, gravest
 from guardtrain.reports.design import Design, Member
-from guardtrain.reports.groups import Group, Trend, tallied, trends
+from guardtrain.reports.groups import Group, Trend, trends
 from guardtrain.reports.origin import Origin
 from guardtrain.reports.partings import Parting, parting_step
-from guardtrain.reports.run import Run, few
+from guardtrain.reports.run import Run
+from guardtrain.reports.wording import few, tallied
 
 
 class Trouble(NamedTuple):

@@ -11,7 +11,8 @@ import numpy as np
 from guardtrain.records.journal import Record
 from guardtrain.records.story import gravest
 from guardtrain.reports.design import Design, is_number
-from guardtrain.reports.run import Run, with_error
+from guardtrain.reports.run import Run
+from guardtrain.reports.wording import tallied, with_error
 
 
 @dataclass
@@ -79,7 +80,7 @@ class Group:
 
     @property
     def troubles(self) -> str:
-        """Such as "1 halted, 2 degraded"."""
+        """The outcomes of the runs that did not end well."""
         return tallied(
             {k: n for k, n in self.outcomes.items() if k not in ("healthy", "recovered", "finished")}
         )
@@ -166,7 +167,3 @@ def _suits_log_axis(values: list[float]) -> bool:
 
 def _seed(run: Run) -> str:
     return str(run.config.get("seed"))
-
-
-def tallied(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count} {outcome}" for outcome, count in counts.items())

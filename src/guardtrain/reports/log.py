@@ -14,7 +14,8 @@ from guardtrain.records.story import counted
 from guardtrain.reports.log_columns import NONE, Picks, Role, is_total, run_of
 from guardtrain.reports.log_files import read_table
 from guardtrain.reports.log_steps import NOTHING, Axis, Cells, Curve, best_axis
-from guardtrain.reports.log_table import Table, listed
+from guardtrain.reports.log_table import Table
+from guardtrain.reports.wording import listed
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from guardtrain.records.folder import RunFolder
 from guardtrain.records.journal import check_version
 from guardtrain.reports.log_columns import TRAINING_WORDS, VALIDATION_WORDS, Picks, role, words
 from guardtrain.reports.log_console import Console
-from guardtrain.reports.log_table import SPLIT_COLUMNS, Column, Table, listed
+from guardtrain.reports.log_table import SPLIT_COLUMNS, Column, Table
+from guardtrain.reports.wording import listed
 from guardtrain.text import binary_kind, open_bytes, read_lines
 
 _FORMATS = "scan reads console output, CSV, JSON, TensorBoard's event files and run folders."

@@ -15,14 +15,7 @@ from guardtrain.reports.log_columns import VALIDATION_WORDS, Picks, Role, role
 
 SPLIT_COLUMNS = {"split", "phase", "mode", "stage"}
 _EMPTY = {"", "none", "null", "na", "n/a", "#n/a", "<na>", "-"}
-_MOST_LISTED, _MOST_COLUMNS = 60, 100_000
-
-
-def listed(names: Iterable[object]) -> str:
-    """Quoted, since a name may hold commas and spaces."""
-    quoted = [f'"{str(name)[:120]}"' for name in names]
-    rest = len(quoted) - _MOST_LISTED
-    return (", ".join(quoted[:_MOST_LISTED]) or "none") + (f" and {rest:,} more" if rest > 0 else "")
+_MOST_COLUMNS = 100_000
 
 
 @dataclass

@@ -15,9 +15,10 @@ from guardtrain.records.story import colour_of
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.comparison_figures import comparison_figures, trend_figures
 from guardtrain.reports.figures import KIND_COLOURS, colour_of_event, run_figures, scan_figures
-from guardtrain.reports.run import Run, shown
+from guardtrain.reports.run import Run
 from guardtrain.reports.scan import Scan
 from guardtrain.reports.tables import effect_tables, effects_note, groups_table, runs_table
+from guardtrain.reports.wording import shown
 
 _MAX_CARDS = 200
 

@@ -4,7 +4,7 @@ import math
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from guardtrain.records.folder import RunFolder, tally
 from guardtrain.records.journal import Record
 from guardtrain.records.secrets import redacted
 from guardtrain.records.story import WORRYING, Story, story_of, verdict_of
+from guardtrain.reports.wording import few, shown
 
 _KERNELS = {"cuda": "NVIDIA's", "reference": "the reference (CPU)", "torch": "torch's"}
 
@@ -24,22 +25,6 @@ class Series:
     steps: np.ndarray
     values: np.ndarray
     """NaN where the metric was not finite."""
-
-
-def shown(value: Any) -> str:
-    if value is None:
-        return "-"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def with_error(value: float, error: float | None, sign: str = "") -> str:
-    """Such as `2.314 ± 0.012`: both are rounded to the second digit of the error."""
-    if not error:
-        return f"{value:{sign}.4g}" + ("" if error is None else " ± 0")
-    if abs(value) >= 1e6:
-        return f"{value:{sign}.3g} ± {error:.2g}"
-    places = min(max(1 - math.floor(math.log10(error)), 0), 8)
-    return f"{value:{sign}.{places}f} ± {error:.{places}f}"
 
 
 @dataclass
@@ -217,12 +202,6 @@ class Run:
         if failures := summary.get("watch_failures"):
             facts["failed to watch"] = "; ".join(failures)
         return facts
-
-
-def few(items: list[Any], separator: str = ", ") -> str:
-    """The first five distinct items, and how many more there are."""
-    names = list(dict.fromkeys(map(shown, items)))
-    return separator.join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _coverage(probed: dict[str, dict[str, int]]) -> str:

@@ -7,8 +7,8 @@ folded into the graver ones that they coincide with.
 
 import bisect
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from guardtrain.reports.log import Log, Stretch
 from guardtrain.reports.log_columns import is_total, run_of
 from guardtrain.reports.log_steps import Curve
 from guardtrain.reports.spans import Span
+from guardtrain.reports.wording import few
 
 _NOUNS = {
     "regression": ("regression", "regressions"),
@@ -32,7 +33,7 @@ _NOUNS = {
     "spike": ("spike", "spikes"),
 }
 """The gravest first."""
-_MOST_NAMED = 8
+_named = partial(few, most=8)
 
 
 @dataclass(frozen=True)
@@ -110,12 +111,6 @@ def _count(curve: Curve) -> int:
 
 def _is_judged(stretch: Stretch) -> bool:
     return _count(stretch.lead) > (WARMUP if stretch.losses else 1)
-
-
-def _named(names: Iterable[str]) -> str:
-    distinct = list(dict.fromkeys(names))
-    rest = len(distinct) - _MOST_NAMED
-    return ", ".join(distinct[:_MOST_NAMED]) + f" and {rest:,} more" * (rest > 0)
 
 
 def scan(log: Log) -> Scan:
@@ -233,7 +228,7 @@ def _event(span: Span, stretch: Stretch) -> Event:
     firsts = {other.column: other for other in reversed(span.others) if other.column != span.column}
     if firsts:
         details["also"] = sorted(firsts)
-        sentences += [_sentence(firsts[name], is_aside=True) for name in details["also"][:3]]
+        sentences += [_sentence(firsts[name], says_step=True) for name in details["also"][:3]]
     return Event(
         step=span.seen,
         kind=span.kind,
@@ -243,7 +238,7 @@ def _event(span: Span, stretch: Stretch) -> Event:
     )
 
 
-def _sentence(span: Span, is_aside: bool = False) -> str:
+def _sentence(span: Span, says_step: bool = False) -> str:
     name, peak, level = span.column, f"{span.peak:.4g}", f"{span.level:.4g}"
     if span.kind == "regression":
         return (
@@ -254,7 +249,7 @@ def _sentence(span: Span, is_aside: bool = False) -> str:
         how = "never moves from" if np.isnan(span.level) else f"goes from {level} to exactly"
         return f"{name} {how} {peak}, and stays there from step {span.first} to {span.last}."
     is_long = span.last > span.first
-    when = f" from step {span.first} to {span.last}" if is_long else f" at step {span.first}" * is_aside
+    when = f" from step {span.first} to {span.last}" if is_long else f" at step {span.first}" * says_step
     if span.kind == "nonfinite":
         return f"{name} is {'not finite' if is_long else peak.replace('nan', 'NaN')}{when}."
     return f"{name} is {'up to ' * is_long}{peak}{when}, against a usual {level}."

@@ -6,7 +6,7 @@ from guardtrain.records.story import as_text, gravest
 from guardtrain.reports.comparison import Comparison
 from guardtrain.reports.groups import Group
 from guardtrain.reports.partings import UNCALIBRATED
-from guardtrain.reports.run import shown, with_error
+from guardtrain.reports.wording import shown, with_error
 
 
 @dataclass(frozen=True)
