@@ -22,6 +22,7 @@ from guardtrain.parity.fp8 import Fp8Format, Misfit
 from guardtrain.parity.measure import SUSPECT, ErrorMeter, Measured, by_direction
 from guardtrain.parity.pair import Pair, Settings
 from guardtrain.parity.survey.contrast import Difference
+from guardtrain.parity.survey.layout import BRANCH_WORDS
 
 _PART_NAMES = {"attention": re.compile("attention|attn"), "mlp": re.compile("mlp|ffn|feed_forward")}
 _CLEAR = 0.5
@@ -108,9 +109,7 @@ class Comparison:
             if any(difference.setting.endswith("dropout") for difference in differences):
                 verdict.notes = [note for note in verdict.notes if not isinstance(note, DropoutNote)]
         elif has_diverged and pair.is_surveyed and not verdict.other_dropout and not verdict.live_is_unsound:
-            place = {"attention": "attention", "mlp": "the MLP"}.get(
-                verdict.part or "", "both branches, or outside them"
-            )
+            place = BRANCH_WORDS.get(verdict.part or "", "both branches, or outside them")
             verdict.notes.append(f"No setting that was measured explains it. It lies in {place}")
         return verdict
 

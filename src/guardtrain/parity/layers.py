@@ -145,13 +145,9 @@ class Layers:
             call.output_grads = {
                 0: torch.randn_like(self._run("live", weights, call, torch.float32, False).outputs[0])
             }
-            ours, theirs = (
-                self._run(side, state, call, torch.float32, False)
-                for side, state in (
-                    ("live", weights),
-                    ("reference", pair.reference_state(weights, torch.float32)),
-                )
-            )
+            state = pair.reference_state(weights, torch.float32)
+            ours = self._run("live", weights, call, torch.float32, False)
+            theirs = self._run("reference", state, call, torch.float32, False)
             for a, b, through in (
                 (ours.outputs[0], theirs.outputs[0], x),
                 (ours.input_grads[0], theirs.input_grads[0], call.output_grads[0]),
@@ -210,10 +206,8 @@ class Layers:
         dtype: torch.dtype | None = None,
         is_training: bool | None = None,
     ) -> Results:
-        module, prepare = (
-            getattr(self._pair, side),
-            None if is_training is None else lambda m: m.train(is_training),
-        )
+        module = getattr(self._pair, side)
+        prepare = None if is_training is None else lambda copy: copy.train(is_training)
         with must_run(*_SIDES[side]):
             return rerun(module, state, call, dtype=dtype, arrange=self._pair.arrange[side], prepare=prepare)
 

@@ -20,7 +20,7 @@ from guardtrain.parity.layers import COPY, Layers, must_run
 from guardtrain.parity.pair import Settings, weights_of
 from guardtrain.parity.rerun import rerun
 from guardtrain.parity.result import Parity
-from guardtrain.parity.shells import Shell, compare_shells
+from guardtrain.parity.shells import Shell, compare_shells, is_transposed
 from guardtrain.records.story import counted
 
 _MATRICES = 4
@@ -50,8 +50,7 @@ def compare_models(
     results: dict[str, Parity] = {}
     for (name, ours), (my_name, theirs) in zip(te.calls.items(), mine.calls.items(), strict=False):
         x, block = theirs.x, mine.layers[my_name]
-        if x.shape != ours.x.shape == x.transpose(0, 1).shape:
-            # The TE model puts time first, as TE's default is.
+        if is_transposed(x, ours.x):
             x, block = x.transpose(0, 1).contiguous(), _Transposed(block)
         arguments = {"live": ours.others, "reference": theirs.others}
         results[name] = Layers(te.layers[name], block, x.to(first.dtype), arguments, settings).compare()

@@ -27,9 +27,9 @@ from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.rerun import Refusal, refusing, rerun
 from guardtrain.parity.survey import Survey, survey
 from guardtrain.parity.survey.black_box import BlackBox, Unrecognised
-from guardtrain.parity.survey.contrast import Difference, Side
+from guardtrain.parity.survey.contrast import Difference, Side, te_and_goal
 from guardtrain.parity.survey.differences import differences
-from guardtrain.parity.survey.layout import ATTENTION, MLP
+from guardtrain.parity.survey.layout import BRANCHES
 from guardtrain.parity.survey.trial import tried
 
 WeightMap = Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -187,7 +187,7 @@ class Pair:
 
     def _tried(self, found: list[Difference]) -> list[Difference]:
         live, reference = self._sides()
-        te, goal = (reference, live) if reference.is_te_layer and not live.is_te_layer else (live, reference)
+        te, goal = te_and_goal(live, reference)
         device = (te is reference and self._settings.device) or self._call.device
         # The layer reads its input as the goal does, and the goal may have other arguments for it to ignore.
         call = replace(self._call, inputs=(tuple(floats(self._call.inputs)[:1]), {}))
@@ -237,8 +237,9 @@ class Pair:
         if not (self.has_found_mapping and self.cache.surveys):
             return None
         layout = self.cache.surveys[0].layout
-        parts = {"attention": ATTENTION, "mlp": MLP}
-        names = {part: layout.names(*slots, *(f"{s}_bias" for s in slots)) for part, slots in parts.items()}
+        names = {
+            part: layout.names(*slots, *(f"{s}_bias" for s in slots)) for part, slots in BRANCHES.items()
+        }
         return {part: [name for name in each if name in self._call.weights] for part, each in names.items()}
 
     def has_rounded_tables(self, call: Call) -> bool:

@@ -21,7 +21,7 @@ from guardtrain.parity.modes import WithoutDropout
 from guardtrain.parity.pair import Named, weights_of
 from guardtrain.parity.rerun import rerun, standalone
 from guardtrain.parity.result import percent
-from guardtrain.parity.survey.readings import read_norm
+from guardtrain.parity.survey.readings import alternating, read_norm
 from guardtrain.records.story import counted
 
 EMBEDDING, BETWEEN, HEAD = "embedding", "code between the layers", "final norm and head"
@@ -93,15 +93,14 @@ class Shell:
         like, hiddens = self._like[-1], self.hiddens()[:-1]
         gain = roles.get((HEAD, like.shape[-1:], 0))
         weights = {name: w * (w.ndim > 1 or name == gain) for name, w in _random(self.weights).items()}
-        order = torch.rand_like(
-            like
-        ).argsort()  # each position gets its own, since a head may have few outputs
+        # Each position gets its own, since a head may have few outputs.
+        order = torch.rand_like(like).argsort()
 
         def response(token: Tensor, state: Named = weights) -> Tensor:
             output = self.run(state, [*hiddens, token.to(like)[order]]).outputs[-1]
             return output.flatten()[: 2**16].cpu().double()
 
-        token = 1 - 2.0 * (torch.arange(like.shape[-1]) % 2)
+        token = alternating(like.shape[-1])
         if self.output.ndim == 0:
             return {}
         if torch.equal(response(token), response(-token)):
@@ -180,26 +179,15 @@ def compare_shells(te: Shell, mine: Shell, tolerance: float) -> tuple[list[str],
     gaps = [
         next(filter(None, (_gap(a, b, tolerance) for a, b in pairs)), "") for pairs in zip(*runs, strict=True)
     ]
-    found = [*_unpaired(EMBEDDING, ours, theirs)] or [f"The output of the {EMBEDDING} {gaps[0]}"] * bool(
-        gaps[0]
-    )
-    wiring = [f"The input of layer {i} {gap}" for i, gap in enumerate(gaps[:-1]) if i and gap]
-    if between := [*_unpaired(BETWEEN, ours, theirs)] or wiring[:1] * (not found):
+    found = [*_unpaired(EMBEDDING, ours, theirs)]
+    if gaps[0] and not found:
+        found.append(f"The output of the {EMBEDDING} {gaps[0]}")
+    between = [*_unpaired(BETWEEN, ours, theirs)]
+    if not between and not found:
+        between = [f"The input of layer {i} {gap}" for i, gap in enumerate(gaps[:-1]) if i and gap][:1]
+    if between:
         return [*found, *(f"{text}. Compare how the layers are chained" for text in between)], mapping
-
-    head = [*_unpaired(HEAD, ours, theirs)]
-    if gaps[-1]:
-        here_norm, there_norm = te.final_norm(ours), mine.final_norm(theirs)
-        head += [
-            f"The final norm{what} is {value} in the TE model and {there_norm[what]} in yours"
-            for what, value in here_norm.items()
-            if there_norm.get(what, value) != value
-        ]
-    are_tied = [len(set(roles.values())) < len(roles) for roles in (ours, theirs)]
-    if are_tied[0] != are_tied[1]:
-        here, there = ("tied to the embedding" if each else "a weight of its own" for each in are_tied)
-        head.append(f"The head is {here} in the TE model and {there} in yours")
-    found += head or [f"The output of the {HEAD} {gaps[-1]}"] * bool(gaps[-1])
+    found += _compare_heads(te, mine, ours, theirs, gaps[-1])
 
     if not found:
         seen, expected = (each.weight_grads for each in on_both(0.02, torch.randn_like(mine.output)))
@@ -212,6 +200,27 @@ def compare_shells(te: Shell, mine: Shell, tolerance: float) -> tuple[list[str],
     if rates[0] != rates[1]:
         found.append(f"Outside the layers, dropout is {rates[0]} in the TE model and {rates[1]} in yours")
     return found, mapping
+
+
+def _compare_heads(
+    te: Shell, mine: Shell, ours: dict[Role, str], theirs: dict[Role, str], gap: str
+) -> list[str]:
+    """What differs after the last layer. The `gap` between the outputs is given only if nothing explains it."""
+    found = [*_unpaired(HEAD, ours, theirs)]
+    if gap:
+        here_norm, there_norm = te.final_norm(ours), mine.final_norm(theirs)
+        found += [
+            f"The final norm{what} is {value} in the TE model and {there_norm[what]} in yours"
+            for what, value in here_norm.items()
+            if there_norm.get(what, value) != value
+        ]
+    are_tied = [len(set(roles.values())) < len(roles) for roles in (ours, theirs)]
+    if are_tied[0] != are_tied[1]:
+        here, there = ("tied to the embedding" if each else "a weight of its own" for each in are_tied)
+        found.append(f"The head is {here} in the TE model and {there} in yours")
+    if gap and not found:
+        found.append(f"The output of the {HEAD} {gap}")
+    return found
 
 
 def _unpaired(part: str, ours: dict[Role, str], theirs: dict[Role, str]) -> Iterator[str]:
@@ -234,10 +243,13 @@ def _gap(ours: Tensor, theirs: Tensor, tolerance: float) -> str:
     return f"differs by {percent(float(error / theirs.norm()))} on the same weights"
 
 
-def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+def is_transposed(tensor: Tensor, like: Tensor) -> bool:
     """One model may put time first, as TE's default is."""
-    is_turned = tensor.ndim > 1 and tensor.shape != like.shape == tensor.transpose(0, 1).shape
-    return tensor.transpose(0, 1) if is_turned else tensor
+    return tensor.ndim > 1 and tensor.shape != like.shape == tensor.transpose(0, 1).shape
+
+
+def _laid_out(tensor: Tensor, like: Tensor) -> Tensor:
+    return tensor.transpose(0, 1) if is_transposed(tensor, like) else tensor
 
 
 def _random(weights: Named, scale: float = 0.02) -> Named:

@@ -28,7 +28,7 @@ from torch import Tensor
 from guardtrain.parity.survey.biases import place_biases, residual, sort_qk_norms
 from guardtrain.parity.survey.black_box import BlackBox
 from guardtrain.parity.survey.config import BlockConfig
-from guardtrain.parity.survey.layout import ATTENTION, MLP, Layout
+from guardtrain.parity.survey.layout import BRANCHES, Layout
 from guardtrain.parity.survey.readings import read_config
 from guardtrain.parity.survey.roles import find_roles
 
@@ -49,5 +49,5 @@ def survey(box: BlackBox, training: bool) -> Survey:
         sort_qk_norms(block, config)
         place_biases(block, config)
         sort_qk_norms(block, config)  # with shifts, the order of the gains may begin to matter
-        residuals = {"attention": residual(block, config, ATTENTION), "mlp": residual(block, config, MLP)}
+        residuals = {name: residual(block, config, slots) for name, slots in BRANCHES.items()}
     return Survey(block.layout, config, residuals)

@@ -192,12 +192,9 @@ class BlackBox:
                 reason += " on 8 tokens, and the example is too short to do with fewer" * (max(shape[:2]) < 4)
                 continue
             if self.at(middle, 0 * self.w, dx_TD).any():
-                is_free = self._cut is not None and self.short == _SHORT
-                self.long = (
-                    max(self.short, min(self._cut.length or 0, longest))
-                    if is_free and self._cut
-                    else self.short
-                )
+                is_free = self.short == _SHORT
+                length = self._cut.length if self._cut and is_free else None
+                self.long = max(self.short, min(length or 0, longest))
                 return
         raise Unrecognised(reason)
 

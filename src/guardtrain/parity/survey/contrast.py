@@ -35,13 +35,17 @@ class Side:
         return self.survey.layout.size(slot)
 
 
+def te_and_goal(first: Side, second: Side) -> tuple[Side, Side]:
+    """The side whose arguments are to change, and the one that it is to match."""
+    return (second, first) if second.is_te_layer and not first.is_te_layer else (first, second)
+
+
 class Contrast:
-    """Collects the differences of two blocks. `te` is the side whose arguments are to change, and `goal` is
-    the other."""
+    """Collects the differences of two blocks."""
 
     def __init__(self, first: Side, second: Side) -> None:
         self.sides = first, second
-        self.te, self.goal = (second, first) if second.is_te_layer and not first.is_te_layer else self.sides
+        self.te, self.goal = te_and_goal(first, second)
         self.found: list[Difference] = []
         self.explained: set[str] = set()
         """The slots that only one side has, for a reason that has been given."""

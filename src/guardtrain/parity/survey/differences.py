@@ -8,6 +8,7 @@ import torch
 from guardtrain.parity.survey.biases import MAX_RESIDUAL
 from guardtrain.parity.survey.config import STREAM_SITES, Mask
 from guardtrain.parity.survey.contrast import NO_ARGUMENT, Contrast, Difference, Side
+from guardtrain.parity.survey.layout import BRANCH_WORDS
 from guardtrain.parity.survey.rope_differences import compare_ropes
 
 TE_ACTIVATIONS = {
@@ -292,7 +293,7 @@ def _unexplained(contrast: Contrast) -> None:
     """
     if any(side.survey.layout.others for side in contrast.sides):
         return
-    for branch, words in (("attention", "attention"), ("mlp", "the MLP")):
+    for branch, words in BRANCH_WORDS.items():
         if not all(side.config.describes(branch) for side in contrast.sides):
             continue
         first, second = (side.survey.residuals[branch] for side in contrast.sides)

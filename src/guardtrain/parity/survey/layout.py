@@ -17,6 +17,8 @@ from torch import Tensor
 from guardtrain.parity.survey.black_box import BlackBox, PassResult
 
 ATTENTION, MLP = ("query", "key", "value", "out"), ("gate", "up", "down")
+BRANCHES: dict[str, tuple[str, ...]] = {"attention": ATTENTION, "mlp": MLP}
+BRANCH_WORDS = {"attention": "attention", "mlp": "the MLP"}
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ def read_config(block: SlottedBlock, wiring: Wiring, training: bool) -> BlockCon
     config.sees_first_token = bool(_rotated_key(block, torch.ones(wiring.head_size).cumsum(0)).any())
     if config.sees_first_token:
         span = block.layout.size("key_gain") or wiring.head_size
-        if norm := read_norm(partial(_rotated_key, block), 1 - 2.0 * (torch.arange(span) % 2)):
+        if norm := read_norm(partial(_rotated_key, block), alternating(span)):
             config.norms["qk"] = norm
         config.rope = _rope(block, wiring.head_size, is_centred=bool(norm and norm.is_centred))
         if not config.rope or config.rope.is_rotation:
@@ -93,6 +93,11 @@ def _dropouts(block: SlottedBlock, training: bool) -> Dropouts:
     )
 
 
+def alternating(count: int) -> Tensor:
+    """1, -1, 1 and so on, which a norm leaves as it is."""
+    return 1 - 2.0 * (torch.arange(count) % 2)
+
+
 def read_norm(response: Callable[[Tensor], Tensor], token: Tensor) -> Norm | None:
     """The norm, if there is one, behind a `response` that is linear in its output. `token` is made of 1, -1 and 0.
 
@@ -121,7 +126,7 @@ def _norm_response(block: SlottedBlock, wiring: Wiring, site: str, token: Tensor
     x_TD, dy_TD, gains = box.same(token), box.same(box.w), {}
     if earlier := [each for each in STREAM_SITES[:index] if each in wiring.on_stream]:
         # An earlier norm would undo any change of the input, so its gain has to make the token.
-        signs = 1 - 2.0 * (torch.arange(box.width, device=box.device) % 2)
+        signs = alternating(box.width).to(box.device)
         x_TD, gains = box.same(_LARGE * signs), {f"{earlier[-1]}_gain": token * signs}
     if site in wiring.on_stream:
         # Later norms are linear for inputs that are small enough.
@@ -232,7 +237,7 @@ def _rope(block: SlottedBlock, size: int, is_centred: bool) -> Rope | None:
     is_interleaved = partner == 1
     first, second = pairs(size // 2 if is_interleaved else min(partner, size // 2), is_interleaved)
     key = torch.zeros(size)
-    key[first] = signs = 1 - 2.0 * (torch.arange(len(key[first])) % 2)
+    key[first] = signs = alternating(len(key[first]))
     turned = _rotated_key(block, key)
     if is_centred:  # the unknown is what gives all pairs one length
         terms = torch.stack([turned[first] + turned[second], turned.abs().max().expand(len(signs))], 1)

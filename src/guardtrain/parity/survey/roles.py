@@ -10,11 +10,10 @@ from torch import Tensor
 
 from guardtrain.parity.survey.black_box import BlackBox, PassResult, Unrecognised, is_vector
 from guardtrain.parity.survey.config import Wiring
-from guardtrain.parity.survey.layout import ATTENTION, MLP, Layout, SlottedBlock
+from guardtrain.parity.survey.layout import ATTENTION, BRANCHES, MLP, Layout, SlottedBlock
 
 FAINT = 2.0**-30
 """With its last matrix at this scale, a branch does not change the block's output, and still has gradients."""
-_BRANCHES = {"attention": ATTENTION, "mlp": MLP}
 
 
 def find_roles(box: BlackBox) -> tuple[SlottedBlock, Wiring]:
@@ -211,7 +210,7 @@ def _place_gains(block: SlottedBlock, head_size: int) -> Wiring:
         weights[name].view(-1)[channels] = layout.gain_zeros[name]
         return box.run(weights, x_TD, dy_TD)
 
-    wiring.normed_after = {name for name, slots in _BRANCHES.items() if _ignores_its_size(block, slots)}
+    wiring.normed_after = {name for name, slots in BRANCHES.items() if _ignores_its_size(block, slots)}
     for name in layout.gain_zeros:
         fed = {}
         if layout.shapes[name].numel() == box.width:
@@ -226,9 +225,7 @@ def _place_gains(block: SlottedBlock, head_size: int) -> Wiring:
             grads = with_zero_gain(name, slice(None)).grads
             is_inside = layout.read(grads, "value").any() and not layout.read(grads, "query").any()
             sites = ["query", "key"] if is_inside else []  # which is which is left to `biases.sort_qk_norms`
-            ended = [
-                each for each in wiring.normed_after if not layout.read(grads, _BRANCHES[each][-1]).any()
-            ]
+            ended = [each for each in wiring.normed_after if not layout.read(grads, BRANCHES[each][-1]).any()]
             sites += [f"after_{each}" for each in ended]
         if site := next((site for site in sites if f"{site}_gain" not in layout.slots), None):
             layout.assign(f"{site}_gain", _all_lines(block, [name]))
