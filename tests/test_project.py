@@ -1,8 +1,11 @@
 """The wheel, the default config, and the command that is meant for a GPU."""
 
 import os
+import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ import pytest
 from guardtrain.trainer.config import RunConfig
 from guardtrain.trainer.settings import defaults
 from scripts import options
-from tests.support.cli import QUICK
+from tests.support.cli import QUICK, summary
 
 ROOT = Path(__file__).parents[1]
 
@@ -41,26 +44,50 @@ def git_url(folder):
     return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
-def test_an_installed_package_runs_the_main_job_away_from_the_checkout(package, tmp_path):
+def installed(package, folder):
+    """A new environment with the package, which borrows the dependencies of this one. Returns its site-packages."""
+    venv.create(folder)
+    (site,) = folder.glob("lib/*/site-packages")
+    (site / "_dependencies.pth").write_text(sysconfig.get_path("purelib"))
     pip = [
         sys.executable,
         "-m",
         "pip",
+        "--python",
+        folder / "bin/python",
         "install",
         "--quiet",
-        "--no-index",
-        "--no-deps",
-        "--no-build-isolation",
+        "--ignore-installed",
     ]
-    subprocess.run([*pip, "--target", tmp_path / "site", package(tmp_path / "source")], check=True)
-    code = "import guardtrain.cli.main as m; assert '/site/' in m.__file__; m.main()"
-    command = [sys.executable, "-c", code, "recipe=te_llama", *QUICK, "trainer.max_steps=2"]
-    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")}, check=True)
+    subprocess.run([*pip, "--no-index", "--no-deps", "--no-build-isolation", package], check=True)
+    return site
+
+
+def test_an_installed_package_trains_and_guards_a_script_away_from_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # which also brings real processes in the place of forks
+    sites = [
+        installed(make(tmp_path / make.__name__), tmp_path / f"{make.__name__}_env")
+        for make in (built_wheel, git_url)
+    ]
+    of_wheel, of_git = (
+        {
+            path.relative_to(site): path.read_bytes()
+            for path in site.rglob("*")
+            if path.suffix in (".py", ".pth", ".yaml", ".html")
+        }
+        for site in sites
+    )
+    assert of_wheel == of_git
+
+    def run(*command):
+        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stdout
+
+    monkeypatch.setenv("PATH", str(tmp_path / "built_wheel_env/bin"), prepend=os.pathsep)
+    assert run("python", "-c", "import guardtrain; print(guardtrain.__file__)").startswith(str(sites[0]))
+    run("python", "-m", "guardtrain", "recipe=te_llama", *QUICK, "trainer.max_steps=2")
     assert len(list(tmp_path.glob("runs/te_llama-*/report.html"))) == 1
-    assert {"guardtrain.pth", "_guardtrain_startup.py"} <= {
-        path.name for path in (tmp_path / "site").iterdir()
-    }
+    run("guardtrain", "run", "python", shutil.copy(ROOT / "examples/train.py", tmp_path))
+    assert summary(tmp_path / "guardtrain_run")["health"] == "recovered"
 
 
 @pytest.mark.parametrize("path", options.FILES, ids=lambda path: path.name)

@@ -20,10 +20,10 @@ from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.patching import replaced
 from guardtrain.compat.pytorch import TorchDispatchMode
 from guardtrain.numerics import shards
+from guardtrain.numerics.blocks import weights_of
 from guardtrain.numerics.norms import is_dense, is_opaque, sample
 from guardtrain.numerics.trees import convert_tensors, copy_tensors, tensors_in
 from guardtrain.parity import noise
-from guardtrain.parity.pair import weights_of
 
 _PERIOD = 65521
 """Drawing a number for each weight would take longer than a pass. They repeat, and no shape shares this prime."""

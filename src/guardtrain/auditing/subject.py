@@ -25,11 +25,10 @@ from guardtrain.compat.patching import replaced
 from guardtrain.core import ranks
 from guardtrain.errors import InputError, cause_of
 from guardtrain.numerics import rng, shards
-from guardtrain.numerics.blocks import named_modules, unwrapped
+from guardtrain.numerics.blocks import named_modules, unwrapped, weights_of
 from guardtrain.numerics.graphs import nodes_of
 from guardtrain.numerics.norms import is_dense, norms
 from guardtrain.numerics.trees import copy_tensors, tensors_in
-from guardtrain.parity.pair import weights_of
 from guardtrain.records.audit import CannotTell
 
 T = TypeVar("T")

@@ -21,7 +21,7 @@ from guardtrain.core.layout import Held, Weight, checksums, lay_out
 from guardtrain.core.loop import Loop
 from guardtrain.core.optimizers import HYPERPARAMETERS, MovingNumbers, held_by, own_states, with_inner
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, plain_name
+from guardtrain.numerics.blocks import find_blocks, hookable, is_compiled, weights_of
 from guardtrain.numerics.buffers import Buffers
 from guardtrain.numerics.norms import floats, is_opaque
 
@@ -243,7 +243,7 @@ class State:
         self.moving_numbers.follow(self.all_optimizers)
         self.buffers.find_in(module)
 
-        named: dict[str, Tensor] = {plain_name(name): weight for name, weight in module.named_parameters()}
+        named = weights_of(module)
         held = {id(weight): weight for weight in held_by(self.all_optimizers)}
         in_model = {id(weight): weight for weight in named.values()}
         self._stack_of = {

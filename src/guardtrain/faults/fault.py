@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from guardtrain.compat.pytorch import tree_leaves, tree_map_only
 from guardtrain.errors import InputError, choices
 from guardtrain.numerics import shards
-from guardtrain.numerics.blocks import matches, named_modules, plain_name, with_parents
+from guardtrain.numerics.blocks import matches, named_modules, weights_of, with_parents
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ON_MODULES = ("activation", "activation_gradient")
@@ -100,8 +100,7 @@ class Fault(Callback):
         if self.where is None:
             return
         shards.reshard(model)
-        weights = {plain_name(name): weight for name, weight in model.named_parameters()}
-        names: dict[str, Any] = named_modules(model) if self.target in _ON_MODULES else weights
+        names: dict[str, Any] = named_modules(model) if self.target in _ON_MODULES else weights_of(model)
         # A module's name also stands for its first parameter.
         found = [name for name in names if any(matches(self.where, p) for p in with_parents(name))]
         if not found:

@@ -27,14 +27,14 @@ from guardtrain.errors import InputError, choices
 from guardtrain.guards.differences import Differences
 from guardtrain.guards.divergence_events import Diverged, events_for, first_verdict
 from guardtrain.numerics import rng, shards
-from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks
+from guardtrain.numerics.blocks import block_of, matches, named_modules, talks_to_other_ranks, weights_of
 from guardtrain.numerics.norms import all_sound, floats
 from guardtrain.parity.capture import Call, Fingerprint, capturing
 from guardtrain.parity.compare import Comparison, DropoutNote, Verdict
 from guardtrain.parity.measure import BudgetNote
 from guardtrain.parity.modes import MatmulFormat
 from guardtrain.parity.noise import THRESHOLD
-from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map, weights_of
+from guardtrain.parity.pair import Pair, PairCache, Settings, WeightMap, as_weight_map
 
 Reference = tuple[nn.Module, WeightMap]
 """A trusted implementation of a module, and the mapping from the module's weights to its own."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 
 from guardtrain.compat import pytorch
@@ -35,6 +35,10 @@ def unwrapped(model: nn.Module) -> nn.Module:
     is_librarys = any(kind.__module__.startswith(_WRAPPING) for kind in type(model).__mro__)
     inner = next((children[name] for name in _INSIDE if name in children), None)
     return unwrapped(inner) if is_librarys and inner is not None else model
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    return {plain_name(name): weight for name, weight in module.named_parameters()}
 
 
 def named_modules(model: nn.Module) -> dict[str, nn.Module]:

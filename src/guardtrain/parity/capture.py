@@ -20,7 +20,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from guardtrain.compat import kernels, pytorch
 from guardtrain.compat.pytorch import tree_map_only
 from guardtrain.numerics import rng
-from guardtrain.numerics.blocks import Hook, hookable, plain_name
+from guardtrain.numerics.blocks import Hook, hookable, plain_name, weights_of
 from guardtrain.numerics.norms import floats, sample
 from guardtrain.parity.calling import with_own_cache
 from guardtrain.parity.fp8 import Fp8Pass, format_of
@@ -159,7 +159,7 @@ class _Recording:
         shielded: Shielded,
     ) -> None:
         with pytorch.flat_weights_by_name(module):
-            weights: dict[str, Tensor] = {plain_name(name): p for name, p in module.named_parameters()}
+            weights = weights_of(module)
         autocast = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         inputs = map_tensors(lambda tensor: tensor.detach().clone(), with_own_cache(args, kwargs))
         self._rng = rng.capture(device)

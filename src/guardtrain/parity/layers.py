@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from guardtrain.errors import InputError
 from guardtrain.numerics import rng
+from guardtrain.numerics.blocks import weights_of
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import Arguments, Caller
 from guardtrain.parity.capture import Call, Results
 from guardtrain.parity.compare import AMPLIFIED_ROUNDING, Comparison, Verdict
 from guardtrain.parity.measure import BudgetNote
-from guardtrain.parity.pair import Named, Pair, PairCache, Settings, weights_of
+from guardtrain.parity.pair import Named, Pair, PairCache, Settings
 from guardtrain.parity.rerun import Refusal, rerun
 from guardtrain.parity.result import Parity, percent
 from guardtrain.parity.survey.contrast import Difference

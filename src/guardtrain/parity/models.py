@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from guardtrain.errors import InputError
-from guardtrain.numerics.blocks import named_modules, plain_name
+from guardtrain.numerics.blocks import named_modules, plain_name, weights_of
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import Arguments, with_own_cache
 from guardtrain.parity.capture import Call
 from guardtrain.parity.layers import COPY, Layers, must_run
-from guardtrain.parity.pair import Settings, weights_of
+from guardtrain.parity.pair import Settings
 from guardtrain.parity.rerun import rerun
 from guardtrain.parity.result import Parity
 from guardtrain.parity.shells import Shell, compare_shells, is_transposed

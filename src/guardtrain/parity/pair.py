@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from guardtrain.compat import pytorch
 from guardtrain.errors import cause_of
 from guardtrain.numerics import rng
-from guardtrain.numerics.blocks import plain_name
+from guardtrain.numerics.blocks import plain_name, weights_of
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.calling import (
     Arguments,
@@ -68,10 +68,6 @@ def as_weight_map(mapping: Mapping[str, str] | WeightMap | None) -> WeightMap | 
     if not isinstance(mapping, Mapping):
         return mapping
     return lambda tensors: {mapping.get(name, name): tensor for name, tensor in tensors.items()}
-
-
-def weights_of(module: nn.Module) -> Named:
-    return {plain_name(name): weight for name, weight in module.named_parameters()}
 
 
 def shared_buffers(

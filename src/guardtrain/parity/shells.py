@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from guardtrain.compat.pytorch import tree_map_only
-from guardtrain.numerics.blocks import named_modules, plain_name
+from guardtrain.numerics.blocks import named_modules, plain_name, weights_of
 from guardtrain.numerics.norms import floats
 from guardtrain.parity.capture import Call, Results
 from guardtrain.parity.modes import WithoutDropout
-from guardtrain.parity.pair import Named, weights_of
+from guardtrain.parity.pair import Named
 from guardtrain.parity.rerun import rerun, standalone
 from guardtrain.parity.result import percent
 from guardtrain.parity.survey.readings import alternating, read_norm

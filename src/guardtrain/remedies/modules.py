@@ -31,8 +31,8 @@ from guardtrain.numerics.blocks import (
     is_compiled_itself,
     matches,
     named_modules,
-    plain_name,
     unwrapped,
+    weights_of,
     with_parents,
 )
 from guardtrain.parity.pair import shared_buffers
@@ -235,7 +235,7 @@ class OnReference(ModuleRemedy):
         device = run.device
 
         def on_reference(live: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            weights = mapping({plain_name(name): weight for name, weight in live.named_parameters()})
+            weights = mapping(weights_of(live))
             buffers = {
                 name: buffer.to(device) for name, buffer in trusted.named_buffers() if not buffer.is_meta
             }
