@@ -1,5 +1,6 @@
 """The server of `tests.support.forks`. It imports nothing until it is first asked, and ends with pytest."""
 
+import atexit
 import contextlib
 import gc
 import importlib
@@ -11,6 +12,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 
 PRELOADED = ("lightning.pytorch", "torch.distributed.checkpoint")
 READ_AT_IMPORT = ("CUDA_", "HF_", "LD_", "MKL_", "OMP_", "PYTHONHASHSEED", "PYTORCH_", "TORCH_LOGS")
@@ -79,6 +81,21 @@ def become(request, streams):
     signal.pthread_sigmask(signal.SIG_SETMASK, request["blocked"])
 
 
+def run(module):
+    """End as Python does, but without freeing each of torch's objects, which takes longer than many a job."""
+    code = 0
+    try:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as ending:
+        if not isinstance(code := ending.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
 def main():
     settings = read_at_import(os.environ)
     proxy = accept(socket.socket(fileno=int(sys.argv[1])))
@@ -97,7 +114,7 @@ def main():
         watch(pid, proxy)
     proxy.close()
     become(request, streams)
-    runpy.run_module(request["module"], run_name="__main__", alter_sys=True)
+    run(request["module"])
 
 
 if __name__ == "__main__":
