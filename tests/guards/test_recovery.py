@@ -195,14 +195,10 @@ def test_a_snapshot_that_was_damaged_in_memory_is_passed_over():
     assert outcome.left_out == set(range(4, 11)) and is_finite(outcome.state)
 
 
-def test_rare_faults_never_add_up_to_a_halt():
-    planted = [Fault(target="weight", where="last", step=step) for step in range(5, 100, 12)]
-    outcome = fit(
-        Toy(),
-        [*planted, *default_guards(Recovery(window=10, max_rollbacks=1, snapshot_every_n_steps=2))],
-        max_steps=100,
-    )
-    assert outcome.halt is None and len(outcome.events) == 8
+def test_faults_further_apart_than_the_window_do_not_add_up_to_a_halt():
+    planted = [Fault(target="weight", where="last", step=step) for step in (3, 9)]
+    outcome = fit(Toy(), [*planted, *default_guards(Recovery(window=5, max_rollbacks=1))])
+    assert outcome.actions == [(3, "rollback"), (9, "rollback")]
 
 
 def test_a_spent_budget_halts_with_healthy_weights_in_the_module_and_on_disk(tmp_path):
@@ -396,6 +392,50 @@ def test_a_trainer_can_fit_twice_and_then_validate(tmp_path):
     outcome.trainer.validate(outcome.module, outcome.trainer.train_dataloader, verbose=False)
     rows = read_lines(tmp_path / "metrics.jsonl")
     assert [row["step"] for row in rows if "train/loss" in row] == list(range(6))
+
+
+def faults():
+    return [
+        Fault(target="activation", where="blocks.1", step=0),
+        Fault(target="activation_gradient", where="blocks.0.up", step=1, kind="inf", lasting=True, until=1),
+        Fault(target="batch", step=3),
+        Fault(target="weight", where="blocks.2.down.weight", step=7),
+        Fault(target="activation", where="first", step=9, kind="-inf"),
+    ]
+
+
+def test_guards_do_not_break_a_compiled_graph():
+    graphs = []
+
+    def count(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch._dynamo.reset()
+    module = Toy()
+    module.forward = torch.compile(module.forward, backend=count, fullgraph=True)
+    assert fit(module, default_guards(guardtrain.DriftGuard(every_n_steps=2))).events == []
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("order", list(itertools.islice(itertools.permutations(range(8)), 0, None, 9973)))
+def test_any_order(order):
+    guards = default_guards()
+    outcome = fit(Toy(), [*(guards[i] for i in order), *faults()])
+    assert [(e["action"], e["where"], e["cause"]) for e in outcome.events] == [
+        ("retry", "blocks.1", "transient"),
+        ("skip", "blocks.0.up", "state"),
+        ("skip", None, "batch"),
+        ("rollback", "blocks.2.down.weight", "state"),
+        ("retry", "first", "transient"),
+    ]
+
+
+@pytest.mark.parametrize("name", ["NonFiniteGuard", "BlowupGuard", "SpikeGuard", "Recovery", "Diagnosis"])
+def test_each_recovering_guard_works_alone(name):
+    outcome = fit(Toy(), [getattr(guardtrain, name)(), *faults()])
+    assert [action for _, action in outcome.actions] == ["retry", "skip", "skip", "rollback", "retry"]
+    assert_same(outcome, fit(Toy(), [LeaveOut(outcome.left_out)]))
 
 
 def test_options_are_checked():

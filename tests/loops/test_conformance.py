@@ -8,18 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.distributed as dist
-import transformers.distributed
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import guardtrain
-from guardtrain import Diagnosis, DivergenceProbe, Fault, Recovery, default_guards
-from guardtrain.numerics import shards
+from guardtrain import Diagnosis, Fault, Recovery, default_guards
 from guardtrain.records.bundle import read_manifest
 from guardtrain.reports.pages import write_report
 from guardtrain.reports.run import Run as Stored
-from tests.support.loops import LOOPS, LeavingOut, LitNet, Net, Run, hf_trainer
+from tests.support.loops import LOOPS, LitNet, Net, Run, hf_trainer
 from tests.support.ranks import run_on_ranks
 from tests.support.toy import assert_same, read_lines
 
@@ -28,76 +24,21 @@ every_loop = pytest.mark.parametrize("loop", LOOPS)
 DIAGNOSIS = ("step", "action", "kind", "phase", "where", "cause")
 
 
-def faults(rank=None):
-    return [
-        Fault(target="activation", where="blocks.1", step=1, rank=rank),
-        Fault(target="gradient", where="blocks.0.up.weight", step=2, kind="scale", rank=rank),
-        Fault(target="batch", step=4, rank=rank),
-        Fault(target="activation_gradient", where="blocks.1.up", step=6, until=6, lasting=True, rank=rank),
-        Fault(target="weight", where="first.weight", step=10, rank=rank),
-        Fault(target="optimizer_state", where="blocks.0.up.weight", step=12, kind="inf", rank=rank),
-    ]
-
-
-def exact_recovery(loop, root, rank=None, **settings):
-    run = partial(Run, steps=15, **settings)
-    probe = [] if settings.get("compile") else [DivergenceProbe("blocks.*", every_n_steps=7)]
-    healthy = run(default_guards(*probe), root=root / "healthy").under(loop)
-    assert healthy.events == [] and healthy.summary["status"] == "finished"
-    assert_same(healthy, run(root=root / "clean").under(loop))
-
-    guards = default_guards(Recovery(snapshot_every_n_steps=4), Diagnosis(max_investigations=6))
-    faulty = run([*faults(rank), *guards], root=root / "faulty").under(loop)
-    assert faulty.actions == [
-        (1, "retry"),
-        (2, "retry"),
-        (4, "skip"),
-        (6, "skip"),
-        (10, "rollback"),
-        (12, "rollback"),
-    ]
-    assert "watch_failures" not in healthy.summary | faulty.summary
-    assert_same(faulty, run(leave_out=faulty.left_out, root=root / "oracle").under(loop))
-    return faulty
-
-
-@every_loop
-@pytest.mark.parametrize("settings", [{"accumulate": 3}, {"precision": "bf16-mixed"}], ids=str)
-def test_a_healthy_run_is_untouched_and_each_recovery_is_exact(loop, settings, tmp_path):
-    exact_recovery(loop, tmp_path, **settings)
-
-
-@every_loop
-@pytest.mark.parametrize("settings", [{"precision": "16-mixed", "accumulate": 2}, {"compile": True}], ids=str)
-def test_likewise_with_a_grad_scaler_or_a_compiled_model(loop, settings):
-    """Bad gradients are a scaler's to handle, and a fault in a compiled graph would be compiled with it."""
-    torch.compiler.reset()
-    run = partial(Run, **settings)
-    healthy = run(default_guards()).under(loop)
-    assert healthy.events == []
-    assert_same(healthy, run().under(loop))
-
-    calls, flaky = iter(range(1000)), Net()
-    flaky.before_loss = lambda: next(calls) == 2 * healthy.accumulate and flaky_now()
-
-    def flaky_now():
-        faulty.model.blocks[0].norm.running_mean.data[0] = torch.nan
-
-    planted = [Fault(target="batch", step=4), Fault(target="weight", where="last", step=10)]
-    faulty = run([*planted, *default_guards(Recovery(snapshot_every_n_steps=4))], model=flaky)
-    assert faulty.under(loop).actions == [(2, "retry"), (4, "skip"), (10, "rollback")]
-    assert_same(faulty, run(leave_out=faulty.left_out).under(loop))
-    # The gradient's norm is logged without the scale.
-    first, unscaled = (
-        read_lines(each.root / "metrics.jsonl")[0]
-        for each in (healthy, Run(default_guards(), 1, healthy.accumulate).under(loop))
-    )
-    assert first["grad_norm/total"] == pytest.approx(unscaled["grad_norm/total"], rel=0.02)
-
-
 @pytest.fixture(scope="module")
-def faulty(tmp_path_factory):
-    return {loop: exact_recovery(loop, tmp_path_factory.mktemp(loop)) for loop in LOOPS}
+def faulty():
+    def run(loop):
+        planted = [
+            Fault(target="activation", where="blocks.1", step=1),
+            Fault(target="gradient", where="blocks.0.up.weight", step=2, kind="scale"),
+            Fault(target="batch", step=4),
+            Fault(target="activation_gradient", where="blocks.1.up", step=6, until=6, lasting=True),
+            Fault(target="weight", where="first.weight", step=10),
+            Fault(target="optimizer_state", where="blocks.0.up.weight", step=12, kind="inf"),
+        ]
+        guards = default_guards(Recovery(snapshot_every_n_steps=4), Diagnosis(max_investigations=6))
+        return Run([*planted, *guards], steps=15).under(loop)
+
+    return {loop: run(loop) for loop in LOOPS}
 
 
 @every_loop
@@ -233,87 +174,6 @@ def test_a_bad_last_update_is_rolled_back(loop):
     assert run.actions == [(5, "rollback")] and run.state["last.weight"].isfinite().all()
 
 
-def on_two_ranks(loop, parallel, root):
-    os.environ |= {"RANK": str(shards.rank()), "MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
-    faulty = exact_recovery(loop, root, rank=1, parallel=parallel, accumulate=2)
-    assert [event["ranks"] for event in faulty.events] == [[1]] * 6
-    a_nan_that_makes_the_loss_raise(loop, root / "raising", rank=1, parallel=parallel)
-    halts_with_healthy_weights_saved(loop, root, rank=1, parallel=parallel)
-
-
-def transformers_with_fsdp(root):
-    """transformers shards only its own models, and accelerate shards only on GPUs."""
-    os.environ |= {"RANK": str(shards.rank()), "MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=64, attention_dropout=0.1, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained(root / "model")
-    dist.barrier()
-    samples = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(64, (200, 8))]
-
-    def train(name, guards=None, left_out=()):
-        sharding = transformers.distributed.DistributedConfig(fsdp_size=2)
-        model = transformers.AutoModelForCausalLM.from_pretrained(root / "model", distributed_config=sharding)
-        settings = {
-            "max_steps": 10,
-            "gradient_accumulation_steps": 2,
-            "save_strategy": "no",
-            "disable_tqdm": True,
-        }
-        trainer = transformers.Trainer(
-            model,
-            transformers.TrainingArguments(
-                str(root / name), use_cpu=True, per_device_train_batch_size=2, **settings
-            ),
-            train_dataset=samples,
-            optimizers=(LeavingOut(model, left_out), None)
-            if left_out
-            else (torch.optim.AdamW(model.parameters(), 3e-3), None),
-        )
-        trainer.remove_callback(transformers.PrinterCallback)
-        (guardtrain.guard_hf_trainer(trainer, guards) if guards else trainer).train()
-        assert all(shards.shard_count(weight) == 2 for weight in model.parameters())
-        return torch.cat([shards.full(weight).flatten() for weight in model.parameters()])
-
-    assert torch.equal(train("healthy", default_guards()), train("clean"))
-    planted = [
-        Fault(target="activation", where="model.layers.1", step=1, rank=1),
-        Fault(
-            target="activation_gradient", where="model.layers.0.mlp", step=2, until=2, lasting=True, rank=1
-        ),
-        Fault(target="weight", where="model.layers.0", step=6, rank=1),
-    ]
-    faulty = train("faulty", [*planted, *default_guards(Recovery(snapshot_every_n_steps=4))])
-    found = [
-        (event["step"], event["action"], event["ranks"]) for event in read_lines(root / "faulty/events.jsonl")
-    ]
-    assert found == [(1, "retry", [1]), (2, "skip", [1]), (6, "rollback", [1])]
-    assert torch.equal(faulty, train("oracle", left_out={2, 4, 5, 6}))
-
-
-def zero_keeps_its_state_in_another_optimizer(root):
-    def train(name, spoil, left_out=()):
-        model = DistributedDataParallel(Net().eval())
-        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, lr=3e-3)
-        guards = default_guards(Recovery(snapshot_every_n_steps=4, max_rollbacks=int(name != "halted")))
-        with guardtrain.GuardedLoop(
-            model, optimizer, lambda b: model(b["x"]).square().mean(), root / name, guards=guards
-        ) as loop:
-            for step in range(10):
-                for state in optimizer.optim.state.values() if step in spoil and shards.rank() == 1 else ():
-                    state["exp_avg"].fill_(torch.nan)
-                if loop.forward_backward(Run().batch(step)) and step not in left_out:
-                    optimizer.step()
-        return list(model.parameters())
-
-    assert all(map(torch.equal, train("faulty", spoil=[6]), train("oracle", [], left_out=[4, 5, 6])))
-    with pytest.raises(guardtrain.GuardHalt) as halt:
-        train("halted", spoil=[6])
-    assert len(torch.load(halt.value.event["checkpoint"])["optimizer"]["state"]) == len(
-        list(Net().parameters())
-    )
-
-
 def a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused(root):
     """Both raise here, so that the test does not wait for a timeout."""
     model = Net("sampled")
@@ -331,17 +191,23 @@ def a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused(root):
 
 
 SCENARIOS = {
-    f"{loop}-{parallel}": partial(on_two_ranks, loop, parallel)
-    for loop in LOOPS
-    for parallel in ("ddp", "fsdp")
-    if (loop, parallel) != ("transformers", "fsdp")
+    **{
+        f"halts-{loop}-{parallel}": partial(halts_with_healthy_weights_saved, loop, rank=1, parallel=parallel)
+        for loop in LOOPS
+        for parallel in ("ddp", "fsdp")
+        if (loop, parallel) != ("transformers", "fsdp")
+    },
+    **{
+        f"raises-{loop}-{parallel}": partial(a_nan_that_makes_the_loss_raise, loop, rank=1, parallel=parallel)
+        for loop, parallel in (
+            ("lightning", "fsdp"),
+            ("plain", "ddp"),
+            ("fabric", "fsdp"),
+            ("transformers", "ddp"),
+        )
+    },
+    "raises before a collective": a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused,
 }
-for scenario in (
-    transformers_with_fsdp,
-    zero_keeps_its_state_in_another_optimizer,
-    a_rank_that_raises_before_a_collective_of_its_pass_is_not_excused,
-):
-    SCENARIOS[scenario.__name__] = scenario
 
 
 @pytest.fixture(scope="module")

@@ -70,9 +70,9 @@ def shard(weight):
 
 
 class Trial:
-    def __init__(self, folder=None, faults_on=None, leave_out=(), finds=True):
+    def __init__(self, folder=None, faults_on=None, leave_out=(), finds=True, steps=STEPS):
         """With `finds` the guards must find the model, as under `guardtrain run`. Otherwise `attach` is told."""
-        self.folder, self.leave_out, self.finds = folder, leave_out, finds
+        self.folder, self.leave_out, self.finds, self.length = folder, leave_out, finds, steps
         self.pending = {BAD_ACTIVATION, BAD_WEIGHT} if faults_on == rank() else set()
         self.step, self.calls, self.losses, self.norms = 0, 0, {}, {}
 
@@ -110,8 +110,9 @@ class Trial:
     def steps(self, model, optimizer):
         if self.folder and not self.finds:
             self.guarding.enter_context(guardtrain.attach(model, optimizer, self.folder))
-        for self.step in range(STEPS):
-            yield self.step
+        for step in range(self.length):
+            self.step = step
+            yield step
             if self.strikes(BAD_WEIGHT):
                 next(w for w in map(shard, self.block.parameters()) if w.numel()).view(-1)[0] = math.nan
 
@@ -147,18 +148,19 @@ def lost_updates(folder):
     return {s for e in acted(folder) for s in range(e.get("restored_step") or e["step"], e["step"] + 1)}
 
 
-def check_healthy(setup, folder, finds=True, tolerance=1e-3):
-    plain, guarded = Trial().run(setup), Trial(folder, finds=finds).run(setup)
+def check_healthy(setup, folder, finds=True, tolerance=1e-3, steps=5):
+    """A few steps are enough beside `check_faults`, whose run goes on past the checks and the snapshot of step 20."""
+    plain, guarded = Trial(steps=steps).run(setup), Trial(folder, finds=finds, steps=steps).run(setup)
     assert same(plain, guarded) and (plain.calls, plain.losses) == (guarded.calls, guarded.losses)
     assert events(folder) == [] and "watch_failures" not in summary(folder), events(folder)
-    assert (summary(folder)["status"], summary(folder)["steps"]) == ("finished", STEPS)
+    assert (summary(folder)["status"], summary(folder)["steps"]) == ("finished", steps)
 
     losses = [plain.losses] * (last_rank() + 1)
     if dist.is_initialized():
         dist.all_gather_object(losses, plain.losses)
     losses = list(filter(None, losses))
     rows = read_lines(folder / "metrics.jsonl")
-    assert losses and plain.norms and [row["step"] for row in rows] == list(range(STEPS))
+    assert losses and plain.norms and [row["step"] for row in rows] == list(range(steps))
     for step, row in enumerate(rows):
         loss, norm = sum(each[step] for each in losses) / len(losses), plain.norms.get(step, math.nan)
         assert row["train/loss"] == pytest.approx(loss, tolerance), (row, loss)
@@ -171,7 +173,7 @@ def check_healthy(setup, folder, finds=True, tolerance=1e-3):
 def check_faults(setup, folder, finds=True, on=None):
     on = last_rank() if on is None else on
     faulty = Trial(folder, on, finds=finds).run(setup)
-    skip, rollback = acted(folder)
+    skip, rollback = events(folder)
     assert (skip["step"], skip["action"], skip["phase"]) == (BAD_ACTIVATION, "skip", "forward"), skip
     assert (rollback["action"], rollback["restored_step"]) == ("rollback", 20), rollback
     assert rollback["step"] in (BAD_WEIGHT, BAD_WEIGHT + 1)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import tempfile
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -281,6 +282,10 @@ class OwnTrainer(transformers.Trainer):
         return (loss, (loss, output)) if return_outputs else loss
 
 
+def tell_accelerate_of_the_ranks():
+    os.environ |= {"RANK": str(shards.rank()), "MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+
+
 def hf_trainer(run, **arguments):
     settings = transformers.TrainingArguments(
         str(run.root),
@@ -316,6 +321,8 @@ def hf_trainer(run, **arguments):
 
 
 def _transformers(run):
+    if dist.is_initialized():
+        tell_accelerate_of_the_ranks()
     hf_trainer(run).train(resume_from_checkpoint=run.resume or None)
 
 

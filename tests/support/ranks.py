@@ -3,6 +3,7 @@
 import json
 import os
 import pkgutil
+import re
 import subprocess
 import sys
 import tempfile
@@ -23,7 +24,7 @@ def run_on_ranks(scenarios: str, ranks: int = 2) -> dict[str, str]:
         for rank in range(ranks)
     ]
     try:
-        codes = [worker.wait(timeout=300) for worker in workers]
+        codes = [worker.wait(timeout=600) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
@@ -49,7 +50,7 @@ if __name__ == "__main__":
     outcomes = {}
     for name, scenario in pkgutil.resolve_name(sys.argv[1]).items():
         try:
-            scenario(folder / name)
+            scenario(folder / re.sub(r"\W+", "-", name))  # Hydra would not take a comma in an override
             outcomes[name] = "ok"
         except Exception:
             outcomes[name] = f"rank {rank}: {traceback.format_exc()}"

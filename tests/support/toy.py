@@ -98,6 +98,12 @@ def batches(count=200, seed=0, nested=False):
     return made
 
 
+def fp8_state(model):
+    """The scales and histories of TE's delayed scaling, which are neither parameters nor buffers."""
+    states = (state for module in model.modules() for state in getattr(module, "fp8_meta", {}).values())
+    return [each for s in states if hasattr(s, "amax_history") for each in (s.scale, s.amax_history)]
+
+
 class LeaveOut(L.Callback):
     """The oracle for exact recovery: takes the given steps, then undoes them with deep copies."""
 
@@ -107,7 +113,7 @@ class LeaveOut(L.Callback):
     def on_train_batch_start(self, trainer, module, *_):
         if trainer.global_step in self.steps and self.saved is None:
             reshard(module)
-            tensors = [*module.parameters(), *module.buffers()]
+            tensors = [*module.parameters(), *module.buffers(), *fp8_state(module)]
             states = {p: copy.deepcopy(state) for p, state in trainer.optimizers[0].state.items()}
             self.saved = trainer.global_step, [(t, local(t).detach().clone()) for t in tensors], states
 
@@ -131,6 +137,10 @@ class Outcome:
     def state(self):
         reshard(self.module)
         return {name: full(tensor) for name, tensor in self.module.state_dict().items()}
+
+    @property
+    def summary(self):
+        return json.loads(Path(self.trainer.log_dir, "summary.json").read_text())
 
     @property
     def actions(self):

@@ -1,13 +1,9 @@
 """`model.fp8=block` in the trainer."""
 
 import pytest
-import torch.distributed as dist
 
 from benchmarks.harness import TINY, job_for, run
 from guardtrain.errors import InputError
-from guardtrain.reports.run import Run
-from guardtrain.trainer.run import train
-from tests.support.ranks import run_on_ranks
 
 # The MLP is one block of 128 wide and part of another.
 JOB = (
@@ -44,22 +40,6 @@ def test_a_resume_changes_no_bit(whole, tmp_path):
     run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=2")
     resumed = run(*JOB, f"output_dir={tmp_path}").summary
     assert (resumed["resumed_from_step"], resumed["weights_sha256"]) == (3, whole.summary["weights_sha256"])
-
-
-def sharded(root):
-    ranks = ("trainer.devices=2", "trainer.strategy=fsdp", "model.activation_checkpointing=true")
-    train(job_for(*JOB, *ranks, "trainer.max_steps=3", f"output_dir={root}"))
-    dist.barrier()
-    result = Run.load(root)
-    loss = result.series["train/loss"].values
-    assert result.events == [] and len(loss) == 3 and loss[-1] < loss[0]
-
-
-SCENARIOS = {"sharded": sharded}
-
-
-def test_it_runs_on_two_fsdp_ranks():
-    assert run_on_ranks("tests.te_reference.test_block_training:SCENARIOS") == {"sharded": "ok"}
 
 
 @pytest.mark.parametrize(

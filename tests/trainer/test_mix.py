@@ -45,7 +45,7 @@ def test_each_source_has_a_validation_loss_and_their_weighted_mean_is_the_runs(t
     assert [row["val/loss/easy"] for row in sent if "val/loss/easy" in row] == [losses["easy"]]
 
 
-def test_a_mix_resumes_and_recovers_exactly_however_it_is_written(tmp_path):
+def test_a_mix_resumes_exactly_however_it_is_written(tmp_path):
     steps = "trainer.max_steps=7", "data.batch_size=3"
     run(*JOB, MIX, *steps, "output_dir=whole")
     run(*JOB, MIX, *steps, "output_dir=parts", "trainer.stop_after_step=2")
@@ -53,10 +53,9 @@ def test_a_mix_resumes_and_recovers_exactly_however_it_is_written(tmp_path):
         "+data.mix.easy={path:easy.csv,weight:0.25}",
         "+data.mix.prose={path:prose.txt,weight:0.75}",
     )
-    fault = "faults=[{target:activation,where:blocks.0,step:4}]"
-    run(*JOB, *other_order, "data.field=body", *steps, fault, "output_dir=parts")
+    run(*JOB, *other_order, "data.field=body", *steps, "output_dir=parts")
     whole, parts = summary(tmp_path / "whole"), summary(tmp_path / "parts")
-    assert (parts["resumed_from_step"], parts["retries"]) == (3, 1)
+    assert parts["resumed_from_step"] == 3
     assert (parts["weights_sha256"], parts["val_losses"]) == (whole["weights_sha256"], whole["val_losses"])
 
 

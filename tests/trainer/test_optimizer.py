@@ -17,11 +17,9 @@ from guardtrain.trainer.models.config import ModelConfig
 from guardtrain.trainer.optimizer import build_optimizer
 from guardtrain.trainer.schedule import Schedule
 from tests.support.llama import build, gradients
+from tests.support.overrides import ONE_CYCLE, PLATEAU, TORCH
 
 JOB = (*TINY, "recipe=native_llama", "data.batch_size=2", "trainer.max_steps=16", "trainer.val_batches=1")
-TORCH = "schedule=torch schedule._target_=torch.optim.lr_scheduler."
-ONE_CYCLE = f"{TORCH}OneCycleLR ++schedule.max_lr=0.01 ++schedule.total_steps=16"
-PLATEAU = f"{TORCH}ReduceLROnPlateau ++schedule.patience=0 ++schedule.factor=0.7 ++schedule.threshold=0.1"
 
 
 def built(words, **settings):
@@ -175,38 +173,6 @@ def test_groups_keep_their_share_of_a_rate_that_the_scheduler_sets():
     schedule.apply(5)
     rate = rates(ONE_CYCLE)[5]
     assert [group["lr"] / rate for group in optimizer.param_groups] == pytest.approx([1, 0, 0.5, 10])
-
-
-FAULTS = (
-    "faults=[{target:gradient,where:blocks.1,step:1},{target:activation,where:blocks.0,step:3,until:3,lasting:true},"
-    "{target:weight,where:blocks.0,step:13}]"
-)
-
-
-@pytest.mark.parametrize(
-    "words",
-    [
-        "schedule=linear schedule.final_lr_fraction=0 ++optimizer.groups.a={match:embed,lr_scale:0}",
-        "schedule=constant optimizer=muon",
-        f"{ONE_CYCLE} optimizer=muon",
-        f"{TORCH}CosineAnnealingWarmRestarts ++schedule.T_0=5 schedule.warmup_fraction=0.5",
-        f"{PLATEAU} trainer.val_every_n_steps=5",
-    ],
-    ids=["linear", "muon", "one cycle", "restarts", "plateau"],
-)
-def test_recovery_and_resume_are_exact(words, tmp_path):
-    job = (
-        *JOB,
-        *words.split(),
-        "guards.recovery.snapshot_every_n_steps=2",
-        "guards.diagnosis.bundle_budget_gb=0",
-    )
-    run(*job, FAULTS, f"output_dir={tmp_path}", "trainer.stop_after_step=10")
-    drill = run(*job, FAULTS, f"output_dir={tmp_path}")
-    assert [event["action"] for event in drill.events] == ["retry", "skip", "rollback"]
-    gone = [3, *range(drill.events[2]["restored_step"], drill.events[2]["step"] + 1)]
-    plain = run(*job, "guards=off", f"callbacks=[{{_target_:tests.support.toy.LeaveOut,steps:{gone}}}]")
-    assert drill.summary["weights_sha256"] == plain.summary["weights_sha256"]
 
 
 class Terminate(L.Callback):

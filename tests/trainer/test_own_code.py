@@ -10,47 +10,9 @@ from guardtrain.trainer.checkpoint_io import read_weights
 from guardtrain.trainer.export import export
 from guardtrain.trainer.replay import replay_bundle
 from tests.support import own
+from tests.support.overrides import BLOCK, MODULE, from_transformers
 
 JOB = (*TINY, "recipe=native_llama", "data.batch_size=2", "trainer.max_steps=6", "trainer.val_batches=1")
-BLOCK, MODULE = "model.block._target_=tests.support.own.", "model.module._target_=tests.support.own."
-
-
-def from_transformers(kind, options=""):
-    shape = (
-        f"model_type:{kind},vocab_size:256,hidden_size:32,num_hidden_layers:2,num_attention_heads:2{options}"
-    )
-    return (
-        "model.module._target_=transformers.AutoModelForCausalLM.from_config "
-        f"++model.module.config={{_target_:transformers.AutoConfig.for_model,{shape}}}"
-    )
-
-
-HEALTHY = {
-    "attention": f"{BLOCK}Attention model.activation_checkpointing=true model.tie_embeddings=true",
-    "recurrent": f"{BLOCK}Recurrent",
-    "fft": f"{BLOCK}LongConvolution",
-    "experts": f"{BLOCK}Experts",
-    "te in fp8": f"{BLOCK}te_layer model.backend=te model.fp8=delayed",
-    "spectral norm": f"{BLOCK}spectral",
-    "one block for all layers": f"{BLOCK}the_same optimizer=muon",
-    "shared layers": f"{MODULE}Shared",
-    "gpt2 with muon": from_transformers("gpt2") + " optimizer=muon",
-    "mixtral": from_transformers("mixtral", ",num_key_value_heads:1,intermediate_size:32"),
-}
-
-
-@pytest.mark.parametrize("name", HEALTHY)
-def test_it_recovers_and_resumes_exactly(name, tmp_path):
-    job = (*JOB, *HEALTHY[name].split())
-    plain = run(*job, "guards=off", "model.check=false")
-    where = "model" if "model.module" in HEALTHY[name] else "embed"
-    drilled = (*job, f"faults=[{{target:gradient,where:{where},step:1}}]", f"output_dir={tmp_path}")
-    run(*drilled, "trainer.stop_after_step=2")
-    resumed = run(*drilled)
-    assert [event["action"] for event in resumed.events] == ["retry"] and resumed.summary[
-        "resumed_from_step"
-    ] == 3
-    assert resumed.summary["weights_sha256"] == plain.summary["weights_sha256"]
 
 
 @pytest.mark.parametrize(

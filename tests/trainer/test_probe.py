@@ -10,6 +10,7 @@ from guardtrain.trainer.models.rope import Rope
 SHORT = (
     *SMALL,
     "data.seq_len=128",
+    "data.batch_size=2",
     "trainer.max_steps=2",
     "trainer.val_batches=1",
     "guards.diagnosis.bundle_budget_gb=0",
@@ -45,7 +46,7 @@ def only_event(result):
     ],
 )
 def test_an_argument_that_changes_the_function_is_named_at_step_0(argument):
-    event = only_event(run(*SHORT, f"++model.te_kwargs.{argument}"))
+    event = only_event(run(*SHORT, "trainer.max_steps=1", f"++model.te_kwargs.{argument}"))
     assert (event["step"], event["where"], event["cause"]) == (0, "blocks.0", "implementation")
     assert f"Set model.te_kwargs.{argument.partition('=')[0]}=" in event["message"]
 
@@ -53,19 +54,18 @@ def test_an_argument_that_changes_the_function_is_named_at_step_0(argument):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "++model.te_kwargs.fuse_qkv_params=false",
-        "++model.te_kwargs.attn_input_format=sbhd",
+        "++model.te_kwargs.fuse_qkv_params=false ++model.te_kwargs.attn_input_format=sbhd "
         "++model.te_kwargs.layer_number=3",
         "model.dropout=0.1 model.attention_dropout=0.2",
-        "model.qk_norm=true model.logit_cap=15 model.tie_embeddings=true",
-        "model.loss_chunk_tokens=300 model.activation_checkpointing=true",
-        "trainer.strategy=single trainer.accumulate_grad_batches=2",
+        "model.qk_norm=true model.logit_cap=15 model.tie_embeddings=true trainer.strategy=single "
+        "trainer.accumulate_grad_batches=2",
+        "model.loss_chunk_tokens=100 model.activation_checkpointing=true",
         "trainer.precision=fp32",
         "model.backend=native guards.probe.reference=te",
         "model.backend=native guards.probe.reference=te trainer.precision=fp32",
         "model.fp8=current",
         "model.fp8=delayed model.activation_checkpointing=true",
-        "guards.probe.memory_budget_gb=0.001",
+        "guards.probe.memory_budget_gb=0.001 data.batch_size=8",
     ],
 )
 def test_the_same_function_raises_nothing_and_the_run_is_unchanged(overrides):
@@ -148,7 +148,7 @@ def test_a_fault_that_no_audit_sees_is_found_at_step_0(break_block_1, change, pa
 
 def test_positions_that_collapse_only_in_bf16_are_found_at_length_1024(break_block_1):
     break_block_1(rope_in_the_dtype_of_the_input)
-    event = only_event(run(*SHORT, "data.seq_len=1024", "data.batch_size=2", "trainer.max_steps=1"))
+    event = only_event(run(*SHORT, "data.seq_len=1024", "trainer.max_steps=1"))
     assert (event["step"], event["where"], event["part"], event["cause"]) == (
         0,
         "blocks.1",
@@ -158,11 +158,12 @@ def test_positions_that_collapse_only_in_bf16_are_found_at_length_1024(break_blo
 
 
 def test_tf32_kernels_need_the_tf32_yardstick():
-    overrides = (*SHORT, "trainer.precision=fp32")
+    short = (*SHORT, *TINY)
+    overrides = (*short, "trainer.precision=fp32")
     with te_reference.emulate_tf32():
         assert only_event(run(*overrides))["step"] == 0
         assert run(*overrides, "guards.probe.matmul=tf32").events == []
-        assert run(*SHORT, "guards.probe.matmul=tf32").events == []
+        assert run(*short, "guards.probe.matmul=tf32").events == []
         wrong = "faults=[{target:activation,where:blocks.0.layernorm_mlp,kind:scale,factor:1.05,step:0,lasting:true}]"
         assert only_event(run(*overrides, "guards.probe.matmul=tf32", wrong))["where"] == "blocks.0"
 
@@ -174,49 +175,8 @@ def test_a_te_reference_gets_the_fp8_yardstick_although_its_kernels_are_opaque()
 
 def test_the_head_is_probed_chunk_by_chunk():
     planted = "faults=[{target:activation,where:head.out,kind:scale,factor:1.1,step:1,lasting:true}]"
-    event = only_event(run(*SHORT, "model.loss_chunk_tokens=256", planted))
+    event = only_event(run(*SHORT, "model.loss_chunk_tokens=64", planted))
     assert (event["step"], event["where"]) == (1, "head")
-
-
-@pytest.mark.parametrize("scaling", ["current", "delayed"])
-def test_fp8_state_follows_retries_skips_and_rollbacks(scaling):
-    def weights(*faults):
-        result = run(
-            *TINY,
-            "recipe=te_llama_fp8",
-            f"model.fp8={scaling}",
-            "trainer.max_steps=10",
-            "guards.probe.enabled=false",
-            "guards.recovery.snapshot_every_n_steps=4",
-            f"faults=[{','.join(faults)}]",
-        )
-        return [(event["step"], event["action"]) for event in result.events], result.summary["weights_sha256"]
-
-    huge = "{target:activation,where:embed,kind:inf,"
-    assert weights(huge + "step:0}", huge + "step:5}") == ([(0, "retry"), (5, "retry")], weights()[1])
-    # Steps 4 to 6 are left out once by three skips, and once by a rollback.
-    skips = weights("{target:activation_gradient,where:blocks.1,kind:inf,step:4,until:6,lasting:true}")
-    rollback = weights("{target:weight,where:head.norm,step:6}")
-    assert (skips[0], rollback[0]) == ([(4, "skip"), (5, "skip"), (6, "skip")], [(6, "rollback")])
-    assert skips[1] == rollback[1]
-
-
-@pytest.mark.parametrize("scaling", ["current", "delayed"])
-def test_fp8_state_follows_a_resume(scaling, tmp_path):
-    overrides = (
-        *TINY,
-        "recipe=te_llama_fp8",
-        f"model.fp8={scaling}",
-        "trainer.max_steps=8",
-        "trainer.val_every_n_steps=3",
-        "guards.probe.enabled=false",
-    )
-    run(*overrides, f"output_dir={tmp_path}", "trainer.stop_after_step=3")
-    resumed = run(*overrides, f"output_dir={tmp_path}").summary
-    assert (resumed["resumed_from_step"], resumed["weights_sha256"]) == (
-        4,
-        run(*overrides).summary["weights_sha256"],
-    )
 
 
 def test_a_high_learning_rate_parts_te_from_native_in_mid_run():

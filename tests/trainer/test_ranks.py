@@ -1,9 +1,8 @@
-"""The trainer on real ranks: how often FSDP2 reduces gradients, and SLURM's signal in a user's own Trainer."""
+"""The trainer on real ranks, and SLURM's signal in a user's own Trainer. `tests/exact` has its recovery."""
 
 import os
 import signal
 from collections import Counter
-from functools import partial
 from typing import ClassVar
 from unittest import mock
 
@@ -17,11 +16,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.harness import TINY, job_for
 from guardtrain import default_guards
+from guardtrain.errors import InputError
+from guardtrain.reports.run import Run
 from guardtrain.trainer.checkpoint_io import read_weights
 from guardtrain.trainer.run import train
-from tests.support.cli import events
+from tests.support.cli import QUICK, events, guardtrain, summary
+from tests.support.overrides import MODULE
 from tests.support.ranks import run_on_ranks
 from tests.support.toy import Toy, batches, fit
+from tests.test_docs import ROOT, blocks, commands
 
 UNITS = 3  # two blocks and the rest
 
@@ -77,23 +80,6 @@ def gradients_are_reduced_once_a_step(root):
         torch.testing.assert_close(other, once, rtol=0, atol=1e-5)
 
 
-def recovery_stays_exact(layout, root):
-    retried = "{target:activation,where:blocks.1,step:1,rank:1}"
-    skipped = "{target:activation_gradient,where:blocks.0,step:4,until:4,lasting:true,rank:0}"
-    rolled_back = "{target:weight,where:blocks.0,step:4,rank:1}"
-    options = (layout, "guards.recovery.snapshot_every_n_steps=1")
-    first = trained(root / "a", *options, f"faults=[{retried},{skipped},{skipped.replace('4', '3')}]")
-    second = trained(root / "b", *options, f"faults=[{rolled_back}]")
-    dist.barrier()
-    assert [(e["action"], e["ranks"]) for e in events(root / "a")] == [
-        ("retry", [1]),
-        ("skip", [0]),
-        ("skip", [0]),
-    ]
-    assert [(e["action"], e["restored_step"]) for e in events(root / "b")] == [("rollback", 3)]
-    assert first["weights_sha256"] == second["weights_sha256"]
-
-
 def lightnings_requeue_waits_for_the_end_of_the_step(root):
     class Signalled(Toy):
         def training_step(self, batch, batch_idx):
@@ -125,10 +111,54 @@ def lightnings_requeue_waits_for_the_end_of_the_step(root):
     assert call.call_args_list == [mock.call(["scontrol", "requeue", "77"])] * (rank == "0")
 
 
+def briefly(root, *overrides):
+    fixed = ("trainer.devices=2", "trainer.max_steps=3", "trainer.val_batches=1")
+    train(job_for(*TINY, *fixed, f"output_dir={root}", *overrides))
+    dist.barrier()
+
+
+def sharded_muon_is_muon(root):
+    """On matrices whose rows do not split evenly, up to the rounding of Muon's bf16.
+
+    Each iteration magnifies that rounding. After two it is under 2% of the update, and a Muon that treats
+    each shard on its own is off by 40%.
+    """
+    job = (
+        "recipe=native_llama",
+        "optimizer=muon",
+        "++optimizer.matrices.ns_steps=2",
+        "trainer.precision=fp32",
+        "model.dim=33",
+        "model.head_dim=16",
+        "model.ffn_dim=45",
+    )
+    ends = {"start": ["optimizer.lr=0"], "fsdp": [], "ddp": ["trainer.strategy=ddp"]}
+    for name, words in ends.items():
+        briefly(root / name, *job, "trainer.max_steps=1", *words)
+    start, fsdp, ddp = (read_weights(root / name / "checkpoints/step-00000001") for name in ends)
+    for name in (name for name in start if start[name].ndim == 2):
+        assert torch.dist(fsdp[name], ddp[name]) < 0.05 * torch.dist(start[name], ddp[name]), name
+
+
+def layer_drop_is_refused(root):
+    with pytest.raises(InputError, match="every rank must call the same"):
+        briefly(root, "recipe=native_llama", f"{MODULE}LayerDrop")
+
+
+def fp8_in_blocks_is_sharded(root):
+    """The MLP is one block of 128 wide and part of another."""
+    job = ("recipe=te_llama", "model.fp8=block", "model.ffn_dim=144", "model.activation_checkpointing=true")
+    briefly(root, *job, "trainer.strategy=fsdp")
+    result = Run.load(root)
+    loss = result.series["train/loss"].values
+    assert result.events == [] and len(loss) == 3 and loss[-1] < loss[0]
+
+
 SCENARIOS = {
-    "reduced_once": gradients_are_reduced_once_a_step,
-    "recovery-sharded": partial(recovery_stays_exact, "trainer.replicas=1"),
-    "recovery-replicated": partial(recovery_stays_exact, "trainer.replicas=2"),
+    "reduced once": gradients_are_reduced_once_a_step,
+    "layer drop": layer_drop_is_refused,
+    "sharded muon": sharded_muon_is_muon,
+    "fp8 in blocks": fp8_in_blocks_is_sharded,
     "requeue": lightnings_requeue_waits_for_the_end_of_the_step,
 }
 
@@ -141,3 +171,16 @@ def results():
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_on_two_ranks(results, name):
     assert results[name] == "ok", results[name]
+
+
+def test_the_block_in_the_docs_trains_and_recovers_with_the_command_beside_it(tmp_path):
+    (source,) = blocks(ROOT / "docs/models.md", "python")
+    (command,) = [words for words in commands() if "model.block._target_=my_block.GatedConv" in words]
+    (tmp_path / "my_block.py").write_text(source)
+    faults = "faults=[{target:activation,where:blocks.1,step:1,rank:1},{target:weight,where:blocks.0,step:3,rank:1}]"
+    guardtrain(
+        *command, *QUICK, faults, "model.dropout=0.1", "trainer.max_steps=5", "output_dir=run", cwd=tmp_path
+    )
+    found, outcome = events(tmp_path / "run"), summary(tmp_path / "run")
+    assert [(event["action"], event["ranks"]) for event in found] == [("retry", [1]), ("rollback", [1])]
+    assert (outcome["strategy"], outcome["world_size"], outcome["health"]) == ("fsdp", 2, "recovered")
