@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -70,3 +71,47 @@ def test_trouble_that_never_stops_is_ended(policy, trouble, capacity):
     """By a halt or by accepting a new level, even when the window is too short for a budget to fill."""
     actions = drive(policy, [trouble] * 60, capacity)
     assert {"halt", "log"} & set(actions.values())
+
+
+def ladder(**changes):
+    budgets = {"retry": 2, "skip": 9, "rollback": 1}
+    return Policy(**{"window": 10, "budgets": budgets, "skips_in_a_row": 3} | changes)
+
+
+def failing(happening, *steps):
+    return [happening if step in steps else "healthy" for step in range(max(steps) + 1)]
+
+
+@pytest.mark.parametrize(
+    ("sequence", "expected"),
+    [
+        (failing(trouble("state"), *range(5, 100, 12)), "rollback " * 8),
+        (failing(trouble("state"), 5, 12), "rollback halt"),
+        (failing("transient", 1, 2, 3), "retry retry skip"),
+        ([trouble(old_batch_fails=True)] * 9, "skip skip skip rollback skip skip skip halt"),
+        ([trouble("settings")] * 9, "skip skip skip halt"),
+        ([trouble(may_be_new_normal=True)] * 4, "skip skip skip log"),
+        (
+            [trouble(may_be_new_normal=True, old_batch_fails=True)] * 8,
+            "skip skip skip rollback skip skip skip log",
+        ),
+    ],
+    ids=[
+        "rare",
+        "frequent",
+        "transient",
+        "lasting",
+        "a hyperparameter",
+        "a new level",
+        "damaged weights first",
+    ],
+)
+def test_the_ladder(sequence, expected):
+    assert list(drive(ladder(), sequence, capacity=2).values()) == expected.split()
+
+
+@pytest.mark.parametrize(("where", "restored"), [("a", 4), ("b", 8)])
+def test_only_a_fault_that_recurs_goes_to_the_older_snapshot(where, restored):
+    policy = ladder(budgets={"rollback": 2})
+    assert policy.decide(replace(trouble("state", "a"), step=9), [4, 8]).restore == 8
+    assert policy.decide(replace(trouble("state", where), step=11), [4, 8]).restore == restored
