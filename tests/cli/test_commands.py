@@ -74,9 +74,14 @@ def test_a_mistake_exits_with_2_and_one_line_and_leaves_nothing(arguments, compl
 
 
 @pytest.mark.parametrize(
-    "name", ["config.yaml", "metrics.jsonl", "report.html", "checkpoints/step-100/model.pt"]
+    ("name", "where"),
+    [
+        ("config.yaml", "-m hydra.sweep.dir=."),
+        ("metrics.jsonl", "hydra.run.dir=0"),
+        ("report.html", "output_dir=0"),
+        ("checkpoints/step-100/model.pt", "output_dir=0"),
+    ],
 )
-@pytest.mark.parametrize("where", ["output_dir=0", "hydra.run.dir=0", "-m hydra.sweep.dir=."])
 def test_a_folder_with_somebody_elses_files_is_refused(name, where, tmp_path):
     (mine := tmp_path / "0" / name).parent.mkdir(parents=True)
     mine.write_text("my: own")
@@ -108,11 +113,9 @@ def test_doctor_names_a_bad_conversion(capsys):
     assert "bf16 conversion, rms norm bf16." in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("target", "phase"), [("activation", "forward"), ("activation_gradient", "backward")]
-)
-def test_bisect_pins_a_fault_between_two_probes(target, phase, tmp_path):
-    fault = f"faults=[{{target:{target},where:blocks.1.layernorm_mlp,kind:scale,factor:1.2,step:13,lasting:true}}]"
+def test_bisect_pins_a_fault_between_two_probes(tmp_path):
+    fault = "faults=[{target:activation_gradient,where:blocks.1.layernorm_mlp,"
+    fault += "kind:scale,factor:1.2,step:13,lasting:true}]"
     seen = run(
         *QUICK,
         fault,
@@ -125,7 +128,7 @@ def test_bisect_pins_a_fault_between_two_probes(target, phase, tmp_path):
     run(*QUICK, "recipe=native_llama", "trainer.max_steps=23", f"output_dir={tmp_path}", "checkpoint.keep=9")
     output = guardtrain("bisect", tmp_path).stdout
     assert "step-00000008" in output and "First divergence: step 13, in blocks.1" in output
-    assert events(tmp_path / "bisect")[0]["phase"] == phase and len(events(tmp_path)) == 1
+    assert events(tmp_path / "bisect")[0]["phase"] == "backward" and len(events(tmp_path)) == 1
 
 
 def test_bisect_blames_settings_that_changed_on_a_resume(tmp_path):
@@ -146,7 +149,7 @@ def test_an_export_loads_in_transformers_with_the_same_logits(tmp_path):
     from transformers import AutoModelForCausalLM
 
     from guardtrain.trainer.checkpoint_io import read_weights
-    from tests.models.test_llama import TOKENS, build, relative
+    from tests.support.llama import TOKENS, build, relative
 
     trained = run(
         *QUICK,

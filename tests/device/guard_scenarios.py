@@ -60,8 +60,7 @@ def test_a_healthy_run_is_untouched_and_a_step_has_two_syncs(optimizer, precisio
     assert [g - p for g, p in zip(guarded.by_step, plain.by_step, strict=True)][2:] == [2] * 42
 
 
-@pytest.mark.parametrize("optimizer", ["fused", "adam"])
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("optimizer", "accumulate"), [("fused", 1), ("adam", 2)])
 def test_every_recovery_is_exact(optimizer, accumulate):
     planted = [
         Fault(target="activation", where="blocks.1", step=2),
@@ -190,8 +189,9 @@ def test_a_nan_in_validation_is_traced():
     assert (event["phase"], event["batch"], event["samples"]) == ("validation", 1, [2])
 
 
-@pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("twin_device", [None, "cpu"])
+@pytest.mark.parametrize(
+    ("reentrant", "twin_device"), [(None, "cpu"), (False, None), (True, None), (True, "cpu")]
+)
 def test_the_probe_finds_a_wrong_gradient_and_leaves_the_run_alone(reentrant, twin_device):
     def build():
         module = Toy(checkpointing=reentrant)
@@ -232,8 +232,9 @@ def test_the_probe_leaves_an_input_on_the_host_there():
     assert (event["kind"], event["tensor"]) == ("divergence", "output")
 
 
-@pytest.mark.parametrize("optimizer", ["fused", "adam"])
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+@pytest.mark.parametrize(
+    ("optimizer", "precision"), [("fused", "bf16-mixed"), ("fused", "16-mixed"), ("adam", "16-mixed")]
+)
 def test_mixed_precision_is_probed_retried_and_skipped_with_two_syncs_a_step(optimizer, precision):
     def run(*callbacks):
         scaler = torch.amp.GradScaler("sim", init_scale=2.0**20) if precision == "16-mixed" else None

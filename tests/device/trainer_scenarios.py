@@ -65,7 +65,7 @@ def test_the_device_agrees_with_the_cpu_under_the_probe(run):
     assert probed.summary["weights_sha256"] == run("guards=off").summary["weights_sha256"]
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("run", "accumulate"), [("single", 1), ("fsdp", 2)], indirect=["run"])
 def test_a_healthy_step_has_two_syncs(run, accumulate):
     counter = "callbacks=[{_target_:tests.device.sim.SyncCounter}]"
     run(f"trainer.accumulate_grad_batches={accumulate}", "trainer.max_steps=25", counter)
@@ -80,16 +80,18 @@ def test_a_probed_module_costs_a_few_syncs(run):
 
 
 @pytest.mark.parametrize(
-    "size",
+    ("run", "size"),
     [
-        "model.dim=256 model.ffn_dim=768",
-        "data.batch_size=64 model.n_layers=4",
-        "data.batch_size=64 model.n_layers=8 model.activation_checkpointing=true",
-        "data.batch_size=16 model.vocab_size=4096",
-        f"model.dim=64 model.vocab_size=4096 data.batch_size=1 {PROBED}",
-        f"data.batch_size=32 {PROBED}",
-        f"model.dim=256 model.ffn_dim=768 {PROBED} guards.probe.fp32_every_probe=true",
+        ("single", "model.dim=256 model.ffn_dim=768"),
+        ("fsdp", "model.dim=256 model.ffn_dim=768"),
+        ("single", "data.batch_size=64 model.n_layers=4"),
+        ("fsdp", "data.batch_size=64 model.n_layers=8 model.activation_checkpointing=true"),
+        ("fsdp", "data.batch_size=16 model.vocab_size=4096"),
+        ("single", f"model.dim=64 model.vocab_size=4096 data.batch_size=1 {PROBED}"),
+        ("single", f"data.batch_size=32 {PROBED}"),
+        ("fsdp", f"model.dim=256 model.ffn_dim=768 {PROBED} guards.probe.fp32_every_probe=true"),
     ],
+    indirect=["run"],
 )
 def test_the_memory_plan_is_near_the_peak(run, size):
     gc.collect()
@@ -99,7 +101,11 @@ def test_the_memory_plan_is_near_the_peak(run, size):
     assert 0.7 < plan_memory(config, ROOM).device_bytes / (sim.take_peak_bytes() - before) < 1.05
 
 
-@pytest.mark.parametrize("own", ["model.block._target_={}.Attention", "model.module._target_={}.Shared"])
+@pytest.mark.parametrize(
+    ("run", "own"),
+    [("single", "model.module._target_={}.Shared"), ("fsdp", "model.block._target_={}.Attention")],
+    indirect=["run"],
+)
 def test_own_code_with_muon_moves_to_the_device_and_resumes(run, own, tmp_path, monkeypatch):
     # FSDP moves weights by setting `.data`, which works for CUDA and not for this device.
     shard = parallel.shard

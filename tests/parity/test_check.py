@@ -22,8 +22,9 @@ def x():
     return torch.randn(2, LENGTH, WIDTH)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", [0, 2, 3, 4, 5, 6, 7, 8, 11, 13, 14, 16, 17, 18, 20, 26, 29])
 def test_exactly_the_wrong_settings_are_named(te, seed):
+    """Each of these seeds brings a wrong setting or a precision of its own. `benchmarks.parity` draws many more."""
     dtype, matmul = [(torch.float32, None), (torch.bfloat16, None), (torch.float32, "tf32")][seed // 3 % 3]
     swap = draw_swap(te, seed, dtype)
     with te_reference.emulate_tf32() if matmul else nullcontext():

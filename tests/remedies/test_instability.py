@@ -54,13 +54,18 @@ def neox(rate, compiled=False):
     return Training(model, optimizer, batch, loss, lambda: loss(batch(0, 256)), clip=1.0)
 
 
+@pytest.fixture(scope="module")
+def best_and_sick():
+    return [train_unguarded(partial(neox, rate), 300).error for rate in (0.005, 0.5)]
+
+
 @pytest.mark.parametrize("compiled", [False, True])
-def test_logits_that_run_away_bring_a_lower_rate(compiled):
+def test_logits_that_run_away_bring_a_lower_rate(compiled, best_and_sick):
     healed = train(partial(neox, 0.5, compiled), 300, Remedies())
     first = remedies(healed)[0]
     assert (first["kind"], first["restored_step"]) == ("drift", 0) and "run away" in first["message"]
     assert healed.summary["health"] == "recovered"
-    best, sick = (train_unguarded(partial(neox, rate), 300).error for rate in (0.005, 0.5))
+    best, sick = best_and_sick
     assert healed.error < 1.1 * best < sick
 
 

@@ -92,7 +92,9 @@ def test_a_resumed_run_keeps_its_remedy(fragile, loop, tmp_path):
     assert acted(resumed) == acted(whole) and resumed.summary["remedies"] == whole.summary["remedies"]
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize(
+    "loop", ["lightning", "plain", "transformers"]
+)  # Fabric saves as the plain loop does
 def test_a_resumed_run_goes_back_to_before_its_checkpoint(loop, tmp_path):
     whole = Unstable(guards(), steps=40).under(loop)
     first, second, *_ = (event for event in whole.events if event["action"] == "remedy")

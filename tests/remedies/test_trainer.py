@@ -31,6 +31,8 @@ def weights(result):
 def test_the_compiled_head_ends_as_the_uncompiled_run(garbage):
     job = (
         "recipe=incident_compiled_head",
+        "model.dim=32",
+        "model.ffn_dim=96",
         "model.n_layers=1",
         "trainer.max_steps=4",
         "trainer.val_batches=1",
@@ -48,22 +50,6 @@ def test_the_bad_cast_is_kept_out_of_its_way():
     assert healed.last("val/loss") == pytest.approx(run(*job, "callbacks=[]").last("val/loss"), rel=0.005)
     again = run(*job, *permanent(healed))
     assert acted(again) == [] and weights(again) == weights(healed)
-
-
-def test_the_rare_token_run_finishes():
-    job = (
-        "recipe=incident_rare_token",
-        "trainer.max_steps=600",
-        "trainer.val_every_n_steps=1000",
-        "guards=heal",
-    )
-    # The built-in text differs between Pythons, and so do the seeds that fail.
-    healed = next(
-        result for seed in range(1, 12) if (result := run(*job, f"seed={seed}")).summary["remedies"]
-    )
-    assert [action for _, action in acted(healed)] == ["rollback", "remedy"]
-    assert (healed.status, healed.summary["health"]) == ("finished", "recovered")
-    assert healed.series["guards/rows_left_out/embed.weight"].values.max() > 0
 
 
 def test_a_wrong_function_still_stops_and_names_the_arguments():

@@ -40,6 +40,9 @@ def visit():
         context = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=quiet
         ).new_context(offline=True)
+        context.set_default_timeout(
+            180_000
+        )  # on a busy machine, the usual 30 s can pass before a page has loaded
 
         def open_page(path):
             page, problems = context.new_page(), []

@@ -120,19 +120,19 @@ class Stack(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-@pytest.mark.parametrize("value", [math.nan, -math.inf, 1e30])
 @pytest.mark.parametrize(
-    ("where", "phase", "reentrant"),
+    ("where", "phase", "reentrant", "value"),
     [
-        ("layers.0.layernorm_mlp", "forward", None),
-        ("layers.1.self_attention.proj", "forward", True),
-        ("norm", "forward", None),
-        ("last", "forward", None),
-        ("last", "backward", None),
-        ("layers.1.layernorm_mlp", "backward", None),
-        ("layers.1.layernorm_mlp", "backward", False),
-        ("layers.1.layernorm_mlp", "backward", True),
-        ("layers.2.self_attention.layernorm_qkv", "backward", True),
+        ("layers.0.layernorm_mlp", "forward", None, math.nan),
+        ("layers.0.layernorm_mlp", "forward", None, 1e30),
+        ("layers.1.self_attention.proj", "forward", True, -math.inf),
+        ("norm", "forward", None, 1e30),
+        ("last", "forward", None, -math.inf),
+        ("last", "backward", None, 1e30),
+        ("layers.1.layernorm_mlp", "backward", None, -math.inf),
+        ("layers.1.layernorm_mlp", "backward", False, math.nan),
+        ("layers.1.layernorm_mlp", "backward", True, 1e30),
+        ("layers.2.self_attention.layernorm_qkv", "backward", True, math.nan),
     ],
 )
 def test_the_submodule_of_anybodys_model_is_named(te, spoil, where, phase, reentrant, value):

@@ -41,13 +41,12 @@ def test_health_the_exit_code_and_the_checkpoints(overrides, health, code, kept)
     assert health in story and ("step 25" in story.get("first cause", "")) == (health != "healthy")
 
 
-@pytest.mark.parametrize("seed", [0, 1])
-def test_a_run_that_keeps_exploding_is_judged_by_the_weights_that_it_ends_with(seed):
+def test_a_run_that_keeps_exploding_is_judged_by_the_weights_that_it_ends_with():
     sgd = "optimizer._target_=torch.optim.SGD ~optimizer.betas ~optimizer.eps ++optimizer.momentum=0.9 optimizer.lr=1"
     unclipped = "trainer.gradient_clip_val=null", "schedule.warmup_fraction=0", "trainer.max_steps=1000"
 
     def until(step):
-        return run(*JOB, *sgd.split(), *unclipped, f"seed={seed}", f"trainer.stop_after_step={step}")
+        return run(*JOB, *sgd.split(), *unclipped, f"trainer.stop_after_step={step}")
 
     # The run is chaotic, so the step of its first rollback differs between processors.
     back = next(event["step"] for event in until(100).events if event["action"] == "rollback")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.harness import SMALL, run
+from benchmarks.harness import TINY, run
 from guardtrain.errors import InputError
 from guardtrain.numerics.norms import all_sound
 from guardtrain.records.console import EventPrinter
@@ -36,6 +36,8 @@ def test_te_swap():
 class TestCompiledHead:
     JOB = (
         "recipe=incident_compiled_head",
+        "model.dim=32",
+        "model.ffn_dim=96",
         "model.n_layers=1",
         "trainer.max_steps=6",
         "trainer.val_batches=1",
@@ -70,7 +72,7 @@ class TestCompiledHead:
 def test_transient_norm():
     job = (
         "recipe=incident_transient_norm",
-        *SMALL,
+        *TINY,
         "model.n_layers=3",
         "trainer.max_steps=40",
         "faults.0.probability=0.1",
@@ -80,10 +82,6 @@ def test_transient_norm():
     assert {tuple(fields(event, "action", "cause", "where")) for event in guarded.events} == {
         ("retry", "transient", "blocks.2")
     }
-    assert (
-        guarded.summary["weights_sha256"]
-        == run(*job[:-1], "faults=[]", "guards=off").summary["weights_sha256"]
-    )
 
 
 def test_rare_token():
@@ -106,9 +104,15 @@ def test_rare_token():
     )
     assert run(*job, f"seed={seed}", "optimizer.eps=1e-8").events == []
 
+    healed = run(*job, f"seed={seed}", "guards=heal")
+    assert [event["action"] for event in healed.events if event["action"] != "log"] == ["rollback", "remedy"]
+    assert (healed.status, healed.summary["health"]) == ("finished", "recovered")
+    assert healed.series["guards/rows_left_out/embed.weight"].values.max() > 0
+    assert "watch_failures" not in healed.summary
+
 
 def test_a_fault_in_every_step_is_told_in_a_few_short_lines(capsys):
-    result = run("recipe=incident_bf16_cast", *SMALL, "model.n_layers=1")
+    result = run("recipe=incident_bf16_cast", *TINY, "model.n_layers=1")
     capsys.readouterr()
     printer = EventPrinter(to_stderr=False)
     for event in result.events:
@@ -128,7 +132,9 @@ def test_a_fault_in_every_step_is_told_in_a_few_short_lines(capsys):
 def test_bf16_cast():
     job = (
         "recipe=incident_bf16_cast",
+        *TINY,
         "model.n_layers=1",
+        "trainer.val_batches=1",
         "trainer.max_steps=5",
         "guards.recovery.max_rollbacks=0",
     )

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from benchmarks.harness import TINY, compose, run
+from benchmarks.harness import TINY, compose, job_for, run
 from guardtrain import hardware
 from guardtrain.errors import InputError
 from guardtrain.trainer import memory
@@ -104,9 +104,14 @@ def test_gradients_are_reduced_once_a_step_where_that_fits():
         ("data.seq_len=10000000000", "data.seq_len"),
     ],
 )
-def test_an_absurd_size_is_bad_input(size, setting, tmp_path):
-    line = refused(*QUICK, size, cwd=tmp_path)
-    assert "cannot fit" in line and re.search(f"Lower .*{setting}", line) and not list(tmp_path.iterdir())
+def test_an_absurd_size_is_bad_input(size, setting):
+    with pytest.raises(InputError, match=f"cannot fit.*Lower .*{setting}"):
+        job_for(*QUICK, size)
+
+
+def test_the_command_refuses_it_in_one_line_and_leaves_nothing(tmp_path):
+    assert "cannot fit" in refused(*QUICK, "model.n_layers=10000000000", cwd=tmp_path)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_large_run_says_what_it_needs_and_a_small_one_does_not(monkeypatch):

@@ -1,6 +1,7 @@
 import os
 import random
 import resource
+import shutil
 import signal
 import subprocess
 
@@ -30,6 +31,12 @@ JOB = (
 @pytest.fixture(scope="module")
 def whole():
     return run(*JOB)
+
+
+@pytest.fixture
+def copy(whole, tmp_path):
+    """Of the finished run. It has the checkpoints of steps 50, 55 and 60."""
+    return shutil.copytree(whole.folder.path, tmp_path / "run")
 
 
 def assert_as_if_uninterrupted(folder, whole):
@@ -81,11 +88,11 @@ def test_kill_9_always_resumes_to_the_same_weights(whole, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_a_signal_saves_and_leaves_no_process(number, tmp_path):
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1), (signal.SIGUSR1, 1)])
+def test_a_signal_saves_and_leaves_no_process(number, ranks, tmp_path):
     launcher = start(
         tmp_path,
-        "trainer.devices=2",
+        f"trainer.devices={ranks}",
         "trainer.max_steps=100000",
         "checkpoint.every_n_steps=null",
         "wandb.mode=offline",
@@ -101,9 +108,9 @@ def test_a_signal_saves_and_leaves_no_process(number, tmp_path):
     assert_gone(children)
 
 
-@pytest.mark.parametrize("victim", ["rank 1", "launcher"])
-def test_when_one_process_dies_all_end(victim, tmp_path):
-    launcher = start(tmp_path, "trainer.devices=2", "trainer.max_steps=100000")
+@pytest.mark.parametrize(("victim", "ranks"), [("rank 1", 2), ("launcher", 1)])
+def test_when_one_process_dies_all_end(victim, ranks, tmp_path):
+    launcher = start(tmp_path, f"trainer.devices={ranks}", "trainer.max_steps=100000")
     wait_until(lambda: steps_done(tmp_path) > 3, launcher)
     workers = psutil.Process(launcher.pid).children()
     (launcher if victim == "launcher" else next(w for w in workers if w.environ()["RANK"] == "1")).kill()
@@ -119,45 +126,42 @@ def test_when_one_process_dies_all_end(victim, tmp_path):
 
 
 @pytest.mark.parametrize("harm", ["flip a byte", "lose the manifest"])
-def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(harm, whole, tmp_path):
-    run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=39")
-    newest = tmp_path / "checkpoints/step-00000040"
+def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_used(harm, whole, copy):
+    newest = copy / "checkpoints/step-00000060"
     if harm == "flip a byte":
         data = bytearray((shard := next(newest.glob("*.distcp"))).read_bytes())
         data[len(data) // 2] ^= 1
         shard.write_bytes(data)
     else:
         (newest / "manifest.json").unlink()
-    assert "step-00000040 is damaged" in guardtrain(*JOB, f"output_dir={tmp_path}").stdout
-    assert summary(tmp_path)["resumed_from_step"] == 35 and list(tmp_path.glob("checkpoints/*.damaged-*"))
-    assert_as_if_uninterrupted(tmp_path, whole)
+    assert "step-00000060 is damaged" in guardtrain(*JOB, f"output_dir={copy}").stdout
+    assert summary(copy)["resumed_from_step"] == 55 and list(copy.glob("checkpoints/*.damaged-*"))
+    assert_as_if_uninterrupted(copy, whole)
 
 
-def test_a_full_disk_costs_no_earlier_checkpoint_and_unsaved_weights_are_no_success(tmp_path):
-    run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=19")
-    launcher = start(tmp_path)
+def test_a_full_disk_costs_no_earlier_checkpoint_and_unsaved_weights_are_no_success(copy):
+    launcher = start(copy, "trainer.max_steps=70")
     # Writes fail, as on a full disk.
     resource.prlimit(launcher.pid, resource.RLIMIT_FSIZE, (200_000, 200_000))
     output, _ = launcher.communicate(timeout=120)
     assert "last weights could not be saved" in output and launcher.returncode == 1
-    assert summary(tmp_path)["status"] == "crashed"
-    assert {path.name: damage(path) for path in (tmp_path / "checkpoints").iterdir()} == {
-        f"step-000000{n}": None for n in (10, 15, 20)
+    assert summary(copy)["status"] == "crashed"
+    assert {path.name: damage(path) for path in (copy / "checkpoints").iterdir()} == {
+        f"step-000000{n}": None for n in (50, 55, 60)
     }
 
 
-def test_a_finished_run_is_left_as_it_is_and_a_changed_shape_is_refused(whole, tmp_path):
-    for _ in range(2):
-        run(*JOB, f"output_dir={tmp_path}")
-    assert_as_if_uninterrupted(tmp_path, whole)
-    config = (tmp_path / "config.yaml").read_text()
+def test_a_finished_run_is_left_as_it_is_and_a_changed_shape_is_refused(whole, copy):
+    run(*JOB, f"output_dir={copy}")
+    assert_as_if_uninterrupted(copy, whole)
+    config = (copy / "config.yaml").read_text()
     with pytest.raises(InputError, match=r"model\.ffn_dim is 64, and .* was saved with 96"):
-        run(*JOB, f"output_dir={tmp_path}", "model.ffn_dim=64")
+        run(*JOB, f"output_dir={copy}", "model.ffn_dim=64")
     with pytest.raises(InputError, match=r"nothing would be trained, with seed=7 \(was 0\)"):
-        run(*JOB, f"output_dir={tmp_path}", "seed=7")
+        run(*JOB, f"output_dir={copy}", "seed=7")
     with pytest.raises(InputError, match="step-00000060 already has 60 steps"):
-        run(*JOB, f"checkpoint.resume_from={tmp_path}")
-    assert (tmp_path / "config.yaml").read_text() == config
+        run(*JOB, f"checkpoint.resume_from={copy}")
+    assert (copy / "config.yaml").read_text() == config
 
 
 def test_a_run_that_stopped_early_takes_no_more_steps_until_it_is_asked_to(tmp_path):
@@ -226,12 +230,10 @@ def test_the_schedule_follows_max_steps(whole):
     assert (rates[0], rates.argmax(), rates.max(), rates[-1]) == pytest.approx((3e-3 / 6, 5, 3e-3, 3e-4))
 
 
-def test_a_resume_draws_no_weights_and_each_rank_checks_its_own_share_of_the_files(
-    whole, tmp_path, monkeypatch
-):
-    run(*JOB, f"output_dir={tmp_path}", "trainer.stop_after_step=49")
+def test_a_resume_draws_no_weights_and_each_rank_checks_its_own_share_of_the_files(whole, copy, monkeypatch):
+    shutil.rmtree(copy / "checkpoints/step-00000060")
     monkeypatch.setattr("guardtrain.trainer.models.weights.fill", None)
-    run(*JOB, f"output_dir={tmp_path}")
-    assert_as_if_uninterrupted(tmp_path, whole)
-    (newest := tmp_path / "checkpoints/step-00000060").joinpath("__0_0.distcp").write_bytes(b"damaged")
+    assert run(*JOB, f"output_dir={copy}").summary["resumed_from_step"] == 55
+    assert_as_if_uninterrupted(copy, whole)
+    (newest := copy / "checkpoints/step-00000060").joinpath("__0_0.distcp").write_bytes(b"damaged")
     assert [bool(damage(newest, rank, 2)) for rank in range(2)] == [False, True]
