@@ -5,8 +5,9 @@ ifndef KERNELS
 KERNELS := $(if $(wildcard /dev/nvidia[0-9]*)$(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU'),cuda,reference)
 endif
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install run test lint gpu
+.PHONY: install run test quick lint gpu
 
 # The other targets install once. This one always checks the install, and repairs it.
 install:
@@ -17,7 +18,11 @@ run: .venv/te-$(KERNELS).installed
 	$(BIN)/python -m guardtrain recipe=te_llama $(ARGS)
 
 test: .venv/dev-$(KERNELS).installed
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Some tests of every package, without those that tests/conftest.py marks as slow.
+quick: .venv/dev-$(KERNELS).installed
+	$(PYTEST) -m "not slow" $(ARGS)
 
 lint: .venv/dev-$(KERNELS).installed
 	$(BIN)/ruff check .

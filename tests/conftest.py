@@ -1,5 +1,6 @@
 import gc
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -16,18 +17,41 @@ os.environ.setdefault(
     "GUARDTRAIN_CACHE", os.path.join(tempfile.gettempdir(), f"guardtrain-tests-{os.getuid()}")
 )
 
-SLOWEST_FIRST = (
-    "device",
+SLOW = (
+    "device/",
+    "exact/test_ranks.py",
     "test_project.py",
-    "trainer",
-    "remedies",
-    "healthy",
-    "cli",
-    "safety",
-    "loops",
-    "guards",
+    "trainer/test_resume.py",
+    "auditing/test_command.py",
+    "trainer/test_nodes.py",
+    "remedies/test_trainer.py",
+    "guards/test_distributed.py",
+    "cli/test_plugins.py",
+    "trainer/test_incident_recipes.py",
+    "scripts/test_run.py",
+    "trainer/test_tracking.py",
+    "cli/test_sweep.py",
+    "trainer/test_ranks.py",
+    "parity/test_models.py",
+    "models/test_te_loading.py",
+    "scripts/test_trl.py",
+    "install/",
 )
-"""Folders and files under tests/."""
+"""What spends its time in other processes or in long runs. `make quick` leaves it out, and each `test_on_two_ranks`."""
+SLOWEST_FIRST = (
+    *SLOW,
+    "healthy/",
+    "exact/",
+    "trainer/",
+    "parity/",
+    "cli/",
+    "remedies/",
+    "loops/",
+    "safety/",
+    "scripts/",
+    "guards/",
+)
+"""So that no xdist worker starts a long file as the other runs out of work."""
 
 
 def pytest_configure(config):
@@ -36,10 +60,18 @@ def pytest_configure(config):
     servers.enter_context(forks.serving())
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(items):
-    """Slow files go first, so that no xdist worker starts a long one as the other runs out of work."""
-    rank = {name: index for index, name in enumerate(SLOWEST_FIRST)}
-    items.sort(key=lambda item: min(rank.get(part, len(rank)) for part in item.path.parts[-2:]))
+    def path(item):
+        return item.nodeid.removeprefix("tests/")
+
+    def rank(item):
+        return next((n for n, start in enumerate(SLOWEST_FIRST) if path(item).startswith(start)), math.inf)
+
+    items.sort(key=rank)
+    for item in items:
+        if path(item).startswith(SLOW) or item.name.startswith("test_on_two_ranks"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():
