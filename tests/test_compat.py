@@ -90,6 +90,7 @@ HOMES = {
     "torch.distributed.fsdp": "_flat_param",
     "torch.distributed.fsdp:FSDPModule": "_get_fsdp_state",
     "torch.distributed.pipelining.stage": "_PipelineStageBase",
+    "torch.distributed.pipelining:PipelineStage": "_compute_outputs",
     "torch:ops.aten": "_to_copy",
     "torch:ops.mkldnn": "_is_mkldnn_bf16_supported",
     "torch.autograd": "_get_sequence_nr _unsafe_preserve_version_counter",

@@ -107,3 +107,27 @@ def test_a_command_that_trains_nothing_is_no_pass_and_bad_input_is_refused(tmp_p
     assert "guardtrain audit python train.py" in refused("audit", "train.py", cwd=tmp_path)
     assert "Did you mean padding" in refused("audit", "--ignore", "paddng", "true", cwd=tmp_path)
     assert "folder that exists" in refused("audit", "--json", "no/such.json", "true", cwd=tmp_path)
+
+
+CLEARS_ITS_OUTPUT = """
+import os, shutil, torch
+shutil.rmtree("out")
+os.remove("removed")
+for name in ("log", "log", "new"):
+    with open(name, "w") as file:
+        file.write("lost")
+os.replace(shutil.copy("new", "other"), "replaced")
+torch.save(torch.ones(1), "model.pt")
+"""
+
+
+def test_what_a_script_deletes_or_overwrites_before_any_step_is_put_back(tmp_path):
+    names = ("out/deep/checkpoint", "removed", "log", "replaced", "model.pt")
+    (tmp_path / "out/deep").mkdir(parents=True)
+    for name in names:
+        (tmp_path / name).write_text(name)
+    done = guardtrain("audit", sys.executable, "-c", CLEARS_ITS_OUTPUT, cwd=tmp_path, code=2)
+    files = {
+        str(path.relative_to(tmp_path)): path.read_text() for path in tmp_path.rglob("*") if path.is_file()
+    }
+    assert files == {name: name for name in names} | {"new": "lost"} and "Put back" in done.stdout

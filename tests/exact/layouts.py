@@ -160,13 +160,13 @@ def experts(trial):
     train(trial, model, lambda: clip_parts(list(model.layers.parameters()), whole), part=0)
 
 
-def zeros_strided(*args, empty=torch.empty_strided, **options):
-    return empty(*args, **options).zero_()
+def with_leftovers(*args, empty=torch.empty_strided, **options):
+    return empty(*args, **options).detach().fill_(1e38).requires_grad_(options.get("requires_grad", False))
 
 
-@mock.patch("torch.empty_strided", zeros_strided)
+@mock.patch("torch.empty_strided", with_leftovers)
 def pipeline(trial):
-    """torch infers a stage's shapes from a pass over unwritten memory, whose leftovers could be logged as drift."""
+    """torch infers a stage's shapes from a pass over unwritten memory, whose leftovers must not be logged as drift."""
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
     model = Tower()

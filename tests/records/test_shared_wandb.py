@@ -19,14 +19,14 @@ USERS = {
 
 @pytest.mark.parametrize("user", USERS)
 def test_the_users_rows_keep_their_steps_and_values(user, tmp_path):
-    model = torch.nn.Linear(4, 1)
+    model, batch = torch.nn.Linear(4, 1), torch.ones(8, 4)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     with wandb.init(dir=tmp_path, mode="offline", settings=wandb.Settings(silent=True, console="off")):
         for epoch in range(3):
             with guardtrain.attach(model, optimizer, tmp_path / "run", log_every_n_steps=2):
                 for _ in range(8):
                     optimizer.zero_grad()
-                    model(torch.randn(8, 4)).square().mean().backward()
+                    model(batch).square().mean().backward()
                     optimizer.step()
             USERS[user](epoch)
     rows = WandbFile(tmp_path).history
@@ -37,11 +37,29 @@ def test_the_users_rows_keep_their_steps_and_values(user, tmp_path):
         assert [(row["_step"], row["train/loss"]) for row in rows] == [(0, 0), (1, -1), (2, -2)]
 
 
-def test_a_script_that_neither_logs_nor_finishes_gets_the_guards_rows_at_its_exit(tmp_path, monkeypatch):
+SCRIPT = """
+import sys, torch, wandb, guardtrain
+wandb.init(mode="offline")
+model = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+guardtrain.attach(model, optimizer, log_every_n_steps=2)
+for step in range(4):
+    optimizer.zero_grad()
+    (model(torch.randn(8, 4)).mean() * (torch.nan if step == 3 else 1)).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("ending", ["", "wandb.finish()"])
+def test_a_script_that_never_closes_the_guards_gets_their_rows_and_their_verdict(
+    ending, tmp_path, monkeypatch
+):
     monkeypatch.delenv("WANDB_SERVICE", raising=False)  # or this process would hold its file open
-    code = (
-        "import wandb; from guardtrain.records.views import views_for; wandb.init(mode='offline')\n"
-        "(view,) = views_for(None); view.metrics({'a': 1}, 4); view.metrics({'a': 2}, 9)"
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT + ending], cwd=tmp_path, capture_output=True, text=True
     )
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
-    assert [(row["trainer/global_step"], row["a"]) for row in WandbFile(tmp_path).history] == [(4, 1), (9, 2)]
+    file = WandbFile(tmp_path)
+    assert [row["trainer/global_step"] for row in file.history] == [1, 3] and "failed" not in done.stderr
+    assert [file.summary[key] for key in ("status", "steps", "skips")] == ["finished", 4, 1]
+    # The fault is in the script's own loss, which a replay of the model's call would not show.
+    assert "such as the loss" in done.stderr and "Replay" not in done.stderr

@@ -154,3 +154,12 @@ def test_remarks_on_the_loss_are_no_values_of_it_but_a_closing_nan_is(read):
         "loss": {1: 8, 2: 7, 3: 6, 4: 5, 5: 4, 6: "nan"},
         "val loss": dict.fromkeys(range(1, 6), 5.5),
     }
+
+
+def test_one_inflated_value_as_each_epoch_begins_is_no_running_mean(read):
+    lines = (
+        f"| epoch {epoch} | {batch}/ 30 batches | loss {(9 - epoch - batch / 30) * (1.5 if batch == 1 else 1):.2f}\n"
+        for epoch in (1, 2)
+        for batch in range(1, 31)
+    )
+    assert len(read("".join(lines))["loss"]) == 60

@@ -174,7 +174,7 @@ def test_on_two_ranks(results, name):
 
 
 def test_the_block_in_the_docs_trains_and_recovers_with_the_command_beside_it(tmp_path):
-    (source,) = blocks(ROOT / "docs/models.md", "python")
+    (source,) = blocks(ROOT / "docs/trainer.md", "python")
     (command,) = [words for words in commands() if "model.block._target_=my_block.GatedConv" in words]
     (tmp_path / "my_block.py").write_text(source)
     faults = "faults=[{target:activation,where:blocks.1,step:1,rank:1},{target:weight,where:blocks.0,step:3,rank:1}]"

@@ -19,6 +19,7 @@ from guardtrain.records.audit import OF_A_STEP, Report, known_topics
 from guardtrain.records.console import say
 from guardtrain.records.journal import write_document
 from guardtrain.records.launch import Launch
+from guardtrain.records.originals import Originals
 
 
 def run_audit(
@@ -41,7 +42,13 @@ def run_audit(
             ignore=tuple(known_topics(ignore)),
             memory_budget_gb=memory_budget_gb,
         )
-        code = _run_until_audited(command, launch)
+        try:
+            code = _run_until_audited(command, launch)
+        finally:
+            if restored := Originals(launch.replies).put_back():
+                say(
+                    f"Put back {restored[0]}{' and others' * (len(restored) > 1)}, which the script had changed."
+                )
         report = Report.merged(launch.reports())
     if not (report.checked or report.not_checked):
         exits.report(

@@ -26,6 +26,8 @@ BEFORE_CLIPPING = torch.nn.utils.clip_grad, "_group_tensors_by_device_and_dtype"
 OTHER_BACKWARDS = [("megatron.core.pipeline_parallel.schedules", None, "custom_backward")]
 OTHER_CLIPPINGS = [("deepspeed.runtime.engine", "DeepSpeedEngine", "clip_fp32_gradients")]
 AVERAGINGS = [("torch.distributed.pipelining.stage", "_PipelineStageBase", "scale_grads")]
+SHAPE_PASSES = [("torch.distributed.pipelining.stage", "PipelineStage", "_compute_outputs")]
+"""They run a model on memory that has never been written, to learn its shapes."""
 
 
 def imported(places: Iterable[tuple[str, str | None, str]]) -> Iterator[tuple[Any, str]]:

@@ -67,6 +67,8 @@ def _advice(incident: Incident) -> str:
         return "Look at what your detector has found."
     if incident.comes_back:
         return "Look at what differs in a step's first pass, such as a cache."
+    if incident.call_passes and not incident.where:
+        return "Look at your code around the model's call, such as the loss."
     if finding.scope == "settings":
         return "Check the schedule, and any code that sets it."
     if incident.experiments.get(Experiment.UNCOMPILED):

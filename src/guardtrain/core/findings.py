@@ -103,6 +103,8 @@ class Incident:
     notes: tuple[str, ...] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
     """Sentences and fields for the event. They may name the user's files, so they stay out of the bundle."""
+    call_passes: bool = False
+    """Whether a script's call of its model has passed when run again, so that its bundle would show nothing."""
 
     def tried(self, experiment: Experiment, passed: bool) -> Self:
         return replace(self, experiments={**self.experiments, experiment: passed})
@@ -140,7 +142,7 @@ class Incident:
     def shows_in_one_step(self) -> bool:
         """Whether running this step again can show it. A trend cannot be, nor a fault that was gone in the retry."""
         is_trend = self.finding.kind in TRENDS and not self.is_users
-        return not is_trend and not self.experiments.get(Experiment.SAME_BATCH)
+        return not (is_trend or self.call_passes or self.experiments.get(Experiment.SAME_BATCH))
 
     @property
     def cause(self) -> Cause:

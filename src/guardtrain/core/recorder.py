@@ -1,10 +1,12 @@
 """Writes events and metrics to the run folder, and hands them on to the console and the other views."""
 
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from guardtrain.core.health import Health, OpenFinding, Verdict
@@ -68,7 +70,9 @@ class Recorder:
     ) -> None:
         """The records go to `home` or into it. The views get one row in `every_n_steps`, and the rare ones."""
         self._writes, self._interval = is_first_rank, every_n_steps
-        self._views = views if self._writes else ()
+        self._views, self._steps = views if self._writes else (), step
+        for view in self._views:
+            view.before_end(partial(self._leave, view))
         self._row, self._row_is_rare = {}, False
         self._printer, self._faults = EventPrinter(self.is_guest), dict[tuple[str, str | None], OpenFinding]()
         self.health.halt, self._announced, self._unannounced_for = {}, None, 0
@@ -195,6 +199,7 @@ class Recorder:
                 view.worry(self.summary_for_views(self.outcome))
 
     def finish_step(self, step: int) -> None:
+        self._steps = step + 1
         is_news = self.health.verdict != self._announced and self._writes
         self._unannounced_for = self._unannounced_for + 1 if is_news else 0
         if self._unannounced_for == _STEPS_TO_SETTLE:
@@ -238,13 +243,23 @@ class Recorder:
         self.destination.unlock()
         if self.health.verdict != self._announced:
             self._announce()
-        views, self._views = self._views, ()
-        for view in views:
-            with self.shield(f"Sending the outcome to {view.name}"):
-                view.summarise(self.summary_for_views(self.outcome))
+        for view in self._views:
+            self._send_outcome(view, self.outcome)
         if self.tells_story:
             with self.shield("Printing the verdict"):
                 print_story(story_of(self.outcome, "The run"), is_guest=True)
+
+    def _leave(self, view: View) -> None:
+        """The user ends a view while the guards are still attached, so it gets the verdict as it stands."""
+        if view in self._views:
+            with self.shield(self._writing):
+                self._write_summary("running", self._steps)
+            self._send_outcome(view, self.outcome | {"status": "crashed" if sys.exception() else "finished"})
+
+    def _send_outcome(self, view: View, outcome: dict[str, Any]) -> None:
+        self._views = [each for each in self._views if each is not view]
+        with self.shield(f"Sending the outcome to {view.name}"):
+            view.summarise(self.summary_for_views(outcome))
 
     def _write_summary(self, status: str, steps: int) -> None:
         self.outcome |= {"status": status, "steps": steps, "world_size": self._world_size}

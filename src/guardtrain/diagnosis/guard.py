@@ -125,7 +125,8 @@ class Diagnosis(Guard):
             if again is None:
                 return incident
             if not again.failure:
-                return incident.noting("The model's call passes when it is run again by itself.")
+                cleared = replace(incident, call_passes=True)
+                return cleared.noting("The model's call passes when it is run again by itself.")
             incident = incident.tried(Experiment.SAME_BATCH, False)
         if incident.finding.is_bad_value:
             incident = self._try_fp32(self._trace(incident, passes), passes)

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.records.launch import Launch
+from guardtrain.records.originals import Originals
 
 if TYPE_CHECKING:
     from guardtrain.loops.script.attach import Attachment
@@ -24,6 +25,8 @@ def imported(module: ModuleType) -> None:
         return
     if module.__name__ == "torch.optim.optimizer":
         _wrap(module.Optimizer, "__init__", _begin_trial if launch.audits else _make_optimizer, launch)
+        if launch.audits:
+            _keep_originals(launch)
     elif launch.audits:
         return
     elif module.__name__ == "transformers.trainer":
@@ -67,6 +70,19 @@ def _make_optimizer(launch: Launch, optimizer: Any, make: Callable[[], None]) ->
 
         interception.intercept([optimizer])
         attachment.made(optimizer)
+
+
+def _keep_originals(launch: Launch) -> None:
+    originals, torch = Originals(launch.replies), sys.modules["torch"]
+    originals.watch()
+    original = torch.save
+
+    @wraps(original)
+    def save(obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        originals.keep(f, is_written_over=True)  # torch opens it from compiled code
+        original(obj, f, *args, **kwargs)
+
+    vars(torch)["save"] = save
 
 
 @cache

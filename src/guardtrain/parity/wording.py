@@ -11,7 +11,12 @@ def advice_for(verdict: Verdict) -> str:
         return "Check the device with `guardtrain doctor`."
     if verdict.cause == "precision" and not verdict.is_explained:
         return "Lower the learning rate, or compute that module in fp32."
-    return ". ".join(_named(verdict) or ["Use the reference in its place, or leave it uncompiled"]) + "."
+    return (
+        ". ".join(
+            _named(verdict) or ["Use the reference in its place or, if it is compiled, try it uncompiled"]
+        )
+        + "."
+    )
 
 
 def _named(verdict: Verdict) -> list[str]:

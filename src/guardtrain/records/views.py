@@ -4,7 +4,7 @@ import atexit
 import html
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +28,9 @@ class View:
 
     def metrics(self, row: Mapping[str, float], step: int) -> None:
         self._logger.log_metrics(row, step)
+
+    def before_end(self, conclude: Callable[[], None]) -> None:
+        """A view that the user may close before the guards have finished calls this first."""
 
     def recall(self, earlier: list[Record]) -> None:
         """Called after a resume, with the events from before it."""
@@ -134,7 +137,7 @@ class _WaitingRows:
     def __init__(self, run: Any) -> None:
         self._rows: list[dict[str, Any]] = []
         self._their_keys: set[str] = set()
-        self._has_ended = False
+        self.before_end: list[Callable[[], None]] = []
         self._send = intercept(run, self._join, self._end)
         atexit.register(self._end)
         for group in ("guards", "grad_norm", "divergence", "drift"):
@@ -144,8 +147,6 @@ class _WaitingRows:
         if not self._rows or self._rows[-1][STEP_KEY] != step:
             self._rows.append({STEP_KEY: step})
         self._rows[-1].update(row)
-        if self._has_ended:
-            self._end()
 
     def _join(self, data: Any, step: int | None = None, commit: bool | None = None) -> None:
         if isinstance(data, Mapping):  # W&B has its own error for anything else
@@ -155,7 +156,8 @@ class _WaitingRows:
         self._send(data, step, commit)
 
     def _end(self) -> None:
-        self._has_ended = True
+        while self.before_end:
+            self.before_end.pop()()
         if self._rows and self._their_keys:
             self._join({}, commit=False)
         rows, self._rows = self._rows, []
@@ -180,6 +182,9 @@ class SharedWandbView(WandbView):
 
     def _log(self, row: Mapping[str, Any], step: int) -> None:
         self._waiting.add(row, step)
+
+    def before_end(self, conclude: Callable[[], None]) -> None:
+        self._waiting.before_end.append(conclude)
 
     def _log_table(self, table: Any, step: int) -> None:
         self._log({EVENTS_TABLE: table}, step)

@@ -77,5 +77,5 @@ class Advice(Guard):
     def _advice(self, case: Case) -> dict[str, str]:
         for remedy in candidates(case, self.run):
             if remedy.experiment is None or case.incident.experiments.get(remedy.experiment):
-                return {"advice": f"Try Remedies(), or guards=heal in the trainer, so that {remedy.change}."}
+                return {"advice": f"Try Remedies(), run --heal or guards=heal, so that {remedy.change}."}
         return {}

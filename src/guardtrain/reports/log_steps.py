@@ -111,8 +111,12 @@ class Axis:
 
 def _is_running_mean(values: np.ndarray, starts: np.ndarray) -> bool:
     """Keras's and YOLO's bars show the mean of the epoch so far, which is far noisier as it begins than as it ends."""
-    starts, changes = starts[(starts > 1) & (starts < len(values) - 1)], np.abs(np.diff(values))
-    return bool(len(starts) and np.median(changes[starts]) > 5 * np.median(changes[starts - 2]))
+    starts, changes = starts[(starts > 1) & (starts < len(values) - 2)], np.abs(np.diff(values))
+    if not len(starts):
+        return False
+    # The second change counts too, since some scripts only get the first mean of each epoch wrong.
+    first, second, last = (np.median(changes[starts + offset]) for offset in (0, 1, -2))
+    return bool(first > 5 * last and second > 2.5 * last)
 
 
 def best_axis(loss: Cells, counts: list[Cells], epoch: Cells, rank: Cells, is_named: bool) -> Axis:

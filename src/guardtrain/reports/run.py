@@ -130,8 +130,8 @@ class Run:
         halt = next((event for event in reversed(self.events) if event["action"] == "halt"), None)
         if halt and self.status == "halted":  # and not resumed since
             where = f" in {halt['where']}" if halt["where"] else ""
-            how = f"halted on {halt['kind']}{where} (phase {halt['phase']}, cause {halt['cause']})"
-            return how, halt["step"]
+            known = ", ".join(f"{key} {halt[key]}" for key in ("phase", "cause") if halt[key])
+            return f"halted on {halt['kind']}{where} ({known})", halt["step"]
         if self.status in ("crashed", "invalid"):
             first_sentence = str(self.summary.get("error", "see its output")).partition(". ")[0].rstrip(".")
             return f"{self.status}: {first_sentence}", None

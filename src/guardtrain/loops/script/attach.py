@@ -1,5 +1,6 @@
 """`attach`, and the life of its engine: when it starts, when the ranks first meet, and when it starts anew or ends."""
 
+import atexit
 import gc
 import os
 import sys
@@ -281,7 +282,8 @@ class Attachment:
 
         views = views_for(self._loggers) if self._model else list[View]()
         session.open_records(self._output_dir, views, self._interval, shards.rank() == 0)
-        Finalize(None, self._close_at_exit, exitpriority=0)
+        # `atexit` runs the newest first, so this comes before W&B shuts down.
+        atexit.register(Finalize(None, self._close_at_exit, exitpriority=0))
         self._has_met = True
         if collectives_before is not None:
             self.follower.begin_step()

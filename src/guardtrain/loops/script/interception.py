@@ -113,6 +113,8 @@ def intercept(optimizers: Iterable[Any]) -> None:
         _notice(*place, _before_clipping)
     for place in calls.imported(calls.AVERAGINGS):
         _patch(*place, _average_micro_batches)
+    for place in calls.imported(calls.SHAPE_PASSES):
+        _patch(*place, _unwatched)
 
 
 def _patch(
@@ -167,6 +169,11 @@ def _call_module(original: Callable[..., Any], module: nn.Module, args: Any, kwa
         return original(module, *args, **kwargs)
     finally:
         _end_call()
+
+
+def _unwatched(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with replaced(_now, "is_busy", True):
+        return original(*args, **kwargs)
 
 
 def _tell_of_hidden_pass() -> None:
