@@ -134,7 +134,8 @@ class Snapshots:
 
     def _sharing(self, contents: Contents, frozen: dict[int, Tensor]) -> Contents:
         """This copies the frozen weights, so call it only once they are known to fit."""
-        return contents._replace(shared={place: self._frozen.copy_of(each) for place, each in frozen.items()})
+        shared = {place: self._frozen.copy_of(each) for place, each in frozen.items()}
+        return Contents(contents.tensors, contents.optimizers, contents.averages, shared)
 
     def _room(self, contents: Contents, frozen: dict[int, Tensor]) -> tuple[float, int]:
         """How many snapshots fit in the budget, and the bytes of the first."""

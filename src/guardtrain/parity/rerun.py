@@ -58,40 +58,48 @@ def standalone(
     It keeps the code, the compiled graphs and the user's hooks, since any of them may be at fault. `buffer`
     converts each buffer before it is copied.
     """
-    cloned = cache(Tensor.clone)  # what two parts share, their copies share
+    return _copy(module, tensors, buffer, cache(Tensor.clone), "")  # what two parts share, their copies share
 
-    def copy_of(module: nn.Module, prefix: str) -> nn.Module:
-        if isinstance(module, OptimizedModule):
-            return OptimizedModule(copy_of(pytorch.uncompiled(module), prefix), module.dynamo_ctx)
-        kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
-        clone: Any = object.__new__(kind)
-        for name, value in vars(module).items():
-            if isinstance(value, MethodType) and value.__self__ is module:
-                value = MethodType(value.__func__, clone)
-            elif isinstance(value, torch.Generator):
-                value = value.clone_state()
-            elif type(value) is Tensor and not value.requires_grad:  # a buffer that was never registered
-                value = cloned(value)
-            elif isinstance(value, dict | list | set):
-                value = copy.copy(value)
-            vars(clone)[name] = value
-        pytorch.forget_compiled_call(clone)  # it is bound to the original
-        for hooks in pytorch.forward_hooks(clone):
-            for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
-                del hooks[key]
-        for name, weight in pytorch.own_parameters(module).items():
-            if weight is not None:
-                pytorch.own_parameters(clone)[name] = tensors[plain_name(prefix + name)]
-        for name, value in pytorch.own_buffers(module).items():
-            if value is not None:
-                given = tensors.get(plain_name(prefix + name), value)
-                pytorch.own_buffers(clone)[name] = buffer(given).clone()
-        for name, child in pytorch.own_children(module).items():
-            if child is not None:
-                pytorch.own_children(clone)[name] = copy_of(child, f"{prefix}{name}.")
-        return clone
 
-    return copy_of(module, "")
+def _copy(
+    module: nn.Module,
+    tensors: Mapping[str, Tensor],
+    buffer: Callable[[Tensor], Tensor],
+    cloned: Callable[[Tensor], Tensor],
+    prefix: str,
+) -> nn.Module:
+    """It is no closure, since one that calls itself would keep the weights until the garbage collector runs."""
+    if isinstance(module, OptimizedModule):
+        return OptimizedModule(
+            _copy(pytorch.uncompiled(module), tensors, buffer, cloned, prefix), module.dynamo_ctx
+        )
+    kind = next(k for k in type(module).__mro__ if not issubclass(k, FSDPModule))
+    clone: Any = object.__new__(kind)
+    for name, value in vars(module).items():
+        if isinstance(value, MethodType) and value.__self__ is module:
+            value = MethodType(value.__func__, clone)
+        elif isinstance(value, torch.Generator):
+            value = value.clone_state()
+        elif type(value) is Tensor and not value.requires_grad:  # a buffer that was never registered
+            value = cloned(value)
+        elif isinstance(value, dict | list | set):
+            value = copy.copy(value)
+        vars(clone)[name] = value
+    pytorch.forget_compiled_call(clone)  # it is bound to the original
+    for hooks in pytorch.forward_hooks(clone):
+        for key in [key for key, hook in hooks.items() if _is_ours_or_fsdp(hook)]:
+            del hooks[key]
+    for name, weight in pytorch.own_parameters(module).items():
+        if weight is not None:
+            pytorch.own_parameters(clone)[name] = tensors[plain_name(prefix + name)]
+    for name, value in pytorch.own_buffers(module).items():
+        if value is not None:
+            given = tensors.get(plain_name(prefix + name), value)
+            pytorch.own_buffers(clone)[name] = buffer(given).clone()
+    for name, child in pytorch.own_children(module).items():
+        if child is not None:
+            pytorch.own_children(clone)[name] = _copy(child, tensors, buffer, cloned, f"{prefix}{name}.")
+    return clone
 
 
 @refusing()
@@ -114,9 +122,9 @@ def rerun(
     device = device or call.device
     backward = bool(call.output_grads)
 
-    def convert(tensor: Tensor, stays: bool = False) -> Tensor:
+    def convert(tensor: Tensor, stays: bool = False, copy: bool = False) -> Tensor:
         return tensor.detach().to(
-            tensor.device if stays else device, dtype if tensor.is_floating_point() else None
+            tensor.device if stays else device, dtype if tensor.is_floating_point() else None, copy=copy
         )
 
     def as_input(tensor: Tensor) -> Tensor:
@@ -130,7 +138,7 @@ def rerun(
         first = first_names.setdefault(id(weight), plain_name(name))
         if first not in weights:
             # A pass may write to its weights, as a codebook or an embedding with `max_norm` does.
-            own = convert(state[first]).clone()
+            own = convert(state[first], copy=True)
             weights[first] = nn.Parameter(own, backward and weight.is_floating_point())
         tensors[plain_name(name)] = weights[first]
     clone = standalone(module, tensors, convert)

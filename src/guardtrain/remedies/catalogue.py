@@ -77,5 +77,6 @@ class Advice(Guard):
     def _advice(self, case: Case) -> dict[str, str]:
         for remedy in candidates(case, self.run):
             if remedy.experiment is None or case.incident.experiments.get(remedy.experiment):
-                return {"advice": f"Try Remedies(), run --heal or guards=heal, so that {remedy.change}."}
+                how = "Try Remedies(), which is --heal for a script and guards=heal in the trainer"
+                return {"advice": f"{how}, so that {remedy.change}."}
         return {}
