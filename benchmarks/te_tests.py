@@ -1,10 +1,12 @@
 """Runs a seeded sample of Transformer Engine's own tests on the reference kernels.
 
-    python -m benchmarks.te_tests path/to/TransformerEngine
+    git clone --branch v2.18 https://github.com/NVIDIA/TransformerEngine ../TransformerEngine
+    python -m benchmarks.te_tests ../TransformerEngine
 
 The tests and TE's Python package are both read from the checkout, so they always match, and nothing is written
 there. The tests get the rewriting from CUDA to the CPU that TE's modules get. Their assertions and tolerances
 are untouched. Two of torch's own operations are set up differently: see `comparable_references`.
+Other releases have other tests, and some of those need kernels that we lack, such as grouped GEMM.
 """
 
 import argparse
