@@ -36,11 +36,14 @@ SLOW = (
     "models/test_te_loading.py",
     "scripts/test_trl.py",
     "install/",
+    "healthy/",
+    "parity/test_check.py",
+    "trainer/test_probe.py",
+    "trainer/test_health.py",
 )
 """What spends its time in other processes or in long runs. `make quick` leaves it out, and each `test_on_two_ranks`."""
 SLOWEST_FIRST = (
     *SLOW,
-    "healthy/",
     "exact/",
     "trainer/",
     "parity/",
