@@ -39,13 +39,14 @@ def test_the_users_rows_keep_their_steps_and_values(user, tmp_path):
 
 SCRIPT = """
 import sys, torch, wandb, guardtrain
+torch.manual_seed(0)
 wandb.init(mode="offline")
 model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 guardtrain.attach(model, optimizer, log_every_n_steps=2)
 for step in range(4):
     optimizer.zero_grad()
-    (model(torch.randn(8, 4)).mean() * (torch.nan if step == 3 else 1)).backward()
+    (model(torch.ones(8, 4)).square().mean() * (torch.nan if step == 3 else 1)).backward()
     optimizer.step()
 """
 
